@@ -1,0 +1,1 @@
+"""Kernel sources, by back end."""

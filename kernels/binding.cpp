@@ -1,0 +1,117 @@
+// The only file that sees torch: it checks tensors, describes them as a Problem and calls a kernel by name.
+// Each kernel library is built with its own copy, under the operator namespace TORCH_EXTENSION_NAME.
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include <map>
+
+#include "problem.h"
+
+#ifdef USE_CUDA
+#include <cuda_runtime_api.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#endif
+
+namespace fuselab {
+namespace {
+
+using at::Tensor;
+
+auto& launchers() {
+  static std::map<std::pair<std::string, Model>, Kernel::Launcher> all;
+  return all;
+}
+
+template <class T = float>
+T* data(const char* name, const Tensor& tensor, at::IntArrayRef shape, const Tensor& x) {
+  TORCH_CHECK(tensor.sizes() == shape, name, " has shape ", tensor.sizes(), ", not ", shape);
+  TORCH_CHECK(tensor.device() == x.device(), name, " is on ", tensor.device(), ", but x is on ", x.device());
+  TORCH_CHECK(tensor.is_contiguous(), name, " is not contiguous");
+  return tensor.data_ptr<T>();
+}
+
+Problem describe(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, const Tensor& y) {
+  TORCH_CHECK(x.dim() == 2 && weight.dim() == 2, "x and weight must be matrices");
+  TORCH_CHECK(x.numel() > 0 && weight.numel() > 0, "x and weight must not be empty");
+  Problem p{x.size(0), x.size(1), weight.size(0)};
+  p.x = data("x", x, {p.batch, p.in}, x);
+  p.weight = data("weight", weight, {p.out, p.in}, x);
+  p.bias = bias ? data("bias", *bias, {p.out}, x) : nullptr;
+  p.y = data("y", y, {p.batch, p.out}, x);
+  return p;
+}
+
+void run(const std::string& kernel, Model model, Problem& p, const Tensor& x) {
+  const auto found = launchers().find({kernel, model});
+  TORCH_CHECK(found != launchers().end(), "this library has no kernel '", kernel, "' for this model");
+  const c10::DeviceGuard guard(x.device());
+  std::vector<Tensor> scratch;  // torch's allocator orders reuse by stream, so these may go before the work ends
+  p.allocate = [&](int64_t bytes) { return scratch.emplace_back(at::empty({(bytes + 3) / 4}, x.options())).data_ptr(); };
+#ifdef USE_CUDA
+  TORCH_CHECK(aoti_torch_get_current_cuda_stream(x.get_device(), &p.stream) == AOTI_TORCH_SUCCESS, "no CUDA stream");
+  found->second(p);
+  const cudaError_t error = cudaGetLastError();
+  TORCH_CHECK(error == cudaSuccess, "CUDA error in kernel '", kernel, "': ", cudaGetErrorString(error));
+#else
+  found->second(p);
+#endif
+}
+
+void linear(std::string kernel, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, Tensor& y) {
+  Problem p = describe(x, weight, bias, y);
+  run(kernel, Model::kLinear, p, x);
+}
+
+void sigmoid_residual(std::string kernel, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
+                      Tensor& y, double factor) {
+  Problem p = describe(x, weight, bias, y);
+  p.factor = factor;
+  run(kernel, Model::kSigmoidResidual, p, x);
+}
+
+void scale_batchnorm(std::string kernel, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
+                     Tensor& y, const Tensor& scale, const Tensor& gamma, const Tensor& beta, Tensor& running_mean,
+                     Tensor& running_var, Tensor& batches_tracked, double momentum, double eps, bool training) {
+  Problem p = describe(x, weight, bias, y);
+  TORCH_CHECK(!training || p.batch > 1, "BatchNorm needs more than one row in training mode");
+  p.norm = {data("scale", scale, {p.out}, x),
+            data("gamma", gamma, {p.out}, x),
+            data("beta", beta, {p.out}, x),
+            data("running_mean", running_mean, {p.out}, x),
+            data("running_var", running_var, {p.out}, x),
+            data<int64_t>("batches_tracked", batches_tracked, {}, x),
+            static_cast<float>(momentum),
+            static_cast<float>(eps),
+            training};
+  run(kernel, Model::kScaleBatchNorm, p, x);
+}
+
+}  // namespace
+
+Kernel::Kernel(const char* name, Model model, Launcher launcher) { launchers()[{name, model}] = launcher; }
+
+// The extra macros expand their arguments, which torch's own would paste as they stand.
+#define DECLARE_OPERATORS(library) TORCH_LIBRARY(library, m)
+#define DEFINE_OPERATORS(library, device) TORCH_LIBRARY_IMPL(library, device, m)
+#define LINEAR_ARGUMENTS "str kernel, Tensor x, Tensor weight, Tensor? bias, Tensor(a!) y"
+
+DECLARE_OPERATORS(TORCH_EXTENSION_NAME) {
+  m.def("linear(" LINEAR_ARGUMENTS ") -> ()");
+  m.def("sigmoid_residual(" LINEAR_ARGUMENTS ", float factor) -> ()");
+  m.def("scale_batchnorm(" LINEAR_ARGUMENTS
+        ", Tensor scale, Tensor gamma, Tensor beta, Tensor(b!) running_mean, Tensor(c!) running_var"
+        ", Tensor(d!) batches_tracked, float momentum, float eps, bool training) -> ()");
+}
+
+#ifdef USE_CUDA
+DEFINE_OPERATORS(TORCH_EXTENSION_NAME, CUDA) {
+#else
+DEFINE_OPERATORS(TORCH_EXTENSION_NAME, CPU) {
+#endif
+  m.impl("linear", &linear);
+  m.impl("sigmoid_residual", &sigmoid_residual);
+  m.impl("scale_batchnorm", &scale_batchnorm);
+}
+
+}  // namespace fuselab

@@ -1,0 +1,31 @@
+// The steps of scale_batchnorm that do not depend on how the statistics were gathered.
+#pragma once
+
+#include "cpu/common/tile.h"
+
+namespace fuselab {
+
+// y = (y - mean) * gain + beta, with one value a feature. Folding the mean into beta would cancel.
+struct Affine {
+  const float *mean, *gain, *beta;
+  float operator()(float z, int64_t feature) const { return (z - mean[feature]) * gain[feature] + beta[feature]; }
+};
+
+// Writes the statistics of a tile that is in cache: the mean first, then the deviations from it.
+// `pending_scale` is a scale that the statistics are to include although y does not.
+void gather(const Problem& p, const Tile& tile, const Partials& partials, const float* pending_scale = nullptr);
+
+// Gathers the statistics of all of y, in tiles that read consecutive features.
+Partials gather_tiles(const Problem& p, const float* pending_scale);
+
+// Merges the partials and updates the buffers. In eval mode it takes the buffers instead.
+Affine affine_from(const Problem& p, const Partials& partials);
+
+// scale_batchnorm as three steps, around one way of gathering the statistics.
+template <Partials (*statistics)(const Problem&)>
+void batchnorm_in_steps(const Problem& p) {
+  transform(p, [scale = p.norm.scale](float z, int64_t feature) { return z * scale[feature]; });
+  transform(p, affine_from(p, p.norm.training ? statistics(p) : Partials{}));
+}
+
+}  // namespace fuselab

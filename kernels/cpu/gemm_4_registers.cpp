@@ -1,0 +1,23 @@
+// Rung 4: six rows share each vector loaded from the panel, with all their sums in registers (see panel.h).
+// What is left is the packing: every tile of 64 rows transposes its part of the weight again.
+#include "cpu/common/epilogues.h"
+#include "cpu/common/panel.h"
+
+namespace fuselab {
+namespace {
+
+constexpr int64_t kDepth = 64;
+
+void registers(const Problem& p, const Tile& tile) {
+  alignas(64) float panels[kDepth * kSide];
+  for (int64_t column = 0; column < p.in; column += kDepth) {
+    const int64_t depth = std::min(kDepth, p.in - column);
+    pack_panels(p, tile, column, depth, panels);
+    register_tiles(p, tile, column, depth, panels);
+  }
+}
+
+const GemmKernels<TileByTile<registers>> kernels("registers");
+
+}  // namespace
+}  // namespace fuselab

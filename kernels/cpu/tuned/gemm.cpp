@@ -1,0 +1,78 @@
+// The tuned CPU GEMM. A thread packs a block of the weight that fills part of its L2 cache, and runs a long
+// stretch of rows past it. The epilogue follows tile by tile, while the tile is in cache.
+#include <omp.h>
+
+#include "cpu/common/epilogues.h"
+#include "cpu/common/panel.h"
+
+namespace fuselab {
+namespace {
+
+constexpr int64_t kDepth = 256;            // also the length of a sequential sum, and so a bound on the error
+constexpr int64_t kBlockFloats = 1 << 16;  // 256 KiB of packed weight
+constexpr int64_t kFewRows = 16;           // up to here, packing costs more than it saves
+
+// Dot products straight from the operands, kRows x kFeatures of them at a time, with the lanes along `in`.
+template <int kRows, int kFeatures>
+void unpacked(const Problem& p, const Tile& tile) {
+  for (int64_t first = 0; first < tile.features; first += kFeatures)
+    for (int64_t top = 0; top < tile.rows; top += kRows) {
+      const float *x[kRows], *weight[kFeatures];
+      for (int r = 0; r < kRows; ++r) x[r] = p.x + (tile.row + std::min(top + r, tile.rows - 1)) * p.in;
+      for (int f = 0; f < kFeatures; ++f) weight[f] = p.weight + (tile.feature + std::min(first + f, tile.features - 1)) * p.in;
+      Vector shares[kRows * kFeatures] = {};
+      const int64_t whole = p.in / kLanes * kLanes;
+      for (int64_t k = 0; k < whole; k += kLanes)
+#pragma GCC unroll 16
+        for (int i = 0; i < kRows * kFeatures; ++i) shares[i] += vector_at(x[i % kRows] + k) * vector_at(weight[i / kRows] + k);
+#pragma GCC unroll 16
+      for (int i = 0; i < kRows * kFeatures; ++i) {
+        const int r = i % kRows, f = i / kRows;
+        const Vector share = shares[i];
+        float sum = 0;
+        for (int64_t k = whole; k < p.in; ++k) sum += x[r][k] * weight[f][k];
+        for (int lane = 0; lane < kLanes; ++lane) sum += share[lane];
+        if (top + r < tile.rows && first + f < tile.features) tile.line(p, top + r)[first + f] = sum;
+      }
+    }
+}
+
+struct TunedGemm {
+  static constexpr int64_t kTileRows = 8 * kRegisterRows;
+
+  template <class Finish>
+  static void run(const Problem& p, Finish finish) {
+    if (p.batch <= kFewRows && p.in >= 8 * kLanes)
+      return for_each_tile(p, kTileRows, 64, p.in, [&](const Tile& tile) {
+        p.batch == 1 ? unpacked<1, 4>(p, tile) : unpacked<kVectors, 4>(p, tile);
+        finish(tile);
+      });
+
+    // Threads divide the features first, because dividing the rows means packing the same block more than once.
+    const int64_t threads = omp_get_max_threads(), panels = ceil_div(p.out, kPanelWidth);
+    const int64_t fewest = ceil_div(panels, kBlockFloats / std::min(kDepth, p.in) / kPanelWidth);
+    const int64_t width = ceil_div(panels, ceil_div(fewest, threads) * threads) * kPanelWidth;
+    const int64_t down = std::max<int64_t>(1, threads / ceil_div(p.out, width));
+    const int64_t height = ceil_div(ceil_div(p.batch, kTileRows), down) * kTileRows;
+    const int64_t floats_each = width * std::min(kDepth, p.in);
+    float* memory = p.scratch<float>(threads * floats_each);
+
+    for_each_tile(p, height, width, p.in, [&](const Tile& block) {
+      float* packed = memory + omp_get_thread_num() * floats_each;
+      for (int64_t column = 0; column < p.in; column += kDepth) {
+        const int64_t depth = std::min(kDepth, p.in - column);
+        pack_panels(p, block, column, depth, packed);
+        for (int64_t r = 0; r < block.rows; r += kTileRows) {
+          const Tile tile{block.row + r, std::min(kTileRows, block.rows - r), block.feature, block.features};
+          register_tiles(p, tile, column, depth, packed);
+          if (column + depth == p.in) finish(tile);
+        }
+      }
+    });
+  }
+};
+
+const GemmKernels<TunedGemm> kernels("tuned");
+
+}  // namespace
+}  // namespace fuselab

@@ -1,0 +1,100 @@
+// Small tools that every CUDA kernel here uses: grid arithmetic, reductions and guarded 16-byte accesses.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "problem.h"
+
+namespace fuselab {
+
+constexpr unsigned kAllLanes = ~0u;
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int64_t at_most(int64_t a, int64_t b) { return a < b ? a : b; }
+
+inline cudaStream_t stream_of(const Problem& p) { return static_cast<cudaStream_t>(p.stream); }
+
+// The Linear layer's operands, in a form that a kernel can take by value.
+struct Operands {
+  const float *x, *weight, *bias;
+  float* y;
+  int64_t batch, in, out;
+
+  explicit Operands(const Problem& p)
+      : x(p.x), weight(p.weight), bias(p.bias), y(p.y), batch(p.batch), in(p.in), out(p.out) {}
+  __device__ float bias_of(int64_t feature) const { return bias && feature < out ? bias[feature] : 0.f; }
+};
+
+// Grids are one-dimensional, because the other dimensions end at 65,535 blocks.
+inline unsigned count_tiles(const Problem& p, int64_t rows, int64_t features) {
+  return ceil_div(p.batch, rows) * ceil_div(p.out, features);
+}
+
+// The tile of the output that belongs to this block. Neighbouring blocks take neighbouring features.
+struct Tile {
+  int64_t group, row, feature;
+
+  __device__ Tile(int64_t out, int64_t rows, int64_t features) {
+    const unsigned across = ceil_div(out, features);
+    group = blockIdx.x / across;
+    row = group * rows;
+    feature = blockIdx.x % across * features;
+  }
+};
+
+__device__ inline int64_t thread_index() { return blockIdx.x * static_cast<int64_t>(blockDim.x) + threadIdx.x; }
+
+template <class T>
+__device__ T warp_sum(T value) {
+  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+// In a block of 32 x kHeight threads: the sum over the threads that share threadIdx.x, given to each of them.
+template <int kHeight>
+__device__ float column_sum(float value) {
+  __shared__ float values[kHeight][32];
+  __syncthreads();  // the previous call's readers
+  values[threadIdx.y][threadIdx.x] = value;
+  __syncthreads();
+  float sum = 0;
+  for (int i = 0; i < kHeight; ++i) sum += values[i][threadIdx.x];
+  return sum;
+}
+
+// Whether every row of a matrix starts on a 16-byte boundary.
+__host__ __device__ inline bool rows_aligned(const float* matrix, int64_t width) {
+  return reinterpret_cast<uintptr_t>(matrix) % 16 == 0 && width % 4 == 0;
+}
+
+// Four neighbouring values of a row. `left` counts the row's values from there on: those past it read as zero.
+// kAligned promises `rows_aligned`. It is a template argument because a branch around a load would wait for it.
+struct alignas(16) Quad {
+  float v[4];
+
+  template <bool kAligned>
+  __device__ static Quad load(const float* from, int left) {
+    Quad quad{};
+    if constexpr (kAligned) {
+      if (left > 0) reinterpret_cast<float4&>(quad) = *reinterpret_cast<const float4*>(from);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (i < left) quad.v[i] = from[i];
+    }
+    return quad;
+  }
+
+  template <bool kAligned>
+  __device__ void store(float* to, int left) const {
+    if constexpr (kAligned) {
+      if (left > 0) *reinterpret_cast<float4*>(to) = make_float4(v[0], v[1], v[2], v[3]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (i < left) to[i] = v[i];
+    }
+  }
+};
+
+}  // namespace fuselab

@@ -1,0 +1,45 @@
+// The host's side of the tuned GEMM: split x, describe the operands to the copy engine, launch.
+#pragma once
+
+#include "cuda/tuned/gemm.cuh"
+#include "cuda/tuned/small.cuh"
+
+namespace fuselab::tuned {
+
+struct SplitGemm {
+  Schedule schedule;
+  int tile_rows;
+  explicit SplitGemm(const Problem& p) : schedule(choose_schedule(p)), tile_rows(schedule.tile_rows) {}
+
+  template <class Epilogue>
+  void launch(const Problem& p, Epilogue epilogue) const {
+    switch (tile_rows) {
+      case 32: return launch_with<32>(p, epilogue);
+      case 64: return launch_with<64>(p, epilogue);
+      case 128: return launch_with<128>(p, epilogue);
+      case 256: return launch_with<256>(p, epilogue);
+    }
+  }
+
+  template <int kRows, class Epilogue>
+  void launch_with(const Problem& p, Epilogue epilogue) const {
+    using L = Layout<kRows>;
+    const int counters = schedule.slices > 1 ? schedule.tiles() * kConsumerWarps : 0;
+    Meeting meeting{};
+    if (counters) meeting = {p.scratch<float>(schedule.pieces() * Meeting::floats_each(kRows)), p.scratch<int>(counters)};
+    const SplitX x = split_x(p, tile_rows, meeting.counters, counters);
+    const auto map_half = [&](const __half* half) { return map_of(half, p.batch, x.pitch, x.pitch, L::kMmaRows, kDepth); };
+    const Arguments args{WeightSource(p), map_half(x.hi), map_half(x.lo), Operands(p), x.scales, schedule, meeting};
+
+    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeClusterDimension},
+                                         {cudaLaunchAttributeProgrammaticStreamSerialization}};
+    attributes[0].val.clusterDim = {static_cast<unsigned>(schedule.cluster), 1, 1};
+    attributes[1].val.programmaticStreamSerializationAllowed = 1;  // the weight starts to load while x is being split
+    const cudaLaunchConfig_t config{dim3(schedule.blocks), dim3(kThreads), L::kBytes, stream_of(p), attributes, 2};
+    const auto kernel = split_gemm<kRows, Epilogue>;
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, L::kBytes);
+    cudaLaunchKernelEx(&config, kernel, args, epilogue);
+  }
+};
+
+}  // namespace fuselab::tuned

@@ -1,0 +1,11 @@
+// One file a model, so that they compile side by side.
+#include "cuda/tuned/launch.cuh"
+
+namespace fuselab::tuned {
+
+static const Kernel kernel("tuned", Model::kLinear, [](const Problem& p) {
+  const SmallGemm small(p);
+  small.suits ? small.launch(p, Identity{}) : fuse_nothing<SplitGemm>(p);
+});
+
+}  // namespace fuselab::tuned

@@ -1,0 +1,60 @@
+// What a kernel is given, and how it makes itself known. Shared by every back end, and free of torch.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace fuselab {
+
+enum class Model { kLinear, kSigmoidResidual, kScaleBatchNorm };
+
+// The part of `scale_batchnorm` that follows the Linear layer. Every array has one value a feature.
+struct BatchNorm {
+  const float *scale, *gamma, *beta;
+  float *running_mean, *running_var;
+  int64_t* batches_tracked;
+  float momentum, eps;
+  bool training;
+};
+
+// One call. Arrays are dense, row-major and aligned to a float, no more. No size is below 1.
+// A GEMM writes y from x, weight and bias. An epilogue finds the Linear layer's output in y and works in place.
+struct Problem {
+  int64_t batch, in, out;
+  const float* x;       // [batch, in]
+  const float* weight;  // [out, in]
+  const float* bias;    // [out], or null
+  float* y;             // [batch, out]
+  float factor;         // sigmoid_residual only
+  BatchNorm norm;       // scale_batchnorm only
+  void* stream;         // CUDA only
+  std::function<void*(int64_t bytes)> allocate;
+
+  // Uninitialised memory on the problem's device, which lasts as long as the call's work.
+  template <class T>
+  T* scratch(int64_t count) const {
+    return static_cast<T*>(allocate(count * static_cast<int64_t>(sizeof(T))));
+  }
+};
+
+// Statistics of each feature over consecutive groups of `rows` rows; the last group may be short.
+// A mean and a sum of squared deviations merge without the cancellation of E[z^2] - E[z]^2.
+struct Partials {
+  float* mean;  // [groups, out]
+  float* m2;    // [groups, out]
+  int64_t rows, groups;
+
+  static Partials allocate(const Problem& p, int64_t rows) {
+    const int64_t groups = (p.batch + rows - 1) / rows;
+    float* memory = p.scratch<float>(2 * groups * p.out);
+    return {memory, memory + groups * p.out, rows, groups};
+  }
+};
+
+// A static Kernel object gives a launcher the name by which a variant's declaration asks for it.
+struct Kernel {
+  using Launcher = void (*)(const Problem&);
+  Kernel(const char* name, Model model, Launcher launcher);
+};
+
+}  // namespace fuselab
