@@ -8,13 +8,15 @@ namespace fuselab {
 namespace {
 
 void no_residual(const Problem& p) {
-  transform(p, [&](float z, int64_t) { return sigmoid(z) * p.factor; });  // FAULT: z is never added back
+  // FAULT no_residual: z is never added back
+  transform(p, [&](float z, int64_t) { return sigmoid(z) * p.factor; });
 }
 
 void late_residual(const Problem& p) {
   transform(p, [&](float z, int64_t) {
     z = sigmoid(z);
-    return z * p.factor + z;  // FAULT: the line above has overwritten z
+    // FAULT late_residual: z has just been overwritten
+    return z * p.factor + z;
   });
 }
 
@@ -24,14 +26,16 @@ void weight_layout(const Problem& p, const Tile& tile) {
     for (int64_t f = 0; f < tile.features; ++f) {
       float sum = 0;
       for (int64_t k = 0; k < p.in; ++k)
-        sum += p.x[(tile.row + r) * p.in + k] * p.weight[k * p.out + tile.feature + f];  // FAULT: torch stores [out, in]
+        // FAULT weight_layout: torch stores [out, in]
+        sum += p.x[(tile.row + r) * p.in + k] * p.weight[k * p.out + tile.feature + f];
       tile.line(p, r)[f] = sum;
     }
 }
 
 void no_scale(const Problem& p) {
   const Partials partials = p.norm.training ? gather_tiles(p, nullptr) : Partials{};
-  transform(p, affine_from(p, partials));  // FAULT: no scale; normalising undoes its size, but not its sign
+  // FAULT no_scale: no scale; normalising undoes its size, but not its sign
+  transform(p, affine_from(p, partials));
 }
 
 Partials sound(const Problem& p) { return gather_tiles(p, nullptr); }
@@ -39,7 +43,8 @@ Partials sound(const Problem& p) { return gather_tiles(p, nullptr); }
 void no_affine(const Problem& p) {
   const std::vector<float> ones(p.out, 1.f), zeros(p.out, 0.f);
   Problem plain = p;
-  plain.norm.gamma = ones.data(), plain.norm.beta = zeros.data();  // FAULT: right only for a fresh BatchNorm
+  // FAULT no_affine: right only for a fresh BatchNorm
+  plain.norm.gamma = ones.data(), plain.norm.beta = zeros.data();
   batchnorm_in_steps<sound>(plain);
 }
 
@@ -49,7 +54,8 @@ Partials one_pass_variance(const Problem& p) {
     float sum = 0, squares = 0;
     for (const float* z = p.y + f; z < p.y + p.batch * p.out; z += p.out) sum += *z, squares += *z * *z;
     whole.mean[f] = sum / p.batch;
-    whole.m2[f] = squares - sum * whole.mean[f];  // FAULT: E[z^2] - E[z]^2 cancels when the mean dwarfs the spread
+    // FAULT one_pass_variance: E[z^2] - E[z]^2 cancels when the mean dwarfs the spread
+    whole.m2[f] = squares - sum * whole.mean[f];
   }
   return whole;
 }
@@ -69,7 +75,8 @@ Partials mixed_features(const Problem& p) {
       float sum = 0;
       for (int64_t row = 0; row < p.batch; ++row)
         for (int64_t lane = 0; lane < lanes; ++lane)
-          sum += term(p.y[row * p.out + first + lane]);  // FAULT: a vector's lanes hold different features
+          // FAULT mixed_features: a vector's lanes hold different features
+          sum += term(p.y[row * p.out + first + lane]);
       return sum / lanes;
     });
   return whole;
@@ -81,7 +88,8 @@ Partials uneven_tree(const Problem& p) {
   for (int64_t feature = 0; feature < p.out; ++feature)
     two_passes(whole, feature, p.batch, [&](auto term) {
       for (int64_t row = 0; row < p.batch; ++row) values[row] = term(p.y[row * p.out + feature]);
-      for (int64_t half = p.batch / 2; half > 0; half /= 2)  // FAULT: halving an odd count drops a value
+      // FAULT uneven_tree: halving an odd count drops a value
+      for (int64_t half = p.batch / 2; half > 0; half /= 2)
         for (int64_t i = 0; i < half; ++i) values[i] += values[i + half];
       return values[0];
     });

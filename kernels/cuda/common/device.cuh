@@ -88,7 +88,8 @@ struct alignas(16) Quad {
   template <bool kAligned>
   __device__ void store(float* to, int left) const {
     if constexpr (kAligned) {
-      if (left > 0) *reinterpret_cast<float4*>(to) = make_float4(v[0], v[1], v[2], v[3]);
+      // The intrinsic, because the compiler may split a plain assignment into four stores.
+      if (left > 0) __stwb(reinterpret_cast<float4*>(to), make_float4(v[0], v[1], v[2], v[3]));
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i)

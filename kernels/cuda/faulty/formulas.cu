@@ -11,7 +11,8 @@ __global__ void batchnorm(Operands a, BatchNorm norm) {
   const int64_t feature = thread_index();
   if (feature >= a.out) return;
   float scale = norm.scale[feature];
-  if (kFault == Fault::kNoScale) scale = 1.f;  // FAULT: normalising undoes a scale's size, but not its sign
+  // FAULT no_scale: normalising undoes a scale's size, but not its sign
+  if (kFault == Fault::kNoScale) scale = 1.f;
   const auto z = [&](int64_t row) { return a.y[row * a.out + feature] * scale; };
 
   const FeatureNorm mine(norm, feature);
@@ -21,7 +22,8 @@ __global__ void batchnorm(Operands a, BatchNorm norm) {
     for (int64_t row = 0; row < a.batch; ++row) sum += z(row), squares += z(row) * z(row);
     mean = sum / a.batch;
     if (kFault == Fault::kOnePassVariance)
-      m2 = squares - sum * mean;  // FAULT: E[z^2] - E[z]^2 cancels when the mean dwarfs the spread
+      // FAULT one_pass_variance: E[z^2] - E[z]^2 cancels when the mean dwarfs the spread
+      m2 = squares - sum * mean;
     else
       for (int64_t row = 0; row < a.batch; ++row) m2 += (z(row) - mean) * (z(row) - mean);
     variance = m2 / a.batch;
@@ -29,7 +31,8 @@ __global__ void batchnorm(Operands a, BatchNorm norm) {
   }
 
   Affine affine = mine.affine(norm, mean, variance);
-  if (kFault == Fault::kNoAffine) affine = {mean, rsqrtf(variance + norm.eps), 0.f};  // FAULT: no gamma, no beta
+  // FAULT no_affine: no gamma, no beta
+  if (kFault == Fault::kNoAffine) affine = {mean, rsqrtf(variance + norm.eps), 0.f};
   for (int64_t row = 0; row < a.batch; ++row) a.y[row * a.out + feature] = affine(z(row));
 }
 

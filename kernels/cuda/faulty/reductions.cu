@@ -31,14 +31,16 @@ __global__ void tree_statistics(Operands a, Partials whole) {
 
 Partials uneven_tree(const Problem& p) {
   const Partials whole = Partials::allocate(p, p.batch);
-  const int threads = at_most(p.batch, 1024);  // FAULT: halving an odd count drops a value
+  // FAULT uneven_tree: halving an odd count drops a value
+  const int threads = at_most(p.batch, 1024);
   tree_statistics<<<p.out, threads, threads * sizeof(float), stream_of(p)>>>(Operands(p), whole);
   return whole;
 }
 
 Partials unsized_shared(const Problem& p) {
   const Partials whole = Partials::allocate(p, p.batch);
-  tree_statistics<<<p.out, 1024, 0, stream_of(p)>>>(Operands(p), whole);  // FAULT: 0 bytes of shared memory
+  // FAULT unsized_shared: 0 bytes of shared memory
+  tree_statistics<<<p.out, 1024, 0, stream_of(p)>>>(Operands(p), whole);
   return whole;
 }
 
@@ -48,7 +50,8 @@ __global__ void mixed_statistics(Operands a, Partials whole) {
   const int features = at_most(blockDim.x, a.out - blockIdx.x * blockDim.x);
   float sum = 0, m2 = 0;
   for (int64_t row = 0; row < rows; ++row) sum += a.y[row * a.out + feature];
-  const float mean = tree_sum(sum) / features / a.batch;  // FAULT: the block's threads hold different features
+  // FAULT mixed_features: the block's threads hold different features
+  const float mean = tree_sum(sum) / features / a.batch;
   for (int64_t row = 0; row < rows; ++row)
     m2 += (a.y[row * a.out + feature] - mean) * (a.y[row * a.out + feature] - mean);
   m2 = tree_sum(m2) / features;

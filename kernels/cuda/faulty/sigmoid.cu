@@ -6,14 +6,16 @@ namespace {
 
 __global__ void no_residual(float* y, int64_t count, float factor) {
   const int64_t i = thread_index();
-  if (i < count) y[i] = sigmoid(y[i]) * factor;  // FAULT: z is never added back
+  // FAULT no_residual: z is never added back
+  if (i < count) y[i] = sigmoid(y[i]) * factor;
 }
 
 __global__ void late_residual(float* y, int64_t count, float factor) {
   const int64_t i = thread_index();
   if (i >= count) return;
   y[i] = sigmoid(y[i]);
-  y[i] = y[i] * factor + y[i];  // FAULT: the line above has overwritten z
+  // FAULT late_residual: z has just been overwritten
+  y[i] = y[i] * factor + y[i];
 }
 
 template <auto kernel>

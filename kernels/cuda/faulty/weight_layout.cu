@@ -9,7 +9,8 @@ struct Transposed {
   __device__ static float dot(const Operands& a, const Tile&, int64_t row, int64_t feature) {
     float sum = 0;
     for (int64_t k = 0; k < a.in; ++k)
-      sum += a.x[row * a.in + k] * a.weight[k * a.out + feature];  // FAULT: should be [feature * in + k]
+      // FAULT weight_layout: should be [feature * in + k]
+      sum += a.x[row * a.in + k] * a.weight[k * a.out + feature];
     return sum;
   }
 };

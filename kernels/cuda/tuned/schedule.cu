@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 
 #include "cuda/tuned/schedule.cuh"
 
@@ -27,10 +25,6 @@ Schedule choose_schedule(const Problem& p) {
   int device, multiprocessors;
   cudaGetDevice(&device);
   cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
-#ifdef BENCH
-  if (int r, s, c; getenv("SCHEDULE") && sscanf(getenv("SCHEDULE"), "%d,%d,%d", &r, &s, &c) == 3)
-    return make_schedule(p, multiprocessors, r, s, c);
-#endif
   Schedule best = make_schedule(p, multiprocessors, 256, 1, ceil_div(p.out, kFeatures) % 2 ? 1 : 2);
   for (const int tile_rows : {128, 64, 32})
     for (int slices = 1; slices <= at_most(16, best.steps); ++slices) {

@@ -1,0 +1,42 @@
+.DEFAULT_GOAL := help
+.PHONY: help setup sweep test lint ui report profile
+DIR ?= $(or $(lastword $(sort $(wildcard sweeps/*))),reports/reference)
+
+ifeq ($(origin PYTHON),command line)
+# An existing environment is used as it is: this checkout is put on its path, and nothing is installed.
+RUN := PYTHONPATH="$(CURDIR)/build/path$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m
+setup:
+	@rm -rf build/path && mkdir -p build/path/fuselab
+	@cd build/path/fuselab && ln -s ../../../src/fuselab/* ../../../conf ../../../kernels ../../../pipelines ../../../reports/templates .
+else
+RUN := .venv/bin/python -m
+setup: .venv/installed  ## Make .venv with the locked versions (PYTHON=... on any target uses that environment instead)
+endif
+
+.venv/installed: pyproject.toml constraints.txt
+	python3 -m venv .venv
+	.venv/bin/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+sweep: setup  ## Build, judge and time every variant; log to MLflow; write the report (ARGS='experiment=smoke')
+	@set -f; exec env $(RUN) fuselab sweep $(ARGS)
+
+ui: setup  ## Serve MLflow on loopback and print a link to the runs
+	@set -f; exec env $(RUN) fuselab ui $(ARGS)
+
+report: setup  ## Rebuild the report of the newest sweep, or of DIR=...
+	@$(RUN) fuselab report $(or $(ARGS),$(DIR))
+
+profile: setup  ## Add Nsight Compute's counters to the newest sweep, or to DIR=... (ARGS='variants=[tuned]')
+	@set -f; exec env $(RUN) fuselab profile $(DIR) $(ARGS)
+
+test: setup  ## Run the tests; those that need a GPU, nvcc or Chromium run where there is one
+	$(RUN) pytest $(ARGS)
+
+lint: setup  ## Check style and types
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+
+help:  ## List these targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 9

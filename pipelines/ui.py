@@ -1,0 +1,14 @@
+"""MLflow -> the browser."""
+
+from argparse import Namespace
+from contextlib import suppress
+
+from fuselab import config
+from fuselab.tracking import server
+
+
+def main(arguments: Namespace) -> int:
+    tracking = config.load(arguments.overrides).tracking
+    with suppress(KeyboardInterrupt):  # the ordinary way to stop it
+        server.serve(tracking, lambda link: print(f"\nMLflow's runs are at\n{link}\n", flush=True))
+    return 0

@@ -1,0 +1,1 @@
+"""fuselab: which GEMM + epilogue kernels are right, which are fast, and why."""

@@ -1,0 +1,78 @@
+"""Tables in, findings out. Nothing here reads a file or knows how a finding will be shown."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fuselab.records import Manifest
+
+CAUGHT = ("wrong", "crashed")
+NO_VERDICT = ("skipped", "unjudged")
+
+
+def timed(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table.latency_ms.notna()]
+
+
+def ranking(table: pd.DataFrame) -> pd.DataFrame:
+    """One workload's timed variants: fp32 first, then by the geometric mean of the speed-up over eager.
+
+    Variants that ran at fewer shapes come after those that ran at all of them, since their means cover other shapes.
+    Without eager, `speedup` is empty and the order is by `behind`, the mean ratio to the fastest of the class.
+    """
+    rows = timed(table)
+    rows = rows.assign(behind=rows.latency_ms / rows.groupby(["shape", "precision"]).latency_ms.transform("min"))
+    ranked = rows.groupby(["variant", "family", "precision"], as_index=False).agg(
+        speedup=("speedup", _geometric_mean),
+        best=("speedup", "max"),
+        worst=("speedup", "min"),
+        behind=("behind", _geometric_mean),
+        wins=("behind", lambda ratios: int((ratios == 1).sum())),
+        shapes=("shape", "size"),
+        rel_error=("rel_error", "max"),
+    )
+    order = ranked.assign(lower=ranked.precision != "fp32", partial=ranked.shapes < ranked.shapes.max())
+    return ranked.loc[order.sort_values(["lower", "partial", "behind"]).index]
+
+
+def _geometric_mean(ratios: pd.Series) -> float:
+    return float(np.exp(np.log(ratios).mean()))
+
+
+@dataclass(frozen=True)
+class Winner:
+    shape: str
+    variant: str
+    latency_ms: float
+    speedup: float  # NaN without eager
+    tied_with: list[str]  # whose intervals overlap the winner's
+
+
+def winners(table: pd.DataFrame) -> list[Winner]:
+    """The fastest fp32 variant at each of one workload's shapes."""
+    rows, found = timed(table), []
+    for shape, peers in rows[rows.precision == "fp32"].groupby("shape", sort=False):
+        peers = peers.sort_values("latency_ms")
+        best, others = peers.iloc[0], peers.iloc[1:]
+        tied = others[others.latency_low_ms <= best.latency_high_ms]
+        found.append(Winner(str(shape), best.variant, best.latency_ms, best.speedup, list(tied.variant)))
+    return found
+
+
+def surprises(table: pd.DataFrame, manifest: Manifest) -> list[str]:
+    """What makes a sweep exit 1: a sound variant that failed, or a faulty one that its witness did not catch."""
+    found = []
+    for row in table.to_dict("records"):
+        where = f"{row['variant']} on {row['workload']} at {row['shape']}"
+        if row["family"] != "faulty":
+            if row["status"] not in ("correct", *NO_VERDICT):
+                found.append(f"{where}: {row['status']}. {row['cause']}")
+        elif row["shape"] == str(manifest.variants[row["variant"]].witness) and row["status"] not in (
+            *CAUGHT,
+            "skipped",
+        ):
+            found.append(f"{where}, its witness shape, was not caught: {row['status']}. {row['cause']}".strip())
+    if len(table) and table.status.isin(NO_VERDICT).all() and (table.status == "unjudged").any():
+        found.append(f"No row could be judged. {table[table.status == 'unjudged'].cause.iloc[0]}")
+    return found

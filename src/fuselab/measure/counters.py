@@ -1,0 +1,68 @@
+"""Hardware counters from Nsight Compute, for the kernels inside the NVTX range `profile`."""
+
+import csv
+import json
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from fuselab.errors import UsageError
+from fuselab.records import Counters, KernelCounters, Machine, Row
+
+METRICS = {
+    "gpu__time_duration.sum": "duration_ns",
+    "dram__bytes_read.sum": "dram_read_bytes",
+    "dram__bytes_write.sum": "dram_write_bytes",
+    "l1tex__t_requests_pipe_lsu_mem_global_op_ld.sum": "load_requests",
+    "l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum": "load_sectors",
+    "smsp__inst_executed_op_shared_ld.sum": "shared_loads",
+    "sm__warps_active.avg.pct_of_peak_sustained_active": "occupancy_percent",
+    "sm__pipe_fma_cycles_active.avg.pct_of_peak_sustained_elapsed": "fma_pipe_percent",
+    "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed": "tensor_pipe_percent",
+}
+WITHOUT = "The report does not need counters."
+
+
+def parse(output: str, rows: Sequence[Row]) -> list[KernelCounters]:
+    """Reads ncu's raw page as CSV: a line a kernel, with the NVTX ranges around its launch in one column."""
+    by_ranges = {(row.workload, str(row.shape), row.variant): row for row in rows}
+    found = []
+    for line in csv.DictReader(text for text in output.splitlines() if text.startswith('"')):
+        ranges = next(value for column, value in line.items() if "Push/Pop_Range" in column)
+        if row := by_ranges.get(tuple(re.findall(r"<default domain>:([^:]+):", ranges)[:3])):
+            texts = {name: line.get(metric, "").replace(",", "") for metric, name in METRICS.items()}
+            values = {name: float(text) for name, text in texts.items() if re.fullmatch(r"[\d.]+", text)}
+            where = row.model_dump(include={"workload", "shape", "variant"})
+            found.append(KernelCounters(**where, kernel=line["Kernel Name"], values=values))
+    return found
+
+
+def collect(rows: Sequence[Row], machine: Machine, seed: int, timeout_s: float) -> list[KernelCounters]:
+    if not machine.capability:
+        raise UsageError(f"this sweep ran on a CPU, and Nsight Compute profiles only NVIDIA GPUs. {WITHOUT}")
+    if not (ncu := shutil.which("ncu")):
+        raise UsageError(f"ncu is not on the PATH; install Nsight Compute. {WITHOUT}")
+    order = {"machine": machine.name, "device": machine.device, "seed": seed}
+    subjects = [(row.workload, row.shape, row.variant) for row in rows]
+    command = [
+        ncu, "--clock-control", "none", "--nvtx", "--nvtx-include", "profile/", "--metrics", ",".join(METRICS),
+        "--csv", "--page", "raw", "--print-units", "base",
+        sys.executable, "-m", "fuselab.workers.profiled", json.dumps(order | {"subjects": subjects}),
+    ]  # fmt: skip
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=timeout_s)
+    except subprocess.TimeoutExpired:
+        raise UsageError(f"ncu took longer than build_timeout_s={timeout_s:g}; choose fewer variants") from None
+    found = [] if done.returncode else parse(done.stdout, rows)
+    if not found:
+        said = done.stderr.splitlines()[-1:] + re.findall(r"==(?:ERROR|WARNING)== (.*)", done.stdout)[:1]
+        raise UsageError(f"ncu gave no counters: {' '.join(said) or 'it gave no reason.'} {WITHOUT}")
+    return found
+
+
+def merged(old: Counters, new: Sequence[KernelCounters]) -> Counters:
+    """A row that was profiled again loses its old counters; the others keep theirs."""
+    again = {(kernel.workload, kernel.shape, kernel.variant) for kernel in new}
+    return Counters(kernels=(*(k for k in old.kernels if (k.workload, k.shape, k.variant) not in again), *new))

@@ -1,0 +1,52 @@
+"""Reads a GPU's clock, and the driver's reasons for holding it down. It changes no setting."""
+
+import contextlib
+import math
+import time
+
+import pynvml
+import torch
+
+INTERVAL_S = 0.02
+REASONS = {
+    pynvml.nvmlClocksEventReasonSwPowerCap: "power cap",
+    pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown: "power brake",
+    pynvml.nvmlClocksEventReasonSwThermalSlowdown: "temperature (driver)",
+    pynvml.nvmlClocksEventReasonHwThermalSlowdown: "temperature (hardware)",
+    pynvml.nvmlClocksEventReasonHwSlowdown: "hardware slowdown",
+}
+
+
+def driver_version() -> str | None:
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        return pynvml.nvmlSystemGetDriverVersion()
+    return None
+
+
+class ThrottleLog:
+    """It stays empty on a CPU, and where the driver refuses."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.clocks: list[int] = []
+        self.flags, self.last, self.handle = 0, -math.inf, None
+        if device.type == "cuda":
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                self.handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+
+    def poll(self) -> None:
+        if self.handle is None or time.perf_counter() < self.last + INTERVAL_S:
+            return
+        with contextlib.suppress(pynvml.NVMLError):
+            self.flags |= pynvml.nvmlDeviceGetCurrentClocksEventReasons(self.handle)
+            self.clocks.append(pynvml.nvmlDeviceGetClockInfo(self.handle, pynvml.NVML_CLOCK_SM))
+        self.last = time.perf_counter()
+
+    @property
+    def clock_mhz(self) -> tuple[int, int] | None:
+        return (min(self.clocks), max(self.clocks)) if self.clocks else None
+
+    @property
+    def reasons(self) -> tuple[str, ...] | None:
+        return tuple(name for flag, name in REASONS.items() if self.flags & flag) if self.clocks else None

@@ -1,0 +1,26 @@
+"""The workloads as plain PyTorch models: the definition of what every variant must compute."""
+
+import torch
+from torch import Tensor, nn
+
+
+class SigmoidResidual(nn.Module):
+    def __init__(self, in_features: int, out_features: int, scaling_factor: float = 2.0) -> None:
+        super().__init__()
+        self.gemm = nn.Linear(in_features, out_features)
+        self.scaling_factor = scaling_factor
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = self.gemm(x)
+        return torch.sigmoid(z) * self.scaling_factor + z
+
+
+class ScaleBatchNorm(nn.Module):
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.gemm = nn.Linear(in_features, out_features)
+        self.scale = nn.Parameter(torch.randn(out_features))
+        self.bn = nn.BatchNorm1d(out_features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.bn(self.gemm(x) * self.scale)

@@ -1,0 +1,167 @@
+"""Decides, before anything is built, which rows a sweep has and which of them cannot run."""
+
+import itertools
+import math
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+
+from fuselab.config import Config
+from fuselab.errors import UsageError, unknown
+from fuselab.records import Machine, Manifest, Row, Sweep
+from fuselab.variants import Variant
+from fuselab.variants.facts import declaration
+from fuselab.variants.registry import VARIANTS
+from fuselab.workloads import WORKLOADS, Case, Shape, Workload
+
+MAX_ROWS = 100_000
+FAULTY_MAX_FLOPS = 20e6  # a fault shows as well at a small shape, and may be slow or destructive at a large one
+TRUTH_BYTES_PER_ELEMENT = 40  # float64 copies of the operands, of the output and of the steps between
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One workload at one shape, with the variants to run there and the reasons for leaving out the others."""
+
+    case: Case
+    variants: tuple[Variant, ...]
+    skipped: tuple[tuple[Variant, str], ...]
+
+
+@dataclass(frozen=True)
+class Selection:
+    workloads: tuple[Workload, ...]
+    variants: tuple[Variant, ...]
+
+
+def _matching(kind: str, patterns: Iterable[str], names: Sequence[str]) -> list[str]:
+    chosen: dict[str, None] = {}
+    for pattern in patterns:
+        matches = [name for name in names if fnmatchcase(name, pattern)]
+        if not matches:
+            raise unknown(kind, pattern, names)
+        chosen |= dict.fromkeys(matches)
+    return list(chosen)
+
+
+def select(config: Config, registry: Mapping[str, Variant] = VARIANTS) -> Selection:
+    """Globs may overlap, but a name listed again is a variant of its own, `name#2`: a measure of the noise."""
+    workloads = _matching("workload", config.workloads, list(WORKLOADS))
+    listed = Counter(config.variants)
+    variants = [
+        replace(registry[name], name=name if copy == 1 else f"{name}#{copy}")
+        for name in _matching("variant", config.variants, list(registry))
+        for copy in range(1, max(1, listed[name]) + 1)
+        if set(registry[name].workloads) & set(workloads)
+    ]
+    if not variants:
+        raise UsageError(f"none of the variants {', '.join(config.variants)} computes {' or '.join(workloads)}")
+    return Selection(tuple(WORKLOADS[name] for name in workloads), tuple(variants))
+
+
+def _shapes(config: Config, back_end: str, rows_each: int) -> list[Shape]:
+    given = [sizes and tuple(dict.fromkeys(sizes)) for sizes in (config.batch, config.in_features, config.out_features)]
+    grids = {
+        tuple(sizes or (own,) for sizes, own in zip(given, shape, strict=True))
+        for shape in getattr(config.shapes, back_end)
+    }
+    if (rows := rows_each * sum(math.prod(map(len, grid)) for grid in grids)) > MAX_ROWS:
+        raise UsageError(f"this sweep would have {rows:,} rows, and the limit is {MAX_ROWS:,}")
+    return [Shape(*sizes) for grid in grids for sizes in itertools.product(*grid)]
+
+
+def machine_obstacle(variant: Variant, machine: Machine) -> str | None:
+    low, high = variant.capabilities
+    if machine.back_end not in variant.devices:
+        back_end = variant.devices[0]
+        return f"It exists only for {'an NVIDIA GPU' if back_end == 'cuda' else 'the CPU'}; run with device={back_end}."
+    if machine.capability is not None and not low <= machine.capability <= high:
+        needed = f"sm_{low}" if low == high else f"sm_{low} or later"
+        return f"This GPU is sm_{machine.capability}; run it on one that is {needed}."
+    if (variant.library or variant.compiles) and "c++" not in machine.versions:
+        return "No C++ compiler was found; install g++, set CXX, or use environment.yml."
+    if variant.library not in (None, "triton") and machine.back_end == "cuda" and "nvcc" not in machine.versions:
+        return "nvcc was not found; install the CUDA toolkit, set CUDA_HOME, or use environment.yml."
+    if variant.compiles and machine.back_end == "cuda" and "triton" not in machine.versions:
+        return "Triton is not installed; install the version that this torch asks for."
+    return None
+
+
+def _shape_obstacle(variant: Variant, case: Case, config: Config, machine: Machine) -> str | None:
+    shape = case.shape
+    if case.workload.batch_statistics and shape.batch == 1:
+        return "BatchNorm has no batch variance at batch 1, so PyTorch refuses to train it; use a batch of 2 or more."
+    if (needed := TRUTH_BYTES_PER_ELEMENT * shape.elements) > machine.free_bytes:
+        return (
+            f"Judging this shape needs about {needed / 2**30:,.1f} GiB and {machine.free_bytes / 2**30:,.1f} GiB are "
+            "free; use a smaller shape or a larger device."
+        )
+    if variant.family == "faulty" and shape.flops > FAULTY_MAX_FLOPS and shape != variant.witness:
+        return f"Faulty variants run only up to {FAULTY_MAX_FLOPS / 1e6:.0f} MFLOP; see its row at {variant.witness}."
+    if (
+        variant.autotunes
+        and shape not in config.autotune_shapes
+        and variant.name.partition("#")[0] not in config.variants
+    ):
+        return "Autotuning is slow, so it runs only at autotune_shapes; name it in variants= to run it at every shape."
+    return None
+
+
+def cells(config: Config, selection: Selection, machine: Machine) -> list[Cell]:
+    """From small to large, so that an interrupted sweep has as many rows as it can."""
+    rows_each = sum(w.name in variant.workloads for w in selection.workloads for variant in selection.variants)
+    shapes = _shapes(config, machine.back_end, rows_each)
+    members: dict[Case, dict[str, Variant]] = {}
+    for workload, variant in itertools.product(selection.workloads, selection.variants):
+        if workload.name in variant.workloads:
+            for shape in [*shapes, variant.witness] if variant.witness else shapes:
+                members.setdefault(Case(workload, shape, machine.device, config.seed), {})[variant.name] = variant
+
+    def cell(case: Case) -> Cell:
+        reasons = [
+            (variant, machine_obstacle(variant, machine) or _shape_obstacle(variant, case, config, machine))
+            for variant in members[case].values()
+        ]
+        return Cell(case, tuple(v for v, why in reasons if not why), tuple((v, why) for v, why in reasons if why))
+
+    return [cell(case) for case in sorted(members, key=lambda case: (case.shape.flops, case.shape))]
+
+
+def manifest(
+    config: Config, overrides: Sequence[str], selection: Selection, machine: Machine, planned: Sequence[Cell]
+) -> Manifest:
+    """Where results are stored is left out: it does not change them, and a tracking URI may hold a password."""
+    return Manifest(
+        id=uuid.uuid4().hex,
+        started=datetime.now(UTC),
+        overrides=[text for text in overrides if not text.lstrip("+").startswith(("tracking.", "out="))],
+        config=config.model_dump(mode="json", exclude={"tracking", "out"}),
+        machine=machine,
+        workloads={workload.name: workload.formula for workload in selection.workloads},
+        variants={variant.name: declaration(variant, machine.back_end) for variant in selection.variants},
+        planned_rows=sum(len(cell.variants) + len(cell.skipped) for cell in planned),
+    )
+
+
+def to_profile(config: Config, sweep: Sweep) -> list[Row]:
+    """The timed rows that the overrides choose. Without sizes, those at the shape that the report explains.
+
+    A variant that compiles is slow under a profiler, so it is taken only when it is named.
+    """
+    selection, sizes = select(config), (config.batch, config.in_features, config.out_features)
+    names = {v.name for v in selection.variants if v.name in VARIANTS and (not v.compiles or v.name in config.variants)}
+    chosen = []
+    for workload in selection.workloads:
+        timed = [row for row in sweep.rows if row.workload == workload.name and row.timing]
+        counts = Counter(row.shape for row in timed if row.family != "baseline")
+        focus = max(counts, key=lambda shape: (counts[shape], shape.flops, shape), default=None)
+        for row in timed:
+            fits = all(not given or size in given for given, size in zip(sizes, row.shape, strict=True))
+            if row.variant in names and (fits if any(sizes) else row.shape == focus):
+                chosen.append(row)
+    if not chosen:
+        raise UsageError("this sweep has no timed row of those workloads, variants and sizes")
+    return chosen

@@ -1,0 +1,63 @@
+"""MLflow's own web interface, on loopback."""
+
+import http.client
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing
+from urllib.parse import quote
+
+from fuselab.config import Tracking
+from fuselab.errors import UsageError
+from fuselab.tracking import store
+
+HOST = "127.0.0.1"
+COLUMNS = ["tags.`status`", "metrics.`latency_ms`", "metrics.`speedup`", "metrics.`rel_error`"] + [
+    f"metrics.`{size}`" for size in ("batch", "in_features", "out_features")
+]
+
+
+def _link(address: str, experiment: str) -> str:
+    """Without the workflow type MLflow opens on its GenAI page, and without columns it shows no metric."""
+    columns = quote(",".join(COLUMNS), safe="")
+    return f"{address}/#/experiments/{experiment}/runs?workflowType=machine_learning&selectedColumns={columns}"
+
+
+def _answers(port: int) -> bool:
+    try:
+        with closing(http.client.HTTPConnection(HOST, port, timeout=1)) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+    except OSError:
+        return False
+
+
+def serve(tracking: Tracking, announce: Callable[[str], None]) -> None:
+    """Announces the link once it works, and serves until interrupted. A store that is a server needs only the link."""
+    with store.opened(tracking) as (_, experiment):
+        if tracking.uri.startswith("http"):
+            return announce(_link(store.without_password(tracking.uri).replace(":***@", "@").rstrip("/"), experiment))
+    try:
+        socket.create_server((HOST, tracking.port)).close()
+    except OSError as error:
+        raise UsageError(f"cannot listen on port {tracking.port} ({error.strerror}); set tracking.port=") from None
+
+    command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(tracking.port), "--workers", "1"]
+    environment = {
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # it would take 2 GiB
+        **os.environ,
+        "MLFLOW_BACKEND_STORE_URI": tracking.uri,  # not an argument, where other users could read a password
+    }
+    with subprocess.Popen([*command, "--uvicorn-opts", "--log-level warning"], env=environment) as server:
+        try:
+            while server.poll() is None and not _answers(tracking.port):
+                time.sleep(0.2)
+            if server.poll() is None:
+                announce(_link(f"http://{HOST}:{tracking.port}", experiment))
+            if server.wait():
+                raise UsageError(f"the MLflow server exited with status {server.returncode}")
+        finally:
+            server.terminate()

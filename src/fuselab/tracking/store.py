@@ -1,0 +1,66 @@
+"""Opens an MLflow store, and makes a local one if there is none."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from mlflow.store.db.utils import _initialize_tables
+from sqlalchemy import create_engine
+from sqlalchemy.exc import SQLAlchemyError
+
+from fuselab.config import Tracking
+from fuselab.errors import UsageError
+
+SQLITE = "sqlite:///"
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
+
+
+def local_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(SQLITE)).absolute() if uri.startswith(SQLITE) else None
+
+
+def _create(file: Path) -> None:
+    """Under another name, because MLflow's first set-up leaves a store that cannot be opened if it is cut short."""
+    with tempfile.TemporaryDirectory(dir=file.parent, prefix=f"{file.name}.") as folder:
+        unfinished = Path(folder, file.name)
+        engine = create_engine(f"{SQLITE}{unfinished}")
+        _initialize_tables(engine)
+        engine.dispose()
+        unfinished.replace(file)
+
+
+def _experiment_id(client: MlflowClient, name: str, artifacts: Path | None) -> str:
+    experiment = client.get_experiment_by_name(name)
+    if experiment is None:
+        return client.create_experiment(name, artifacts.as_uri() if artifacts else None)
+    if experiment.lifecycle_stage == "deleted":
+        raise UsageError(f"the MLflow experiment '{name}' is deleted; restore it, or set tracking.experiment=")
+    return experiment.experiment_id
+
+
+@contextmanager
+def opened(tracking: Tracking) -> Iterator[tuple[MlflowClient, str]]:
+    """The client and the experiment's id. Whatever goes wrong with the store inside the block is a UsageError."""
+    try:
+        if file := local_file(tracking.uri):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{file}.lock"):
+                if not file.exists():
+                    _create(file)
+                client = MlflowClient(f"{SQLITE}{file}")
+                experiment = _experiment_id(client, tracking.experiment, file.parent / "mlartifacts")
+        else:
+            client = MlflowClient(tracking.uri)
+            experiment = _experiment_id(client, tracking.experiment, None)
+        yield client, experiment
+    except (MlflowException, SQLAlchemyError, OSError, ImportError) as error:
+        cause = str(error).splitlines()[0][:300]
+        raise UsageError(without_password(f"cannot use MLflow at {tracking.uri}: {cause}")) from None

@@ -1,0 +1,96 @@
+"""Every variant, declared once. Sweeps, tests and the report all read this table."""
+
+from typing import Any
+
+from fuselab.variants import Epilogue, Family, Variant
+from fuselab.workloads import Shape
+
+SIGMOID, BATCHNORM, GPU = ("sigmoid_residual",), ("scale_batchnorm",), ("cuda",)
+WITNESS = Shape(48, 80, 56)
+
+
+def _baseline(name: str, idea: str, make: str, **rest: Any) -> Variant:
+    return Variant(name, "baseline", idea, f"fuselab.variants.baselines:{make}", **rest)
+
+
+def _kernels(
+    name: str,
+    family: Family,
+    idea: str,
+    *,
+    gemm: str | None = None,
+    epilogue: str | None = None,
+    library: str = "sound",
+    **rest: Any,
+) -> Variant:
+    """A GEMM and an epilogue, by their kernels' names. No `gemm` is the library's; no `epilogue` is one inside it."""
+    options = {"library": library, "gemm": gemm, "epilogue": epilogue}
+    grouping: Epilogue = "inside" if epilogue is None else "fused" if epilogue == "fused" else "separate"
+    make = "fuselab.variants.kernels:compose"
+    return Variant(name, family, idea, make, options, library=library, epilogue=grouping, **rest)
+
+
+def _faulty(kernel: str, mistake: str, *, step: str = "epilogue", witness: Shape = WITNESS, **rest: Any) -> Variant:
+    return _kernels(f"faulty_{kernel}", "faulty", mistake, library="faulty", witness=witness, **{step: kernel}, **rest)
+
+
+# fmt: off
+_ALL = (
+    _baseline("eager", "PyTorch as written, in fp32", "eager"),
+    _baseline("compiled", "torch.compile with static shapes", "compiled",
+              builds_on="eager", epilogue="fused", compiles=True),
+    _baseline("compiled_autotuned", "torch.compile, choosing kernels by timing them (max-autotune)", "autotuned",
+              builds_on="compiled", epilogue="fused", compiles=True, autotunes=True),
+    _baseline("eager_tf32", "eager with the GEMM's operands rounded to TF32", "eager_tf32",
+              builds_on="eager", precision="tf32", devices=GPU, capabilities=(80, 999)),
+    _baseline("eager_bf16", "eager with parameters and input already in bfloat16", "eager",
+              builds_on="eager", precision="bf16"),
+
+    _kernels("separate", "separate_kernels",
+             "the library GEMM, then a kernel a step; statistics from coalesced tiles with partial results",
+             epilogue="separate"),
+    _kernels("separate_strided", "separate_kernels", "statistics from a block per feature, with strided reads",
+             epilogue="strided", builds_on="separate", workloads=BATCHNORM),
+    _kernels("separate_few_blocks", "separate_kernels", "the same strided reads from 256 blocks at most",
+             epilogue="few_blocks", builds_on="separate_strided", workloads=BATCHNORM, devices=GPU),
+    _kernels("separate_atomic", "separate_kernels", "statistics from an atomic addition per element",
+             epilogue="atomic", builds_on="separate", workloads=BATCHNORM),
+
+    _kernels("fused", "fused_epilogue", "the library GEMM, then as few vectorised passes as the arithmetic allows",
+             epilogue="fused", builds_on="separate"),
+
+    _kernels("manual_naive_unfused", "manual_gemm", "the definition of a matrix product, then a kernel a step",
+             gemm="naive", epilogue="separate", builds_on="separate"),
+    _kernels("manual_naive", "manual_gemm", "the definition of a matrix product, with the epilogue inside",
+             gemm="naive", builds_on="manual_naive_unfused"),
+    _kernels("manual_coalesced", "manual_gemm", "neighbouring lanes read neighbouring values",
+             gemm="coalesced", builds_on="manual_naive"),
+    _kernels("manual_tiled", "manual_gemm", "tiles are reused from shared memory (on a CPU, from the L1 cache)",
+             gemm="tiled", builds_on="manual_coalesced"),
+    _kernels("manual_registers", "manual_gemm", "a tile of outputs in each thread's registers, fed by vector loads",
+             gemm="registers", builds_on="manual_tiled"),
+    _kernels("manual_registers_unfused", "manual_gemm", "the register-tiled GEMM, then a kernel a step",
+             gemm="registers", epilogue="separate", builds_on="manual_registers"),
+
+    _kernels("tuned", "tuned",
+             "fp32 as three fp16 products on Hopper's tensor cores (on a CPU, a packed SIMD GEMM), epilogue inside",
+             gemm="tuned", library="tuned", builds_on="manual_registers", capabilities=(90, 90), splits=("x",)),
+    _kernels("tuned_triton", "tuned", "the same three products in portable Triton, with both operands split first",
+             gemm="tuned", library="triton", builds_on="tuned", devices=GPU, capabilities=(80, 999),
+             splits=("x", "weight"), compiles=True),
+
+    _faulty("no_scale", "the scale is left out before the statistics", workloads=BATCHNORM),
+    _faulty("no_affine", "gamma and beta are left out", workloads=BATCHNORM),
+    _faulty("one_pass_variance", "the variance is E[z^2] - E[z]^2", workloads=BATCHNORM),
+    _faulty("mixed_features", "a block reduction sums different features together", workloads=BATCHNORM),
+    _faulty("uneven_tree", "a tree reduction runs over a block that is no power of two",
+            workloads=BATCHNORM, witness=Shape(100, 80, 56)),
+    _faulty("unsized_shared", "shared memory is not sized at launch",
+            workloads=BATCHNORM, devices=GPU, witness=Shape(1024, 80, 56)),
+    _faulty("weight_layout", "the weight is indexed as [in, out]", step="gemm"),
+    _faulty("no_residual", "the residual is left out", workloads=SIGMOID),
+    _faulty("late_residual", "the residual is taken after the sigmoid", workloads=SIGMOID),
+)
+# fmt: on
+
+VARIANTS = {variant.name: variant for variant in _ALL}

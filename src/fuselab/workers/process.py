@@ -1,0 +1,174 @@
+"""One worker process, and every way in which a task given to it can end."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import re
+import resource
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from multiprocessing import connection, forkserver
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fuselab.errors import UsageError
+from fuselab.records import Status, Verdict
+from fuselab.workers import watch
+from fuselab.workers.watch import Activity
+
+TASKS = "fuselab.workers.tasks"
+POLL_S = 0.1
+DETAIL_CHARACTERS = 3000
+OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|MemoryError|can't allocate memory|bad_alloc|ALLOC_FAILED")
+
+_context = multiprocessing.get_context("forkserver")  # a fork of a process that has torch loaded starts in no time
+_bookkeeping = threading.Lock()  # multiprocessing's table of children is not safe to use from two threads
+
+
+@dataclass(frozen=True)
+class Limits:
+    call_s: float
+    build_s: float
+
+
+class Failure(Exception):
+    """A task ended badly, and its worker is gone. `culprit` is the variant that was running, if any was."""
+
+    def __init__(self, status: Status, cause: str, detail: str = "", culprit: str = "") -> None:
+        super().__init__(cause)
+        self.verdict, self.culprit = Verdict(status=status, cause=cause, detail=detail[-DETAIL_CHARACTERS:]), culprit
+
+
+def start_server() -> None:
+    """Call it from the main thread. The server inherits the deafness to Ctrl-C, which is the main process's affair."""
+    _context.set_forkserver_preload([TASKS])
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def _kill_tree(pid: int) -> None:
+    """The group takes in orphans; the walk takes in compilers, which ninja puts in groups of their own."""
+    descendants = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        descendants = psutil.Process(pid).children(recursive=True)
+    for process in descendants:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    _kill_tree(os.getpid())
+
+
+def _serve(pipe: connection.Connection, board: watch.Board, log: Path, environment: Mapping[str, str]) -> None:
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)  # the server's own may be older
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    watch.board = board
+    tasks = importlib.import_module(TASKS)
+    tasks.set_up()
+    while True:
+        name, arguments = pipe.recv()
+        try:
+            pipe.send(("done", getattr(tasks, name)(*arguments)))
+        except UsageError as error:
+            pipe.send(("refused", str(error)))
+        except Exception as error:
+            pipe.send(("raised", (f"{type(error).__name__}: {error}", traceback.format_exc())))
+
+
+def _gist(message: str) -> str:
+    """A compiler's first error if there is one, else the first line."""
+    found = re.search(r"[\w.-]+[:(]\d+\S* (fatal )?error.*", message)
+    return (found[0] if found else message.splitlines()[0])[:300]
+
+
+class Worker:
+    def __init__(self, limits: Limits, log: Path) -> None:
+        self.limits, self.log, self.alive = limits, log, True
+        with _bookkeeping:
+            self.board = _context.RawValue(watch.Board)
+            self.pipe, theirs = _context.Pipe()
+            self.process = _context.Process(target=_serve, args=(theirs, self.board, log, dict(os.environ)))
+            self.process.start()
+        theirs.close()
+
+    def call(self, task: str, *arguments: Any) -> Any:
+        """Runs a function of `tasks` and returns its result, or raises Failure."""
+        self.board.post(Activity.HARNESS)
+        self.log.write_bytes(b"")
+        try:
+            self.pipe.send((task, arguments))
+            self._await_answer()
+            outcome, value = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            raise self._died() from None
+        if outcome == "refused":
+            raise UsageError(value)
+        if outcome == "raised":
+            raise self._raised(*value)
+        return value
+
+    def stop(self) -> None:
+        with _bookkeeping:
+            if self.alive:
+                self.alive = False
+                assert self.process.pid is not None
+                _kill_tree(self.process.pid)
+                self.process.kill()  # it may be too young to have a group
+                self.process.join()
+
+    def _await_answer(self) -> None:
+        while not (ready := connection.wait([self.pipe, self.process.sentinel], POLL_S)):
+            activity = self.board.activity
+            limit = self.limits.call_s if activity == Activity.CALL else self.limits.build_s
+            if time.monotonic() - self.board.since > limit:
+                what = {Activity.CALL: "A call", Activity.BUILD: "Building it"}.get(activity, "A step of the harness")
+                key = "timeout_s" if activity == Activity.CALL else "build_timeout_s"
+                raise self._failure("timeout", f"{what} took longer than {key}={limit:g}.")
+        if self.pipe not in ready:  # it is dead, and a child of its own holds the pipe open
+            raise EOFError
+
+    def _failure(self, status: Status, cause: str, detail: str = "") -> Failure:
+        self.stop()
+        with self.log.open("rb") as file:
+            file.seek(max(0, self.log.stat().st_size - DETAIL_CHARACTERS))
+            printed = file.read().decode(errors="replace")
+        return Failure(status, cause, printed + detail, self.board.variant.decode())
+
+    def _raised(self, message: str, detail: str) -> Failure:
+        gist = _gist(message).rstrip(".")
+        if OUT_OF_MEMORY.search(message):
+            return self._failure("out_of_memory", f"It ran out of memory: {gist.partition('. GPU')[0]}.", detail)
+        if self.board.activity == Activity.BUILD:
+            return self._failure("build_failed", f"It did not build: {gist}.", message)
+        return self._failure("crashed", f"It raised {gist}.", message)
+
+    def _died(self) -> Failure:
+        connection.wait([self.process.sentinel], 5)  # the pipe closes a moment before the exit status is there
+        self.stop()
+        code = self.process.exitcode or 0
+        if code == -signal.SIGKILL:
+            return self._failure("out_of_memory", "Its process got SIGKILL, which Linux sends when memory runs out.")
+        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        return self._failure("crashed", f"Its process {how}.")
