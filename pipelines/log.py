@@ -1,6 +1,7 @@
 """records -> MLflow."""
 
 from argparse import Namespace
+from contextlib import suppress
 
 from fuselab import config
 from fuselab.records import SweepFolder
@@ -9,6 +10,11 @@ from fuselab.tracking import runs, store
 
 def main(arguments: Namespace) -> int:
     tracking, folder = config.load(arguments.overrides).tracking, SweepFolder(arguments.folder)
-    count = runs.log_sweep(folder, folder.read(), tracking)
-    print(f"MLflow: {count} runs added to {store.without_password(tracking.uri)}")
+    sweep = folder.read()
+    logger = runs.Logger(tracking, sweep.manifest)
+    logged = logger.log_rows(sweep.rows)
+    logger.log_summary(folder, sweep)
+    with suppress(OSError):  # it only gives a later report its links, and the folder may be read-only
+        folder.save(logged)
+    print(f"MLflow: {logger.added} runs added to {store.without_password(tracking.uri)}")
     return 0

@@ -1,20 +1,36 @@
-"""config -> plan -> build -> workers -> records -> report, MLflow."""
+"""config -> plan -> build -> workers -> records -> MLflow, report."""
 
-import shlex
-import sys
 from argparse import Namespace
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import datetime
 
-from fuselab import analysis, config, console, plan, report, results
+from fuselab import config, console, plan, report, results
+from fuselab.analysis import overview
 from fuselab.cli import INTERRUPTED
 from fuselab.errors import UsageError
 from fuselab.prepare import prepare
-from fuselab.records import SweepFolder
+from fuselab.records import Manifest, SweepFolder
 from fuselab.runner import Runner
-from fuselab.tracking import runs, store
+from fuselab.tracking.runs import Follower, Logger
 from fuselab.workers.pool import Pool
 from fuselab.workers.process import Limits
+
+
+def _measure(
+    pool: Pool, settings: config.Config, cells: list[plan.Cell], manifest: Manifest, folder: SweepFolder, logger: Logger
+) -> None:
+    with console.progress_bar(manifest.planned_rows) as bar, Follower(logger) as follower:
+        unbuilt, evidence = prepare(pool, cells, manifest.machine, settings.trace, bar.set_description_str)
+        folder.save(evidence)
+        runner = Runner(pool, settings, manifest.machine, folder, bar.set_description_str)
+        for cell in cells:
+            finished = []
+            with closing(runner.run(cell, unbuilt)) as rows:
+                for row in rows:
+                    folder.add(row)
+                    finished.append(row)
+                    bar.update()
+            follower.add(finished)
 
 
 def main(arguments: Namespace) -> int:
@@ -23,45 +39,34 @@ def main(arguments: Namespace) -> int:
     folder = SweepFolder(settings.out or f"sweeps/{datetime.now():%Y-%m-%d_%H-%M-%S}")
     folder.require_unused()
 
-    interrupted = False
     with Pool(Limits(settings.timeout_s, settings.build_timeout_s)) as pool:
         machine = pool.call("machine", "describe_machine", settings.device)
         cells = plan.cells(settings, selection, machine)
         manifest = plan.manifest(settings, arguments.overrides, selection, machine, cells)
         folder.save(manifest)
+        logger = Logger(settings.tracking, manifest)
         print(f"Sweeping on {machine.name} ({machine.device}) into {folder.path}", flush=True)
-        with console.progress_bar(manifest.planned_rows) as bar:
-            try:
-                unbuilt, evidence = prepare(pool, cells, machine, settings.trace, bar.set_description_str)
-                folder.save(evidence)
-                with closing(
-                    Runner(pool, settings, machine, folder, bar.set_description_str).run(cells, unbuilt)
-                ) as rows:
-                    for row in rows:
-                        folder.add(row)
-                        bar.update()
-            except KeyboardInterrupt:
-                interrupted = True
+        interrupted = True
+        with suppress(KeyboardInterrupt):
+            _measure(pool, settings, cells, manifest, folder, logger)
+            interrupted = False
 
+    trouble = f"interrupted before all {manifest.planned_rows} rows were finished" if interrupted else None
+    try:
+        if not trouble:
+            folder.save(logger.log_rows(folder.read().rows))  # before the report, which links to the runs
+    except UsageError as error:
+        trouble = str(error)
     sweep = folder.read()
     report.write(folder, sweep)
-    table = results.table(sweep)
-    surprises = analysis.surprises(table, manifest)
-    print(f"{console.summary(table, surprises)}\n\nReport: {folder.report}", flush=True)
-
-    store_overrides = [store.without_password(text) for text in arguments.overrides if text.startswith("tracking.")]
-    catch_up = shlex.join(["fuselab", "log", str(folder.path), *store_overrides])
-    if interrupted:
-        print(
-            f"Interrupted after {len(table)} of {manifest.planned_rows} rows, which are kept. To log them: {catch_up}"
-        )
-        return INTERRUPTED
     try:
-        count = runs.log_sweep(folder, sweep, settings.tracking)
-        how = f"make ui ARGS={shlex.quote(shlex.join(store_overrides))}" if store_overrides else "make ui"
-        print(
-            f"MLflow: {count} runs logged. Open it with `{how}` or `{shlex.join(['fuselab', 'ui', *store_overrides])}`"
-        )
+        if not trouble:
+            logger.log_summary(folder, sweep)
     except UsageError as error:
-        print(f"fuselab: {error}\nNo result is lost. To log them later: {catch_up}", file=sys.stderr)
-    return 1 if surprises else 0
+        trouble = str(error)
+
+    table = results.table(sweep)
+    surprises = overview.surprises(table, manifest)
+    print(console.summary(table, surprises))
+    print(console.where_to_look(folder, arguments.overrides, trouble))
+    return INTERRUPTED if interrupted else 1 if surprises else 0

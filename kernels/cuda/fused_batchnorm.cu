@@ -16,11 +16,7 @@ struct Layout {
   static_assert(32 % kLanes == 0 && kThreads % 32 == 0, "a warp must hold whole rows of the tile");
 };
 using Short = Layout<8, 256, 4>;
-#ifndef TL
-#define TL 4
-#define TT 512
-#endif
-using Tall = Layout<TL, TT, 1024*TL/TT>;
+using Tall = Layout<8, 1024, 8>;
 using Wide = Layout<32, 512, 8>;
 
 // Sums each thread's four per-feature values down the tile. Thread f < kFeatures gets the total of feature f.
@@ -40,7 +36,7 @@ __device__ float sum_down_tile(Quad sums) {
 
 // The first kFeatures threads also each look after one feature, and tell the others through shared memory.
 template <class L, bool kWholeBatch, bool kAligned>
-__global__ __launch_bounds__(L::kThreads, L::kEach > 8 ? 512 / L::kThreads : 1024 / L::kThreads) void fused_batchnorm(Operands a, BatchNorm norm, Partials partials) {
+__global__ __launch_bounds__(L::kThreads, 1024 / L::kThreads) void fused_batchnorm(Operands a, BatchNorm norm, Partials partials) {
   __shared__ Affine affines[L::kFeatures];
   const Tile tile(a.out, L::kRows, L::kFeatures);
   const int rows = at_most(L::kRows, a.batch - tile.row), down = threadIdx.x / L::kLanes;

@@ -1,13 +1,16 @@
 """What a sweep prints: a progress bar while it runs, and a short summary at the end."""
 
 import math
+import shlex
 import sys
 from collections.abc import Sequence
 
 import pandas as pd
 from tqdm import tqdm
 
-from fuselab import analysis
+from fuselab.analysis import overview
+from fuselab.records import SweepFolder
+from fuselab.tracking.store import without_password
 
 TOP, MOST_SURPRISES = 5, 10
 
@@ -21,7 +24,7 @@ def progress_bar(rows: int) -> tqdm:
 def summary(table: pd.DataFrame, surprises: Sequence[str]) -> str:
     lines = []
     for workload, rows in table.groupby("workload", sort=False):
-        ranked = analysis.ranking(rows)
+        ranked = overview.ranking(rows)
         best = ranked[ranked.precision == "fp32"].head(TOP)
         if best.empty:
             continue
@@ -32,13 +35,25 @@ def summary(table: pd.DataFrame, surprises: Sequence[str]) -> str:
             record = f"fastest at {entry['wins']} of {entry['shapes']} shapes"
             lines.append(f"  {place}. {entry['variant']:<26}{ratio:6.2f}x   {record}")
 
+    lines.append("")
     for title, rows in (("Sound", table[table.family != "faulty"]), ("Faulty", table[table.family == "faulty"])):
         if len(rows):
             counts = ", ".join(f"{count} {status}" for status, count in rows.status.value_counts().items())
-            lines.append(f"{'' if title == 'Faulty' else chr(10)}{title} variants' rows: {counts}")
+            lines.append(f"{title} variants' rows: {counts}")
     if len(table) and (table.status == "skipped").all():
         lines.append(f"Nothing ran. {table.cause.iloc[0]}")
     lines += [f"FINDING: {text}" for text in surprises[:MOST_SURPRISES]]
     if len(surprises) > MOST_SURPRISES:
         lines.append(f"... and {len(surprises) - MOST_SURPRISES} more findings in the report")
     return "\n".join(lines)
+
+
+def where_to_look(folder: SweepFolder, overrides: Sequence[str], trouble: str | None) -> str:
+    """`trouble` is why MLflow does not have the whole sweep."""
+    store = shlex.join(without_password(text) for text in overrides if text.startswith("tracking."))
+    if trouble:
+        catch_up = f"fuselab log {shlex.quote(str(folder.path))} {store}".strip()
+        tracking = f"{trouble}.\nNo finished row is lost. To log them: {catch_up}"
+    else:
+        tracking = f"make ui ARGS={shlex.quote(store)}, or fuselab ui {store}" if store else "make ui, or fuselab ui"
+    return f"\nReport: {folder.report}\nMLflow: {tracking}"

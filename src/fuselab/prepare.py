@@ -40,7 +40,13 @@ def _head_starts(pool: Pool, cells: Sequence[Cell], trace: bool) -> list[Step]:
 
     dynamo = list({v.name: v for cell in cells for v in cell.variants if v.uses_dynamo}.values())
     plain, case = [variant for variant in dynamo if not variant.autotunes][:1], replace(cells[0].case, shape=REHEARSAL)
-    steps: list[Step] = [partial(attempt, judge_of(variant), "rehearse", case, [variant], False) for variant in dynamo]
+    tuning = {cell.case.shape: (cell.case, v) for cell in cells for v in cell.variants if v.autotunes}
+    steps: list[Step] = [
+        partial(attempt, f"build draft {shape}", "draft", *pair, pool.scratch / f"draft-{shape}")
+        for shape, pair in tuning.items()
+        if pair[0].device != "cpu"
+    ]
+    steps += [partial(attempt, judge_of(variant), "rehearse", case, [variant], False) for variant in dynamo]
     steps.append(partial(attempt, "timing", "rehearse", case, plain, False))
     if trace:
         steps.append(partial(attempt, "trace", "rehearse", case, plain, True))

@@ -176,11 +176,20 @@ class Counters(Record):
     kernels: tuple[KernelCounters, ...] = ()
 
 
+class Runs(Record):
+    """Where the rows were last logged."""
+
+    address: str = ""  # of the web interface
+    experiment: str = ""
+    ids: dict[str, str] = {}  # by row key
+
+
 class Sweep(Record):
     manifest: Manifest
     rows: list[Row]
     evidence: Evidence = Evidence()
     counters: Counters = Counters()
+    runs: Runs = Runs()
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -212,6 +221,7 @@ class SweepFolder:
         self.records = self.path / "records"
         self.evidence = self.path / "evidence.json"
         self.counters = self.path / "counters.json"
+        self.runs = self.path / "mlflow.json"
         self.traces = self.path / "traces"
         self.csv = self.path / "results.csv"
         self.report = self.path / "report.html"
@@ -223,8 +233,10 @@ class SweepFolder:
     def trace_of(self, workload: str, shape: Shape) -> Path:
         return self.traces / f"{workload}-{shape}.json.gz"
 
-    def save(self, record: Manifest | Evidence | Counters) -> None:
-        path = {Manifest: self.manifest, Evidence: self.evidence, Counters: self.counters}[type(record)]
+    def save(self, record: Manifest | Evidence | Counters | Runs) -> None:
+        path = {Manifest: self.manifest, Evidence: self.evidence, Counters: self.counters, Runs: self.runs}[
+            type(record)
+        ]
         write_atomically(path, record.model_dump_json(indent=1) + "\n")
 
     def add(self, row: Row) -> None:
@@ -242,7 +254,8 @@ class SweepFolder:
         rows.sort(key=lambda r: (workloads.get(r.workload, -1), r.shape.flops, r.shape, variants.get(r.variant, -1)))
         evidence = _read(Evidence, self.evidence) if self.evidence.exists() else Evidence()
         counters = _read(Counters, self.counters) if self.counters.exists() else Counters()
-        return Sweep(manifest=manifest, rows=rows, evidence=evidence, counters=counters)
+        runs = _read(Runs, self.runs) if self.runs.exists() else Runs()
+        return Sweep(manifest=manifest, rows=rows, evidence=evidence, counters=counters, runs=runs)
 
 
 def _places(names: Mapping[str, Any]) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Takes a plan's cells through build, truth, verdict, timing and trace, and yields each row as it is finished."""
+"""Takes one cell of a plan through truth, verdict, timing and trace, and yields each row as it is finished."""
 
 import contextlib
 import functools
@@ -40,15 +40,14 @@ class Runner:
     ) -> None:
         self.pool, self.config, self.machine, self.folder, self.say = pool, config, machine, folder, say
 
-    def run(self, cells: Sequence[Cell], unbuilt: Mapping[str | None, Verdict]) -> Generator[Row]:
+    def run(self, cell: Cell, unbuilt: Mapping[str | None, Verdict]) -> Generator[Row]:
         """`unbuilt` has the verdict for the variants of each library that failed to build."""
-        for cell in cells:
-            case = cell.case
-            yield from (_row(case, variant, Verdict(status="skipped", cause=why)) for variant, why in cell.skipped)
-            yield from (_row(case, v, unbuilt[v.library]) for v in cell.variants if v.library in unbuilt)
-            if built := [variant for variant in cell.variants if variant.library not in unbuilt]:
-                with tempfile.TemporaryDirectory(dir=self.pool.scratch) as folder:
-                    yield from self._measure(case, built, Path(folder))
+        case = cell.case
+        yield from (_row(case, variant, Verdict(status="skipped", cause=why)) for variant, why in cell.skipped)
+        yield from (_row(case, v, unbuilt[v.library]) for v in cell.variants if v.library in unbuilt)
+        if built := [variant for variant in cell.variants if variant.library not in unbuilt]:
+            with tempfile.TemporaryDirectory(dir=self.pool.scratch) as folder:
+                yield from self._measure(case, built, Path(folder))
 
     def _measure(self, case: Case, variants: Sequence[Variant], folder: Path) -> Iterator[Row]:
         where = f"{case.workload.name} {case.shape}"
@@ -122,7 +121,7 @@ class Runner:
             verdict: Verdict = self.pool.call(judge_of(variant), "judge", case, variant, truths)
         except Failure as failure:
             return failure.verdict
-        if verdict.status == "wrong":  # it may have damaged its process, and the next shape starts clean
+        if verdict.status == "wrong" and variant.family != "faulty":  # an unknown fault may have damaged its process
             self.pool.retire(judge_of(variant))
         return verdict
 

@@ -38,6 +38,7 @@ __device__ float2 merge(const Operands& a, const Partials& in, int64_t feature, 
 
 __global__ __launch_bounds__(1024) void merge_kernel(Operands a, Partials in, Partials whole) {
   const int64_t feature = blockIdx.x * 32ll + threadIdx.x;
+  await_previous();
   const float2 merged =
       merge(a, in, at_most(feature, a.out - 1), threadIdx.y, 32, [](float share) { return column_sum<32>(share); });
   if (threadIdx.y == 0 && feature < a.out) whole.mean[feature] = merged.x, whole.m2[feature] = merged.y;
@@ -50,15 +51,18 @@ __global__ __launch_bounds__(32 * kWarps, 4) void normalise_kernel(Operands a, B
                                                                    const float* pending_scale) {
   __shared__ Affine affines[kFeatures];
   __shared__ float scales[kFeatures];
-  const Tile tile(a.out, kRows, kFeatures);
-  const int column = threadIdx.x % 32 * 4, left = at_most(4, a.out - tile.feature - column);
+  // Backwards, because what the kernel before touched last is still in L2.
+  const Tile tile(a.out, kRows, kFeatures, gridDim.x - 1 - blockIdx.x);
+  constexpr int kStride = kAligned ? 1 : 32;
+  const int column = threadIdx.x % 32 * (kAligned ? 4 : 1), left = at_most(kFeatures, a.out - tile.feature) - column;
   const int64_t first_row = tile.row + threadIdx.x / 32 * kRowsEach;
   const int rows = at_most(kRowsEach, a.batch - first_row);
   float* y = a.y + first_row * a.out + tile.feature + column;
 
+  await_previous();
   Quad quads[kRowsEach];  // requested first, so that they travel while the statistics are merged
 #pragma unroll
-  for (int r = 0; r < kRowsEach; ++r) quads[r] = Quad::load<kAligned>(y + r * a.out, r < rows ? left : 0);
+  for (int r = 0; r < kRowsEach; ++r) quads[r] = Quad::load<kAligned, kStride>(y + r * a.out, r < rows ? left : 0);
 
   if (const int64_t feature = tile.feature + threadIdx.x; threadIdx.x < kFeatures && feature < a.out) {
     const FeatureNorm mine(norm, feature);
@@ -75,13 +79,13 @@ __global__ __launch_bounds__(32 * kWarps, 4) void normalise_kernel(Operands a, B
 
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const Affine affine = affines[column + i];
-    const float scale = scales[column + i];
+    const Affine affine = affines[column + i * kStride];
+    const float scale = scales[column + i * kStride];
 #pragma unroll
     for (int r = 0; r < kRowsEach; ++r) quads[r].v[i] = affine(quads[r].v[i] * scale);
   }
 #pragma unroll
-  for (int r = 0; r < kRowsEach; ++r) quads[r].store<kAligned>(y + r * a.out, r < rows ? left : 0);
+  for (int r = 0; r < kRowsEach; ++r) quads[r].store<kAligned, kStride>(y + r * a.out, r < rows ? left : 0);
 }
 
 }  // namespace
@@ -95,11 +99,11 @@ void normalise(const Problem& p, Partials partials, const float* pending_scale) 
   const bool one_wave = count_tiles(p, kRows, kFeatures) <= 512;
   if (p.norm.training && partials.groups > (one_wave ? 4 : 1) * kFewGroups) {
     const Partials whole = Partials::allocate(p, p.batch);
-    merge_kernel<<<ceil_div(p.out, 32), dim3(32, 32), 0, stream_of(p)>>>(Operands(p), partials, whole);
+    launch_early(merge_kernel, ceil_div(p.out, 32), dim3(32, 32), p, Operands(p), partials, whole);
     partials = whole;
   }
   const auto kernel = rows_aligned(p.y, p.out) ? normalise_kernel<true> : normalise_kernel<false>;
-  kernel<<<count_tiles(p, kRows, kFeatures), 32 * kWarps, 0, stream_of(p)>>>(Operands(p), p.norm, partials, pending_scale);
+  launch_early(kernel, count_tiles(p, kRows, kFeatures), 32 * kWarps, p, Operands(p), p.norm, partials, pending_scale);
 }
 
 }  // namespace fuselab

@@ -14,6 +14,27 @@ __host__ __device__ constexpr int64_t at_most(int64_t a, int64_t b) { return a <
 
 inline cudaStream_t stream_of(const Problem& p) { return static_cast<cudaStream_t>(p.stream); }
 
+// From sm_90 on, a kernel's launch can overlap the end of the kernel before it.
+// A kernel launched this way must call `await_previous` before it touches that kernel's data.
+inline cudaLaunchAttribute early_launch() {
+  cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  return attribute;
+}
+
+template <class... Arguments>
+void launch_early(void (*kernel)(Arguments...), unsigned blocks, dim3 threads, const Problem& p, Arguments... arguments) {
+  cudaLaunchAttribute attribute = early_launch();
+  const cudaLaunchConfig_t config{dim3(blocks), threads, 0, stream_of(p), &attribute, __CUDA_ARCH_LIST__ >= 900 ? 1u : 0u};
+  cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+__device__ inline void await_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // The Linear layer's operands, in a form that a kernel can take by value.
 struct Operands {
   const float *x, *weight, *bias;
@@ -34,11 +55,11 @@ inline unsigned count_tiles(const Problem& p, int64_t rows, int64_t features) {
 struct Tile {
   int64_t group, row, feature;
 
-  __device__ Tile(int64_t out, int64_t rows, int64_t features) {
+  __device__ Tile(int64_t out, int64_t rows, int64_t features, unsigned index = blockIdx.x) {
     const unsigned across = ceil_div(out, features);
-    group = blockIdx.x / across;
+    group = index / across;
     row = group * rows;
-    feature = blockIdx.x % across * features;
+    feature = index % across * features;
   }
 };
 
@@ -69,10 +90,11 @@ __host__ __device__ inline bool rows_aligned(const float* matrix, int64_t width)
 
 // Four neighbouring values of a row. `left` counts the row's values from there on: those past it read as zero.
 // kAligned promises `rows_aligned`. It is a template argument because a branch around a load would wait for it.
+// Without it the values may be kStride apart, which lets a warp's single-float accesses coalesce.
 struct alignas(16) Quad {
   float v[4];
 
-  template <bool kAligned>
+  template <bool kAligned, int kStride = 1>
   __device__ static Quad load(const float* from, int left) {
     Quad quad{};
     if constexpr (kAligned) {
@@ -80,12 +102,12 @@ struct alignas(16) Quad {
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        if (i < left) quad.v[i] = from[i];
+        if (i * kStride < left) quad.v[i] = from[i * kStride];
     }
     return quad;
   }
 
-  template <bool kAligned>
+  template <bool kAligned, int kStride = 1>
   __device__ void store(float* to, int left) const {
     if constexpr (kAligned) {
       // The intrinsic, because the compiler may split a plain assignment into four stores.
@@ -93,7 +115,7 @@ struct alignas(16) Quad {
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        if (i < left) to[i] = v[i];
+        if (i * kStride < left) to[i * kStride] = v[i];
     }
   }
 };

@@ -80,7 +80,7 @@ template <class L>
 __device__ __forceinline__ void fetch_x(const Arguments& args, typename L::XRing ring) {
   const int rank = blockIdx.x % 2;
   ptx::prefetch_map(args.x_hi), ptx::prefetch_map(args.x_lo);
-  ptx::await_previous();
+  await_previous();
   for_each_step(args.schedule, [&](const Work& work, int column) {
     for (int part = 0, row = work.row; part < L::kParts; ++part, row += L::kMmaRows) {
       ring.await_empty();
@@ -148,7 +148,7 @@ __device__ __forceinline__ void consume(const Arguments& args, const Epilogue& e
         for (int i = 0; i < kCount; ++i) f.value[first + i] = fmaf(d[i], w.down[f.side_of(i)], f.value[first + i]);
       }
     }
-    ptx::await_previous();  // for the row scales and the counters
+    await_previous();  // for the row scales and the counters
     const Work work = args.schedule[opaque(piece, 0)];
     if constexpr (L::kParts == 1)
       if (args.schedule.slices > 1 && !merge_slices(f, args.meeting, work, args.schedule.slices)) continue;

@@ -31,10 +31,9 @@ struct SplitGemm {
     const auto map_half = [&](const __half* half) { return map_of(half, p.batch, x.pitch, x.pitch, L::kMmaRows, kDepth); };
     const Arguments args{WeightSource(p), map_half(x.hi), map_half(x.lo), Operands(p), x.scales, schedule, meeting};
 
-    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeClusterDimension},
-                                         {cudaLaunchAttributeProgrammaticStreamSerialization}};
+    // Launched early, so that the weight starts to load while x is being split.
+    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeClusterDimension}, early_launch()};
     attributes[0].val.clusterDim = {static_cast<unsigned>(schedule.cluster), 1, 1};
-    attributes[1].val.programmaticStreamSerializationAllowed = 1;  // the weight starts to load while x is being split
     const cudaLaunchConfig_t config{dim3(schedule.blocks), dim3(kThreads), L::kBytes, stream_of(p), attributes, 2};
     const auto kernel = split_gemm<kRows, Epilogue>;
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, L::kBytes);

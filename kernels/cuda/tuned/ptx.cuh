@@ -31,10 +31,8 @@ struct Barrier {
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// A kernel launched with programmatic serialisation starts once the one before it has called `let_next_start`,
-// and must call `await_previous` before it reads that kernel's results.
+// Lets a kernel that was launched early start now, and not only as this one ends.
 __device__ inline void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-__device__ inline void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 template <int kCount>
 __device__ void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount)); }

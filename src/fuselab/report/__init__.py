@@ -6,7 +6,8 @@ import shlex
 import jinja2
 import pandas as pd
 
-from fuselab import analysis, results
+from fuselab import results
+from fuselab.analysis import overview
 from fuselab.records import Sweep, SweepFolder, write_atomically
 from fuselab.report import figures
 
@@ -21,8 +22,8 @@ def _three_digits(value: float, unit: str = "") -> str:
 
 def _section(rows: pd.DataFrame) -> dict[str, object]:
     return {
-        "ranking": analysis.ranking(rows).to_dict("records"),
-        "winners": analysis.winners(rows),
+        "ranking": overview.ranking(rows).to_dict("records"),
+        "winners": overview.winners(rows),
         "figures": figures.for_workload(rows),
     }
 
@@ -48,7 +49,7 @@ def render(sweep: Sweep) -> str:
         witnessed=[line for line in lines if line["shape"] == witnesses.get(line["variant"])],
         skips=table[table.status == "skipped"].groupby("cause", sort=False).variant.unique().to_dict(),
         throttled=int((table.throttled.notna() & (table.throttled != "no")).sum()),
-        surprises=analysis.surprises(table, manifest),
+        surprises=overview.surprises(table, manifest),
         sections={name: _section(rows) for name, rows in table.groupby("workload", sort=False)},
         colours=figures.FAMILY_COLOURS,
     )

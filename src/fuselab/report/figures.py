@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from fuselab import analysis
+from fuselab.analysis import overview
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 FAMILY_COLOURS = {
@@ -123,7 +123,7 @@ def for_workload(rows: pd.DataFrame) -> list[Picture]:
     """Only the figures for which there are data."""
     shapes = rows["shape"].unique()
     rows = rows[rows["shape"].isin(shapes[np.linspace(0, len(shapes) - 1, MOST_SHAPES).round().astype(int)])]
-    timed, pictures = analysis.timed(rows), []
+    timed, pictures = overview.timed(rows), []
     inexact = timed[timed.rel_error > 0]
     with sns.axes_style("whitegrid"), mpl.rc_context({"font.size": 9, "svg.hashsalt": "fuselab"}):
         if timed.speedup.notna().any():

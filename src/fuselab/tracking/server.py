@@ -13,8 +13,8 @@ from urllib.parse import quote
 from fuselab.config import Tracking
 from fuselab.errors import UsageError
 from fuselab.tracking import store
+from fuselab.tracking.store import HOST
 
-HOST = "127.0.0.1"
 COLUMNS = ["tags.`status`", "metrics.`latency_ms`", "metrics.`speedup`", "metrics.`rel_error`"] + [
     f"metrics.`{size}`" for size in ("batch", "in_features", "out_features")
 ]
@@ -38,8 +38,9 @@ def _answers(port: int) -> bool:
 def serve(tracking: Tracking, announce: Callable[[str], None]) -> None:
     """Announces the link once it works, and serves until interrupted. A store that is a server needs only the link."""
     with store.opened(tracking) as (_, experiment):
-        if tracking.uri.startswith("http"):
-            return announce(_link(store.without_password(tracking.uri).replace(":***@", "@").rstrip("/"), experiment))
+        link = _link(store.web_address(tracking), experiment)
+    if tracking.uri.startswith("http"):
+        return announce(link)
     try:
         socket.create_server((HOST, tracking.port)).close()
     except OSError as error:
@@ -56,7 +57,7 @@ def serve(tracking: Tracking, announce: Callable[[str], None]) -> None:
             while server.poll() is None and not _answers(tracking.port):
                 time.sleep(0.2)
             if server.poll() is None:
-                announce(_link(f"http://{HOST}:{tracking.port}", experiment))
+                announce(link)
             if server.wait():
                 raise UsageError(f"the MLflow server exited with status {server.returncode}")
         finally:

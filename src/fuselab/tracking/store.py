@@ -17,10 +17,18 @@ from fuselab.config import Tracking
 from fuselab.errors import UsageError
 
 SQLITE = "sqlite:///"
+HOST = "127.0.0.1"
 
 
 def without_password(text: str) -> str:
     return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
+
+
+def web_address(tracking: Tracking) -> str:
+    """The store's own if it is a server, else where `fuselab ui` serves it."""
+    if tracking.uri.startswith("http"):
+        return re.sub(r"://[^/]*@", "://", tracking.uri).rstrip("/")
+    return f"http://{HOST}:{tracking.port}"
 
 
 def local_file(uri: str) -> Path | None:

@@ -48,7 +48,9 @@ class Failure(Exception):
 
 def start_server() -> None:
     """Call it from the main thread. The server inherits the deafness to Ctrl-C, which is the main process's affair."""
-    _context.set_forkserver_preload([TASKS])
+    _context.set_forkserver_preload(
+        [TASKS, "setuptools.command.build_ext"]
+    )  # the second is most of cpp_extension's import
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         forkserver.ensure_running()

@@ -57,6 +57,12 @@ def precompile(case: Case, variant: Variant) -> None:
             Instance(variant, *materialise(case, trial), share=True)()
 
 
+def draft(case: Case, variant: Variant, folder: Path) -> None:
+    """Autotunes on a busy device and throws the choices away. Triton's cache keeps the candidates, the slow part."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    rehearse(case, [variant], False)
+
+
 def rehearse(case: Case, variants: Sequence[Variant], profiler: bool) -> None:
     """Pays for a process's first use of the compiler and the profiler, which takes far longer than any later one."""
     with afresh(case, variants), torch.profiler.profile() if profiler else nullcontext():

@@ -1,4 +1,4 @@
-"""Tables in, findings out. Nothing here reads a file or knows how a finding will be shown."""
+"""What won, and what went wrong."""
 
 from dataclasses import dataclass
 

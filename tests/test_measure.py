@@ -1,0 +1,142 @@
+import itertools
+import random
+
+import nvtx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fuselab import config
+from fuselab.measure import counters, resources
+from fuselab.measure.sampling import MAX_ROUNDS, MIN_ROUNDS, interleave
+from fuselab.measure.statistics import FEWEST_SAMPLES, estimate
+from fuselab.measure.trace import footprint
+from fuselab.variants.registry import VARIANTS
+from fuselab.workers import tasks
+from fuselab.workloads import WORKLOADS, Case, Shape
+from made_up import row
+
+
+@given(st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=200))
+def test_the_interval_holds_the_median(samples):
+    median, low, high = estimate(samples)
+    assert min(samples) <= low <= median <= high <= max(samples)
+
+
+@pytest.mark.parametrize("count", [FEWEST_SAMPLES, 20, 100])
+def test_the_interval_covers_the_true_median_95_times_in_100(count):
+    draw = random.Random(0).lognormvariate
+    intervals = [estimate([draw(0, 1) for _ in range(count)]) for _ in range(2000)]
+    assert 0.94 <= sum(low <= 1 <= high for _, low, high in intervals) / 2000 <= 0.98
+
+
+def sample(costs, noise=0.0, budget_s=1e9):
+    now, order, draw = 0.0, [], random.Random(0).uniform
+
+    def sampler(name):
+        nonlocal now
+        now += costs[name]
+        order.append(name)
+        return draw(1 - noise, 1 + noise)
+
+    found = interleave({name: lambda name=name: sampler(name) for name in costs}, 0.005, budget_s, 0, lambda: now)
+    return {name: len(samples) for name, samples in found.items()}, order
+
+
+def test_each_round_has_every_variant_and_the_order_changes():
+    counts, order = sample(dict.fromkeys("abc", 1))
+    rounds = [tuple(order[start : start + 3]) for start in range(0, len(order), 3)]
+    assert set(counts.values()) == {MIN_ROUNDS}
+    assert all(sorted(one) == list("abc") for one in rounds) and len(set(rounds)) > 3
+
+
+def test_sampling_goes_on_until_the_interval_is_tight_or_the_budget_ends():
+    assert MIN_ROUNDS < sample({"a": 1}, noise=0.03)[0]["a"] < MAX_ROUNDS
+    assert sample({"quick": 1, "slow": 500}, noise=0.5, budget_s=50)[0] == {"quick": 50, "slow": FEWEST_SAMPLES}
+
+
+def test_nvtx_ranges_nest_as_workload_shape_variant_phase(monkeypatch, tmp_path, no_grad):
+    stack, seen = [], set()
+
+    class Range:
+        def __init__(self, name):
+            self.name = name
+
+        def __enter__(self):
+            stack.append(self.name)
+            seen.add(tuple(stack))
+
+        def __exit__(self, *_):
+            assert stack.pop() == self.name
+
+    monkeypatch.setattr(nvtx, "annotate", Range)
+    case, variants = (
+        Case(WORKLOADS["sigmoid_residual"], Shape(4, 5, 6), "cpu", 0),
+        [VARIANTS["eager"], VARIANTS["fused"]],
+    )
+    truths = tasks.find_truth(case, ["fp32"], tmp_path)
+    seen.clear()
+    for variant in variants:
+        tasks.judge(case, variant, truths)
+    tasks.time(case, variants, truths, config.load(["timing.budget_s=0.01"]).timing)
+    tasks.trace(case, variants, [1, 1], tmp_path / "trace.json.gz")
+    phases = ["judge", "warm-up", "time", "recheck", "trace"]
+    paths = list(itertools.product(["sigmoid_residual"], ["4x5x6"], ["eager", "fused"], phases))
+    assert seen == {path[:depth] for path in paths for depth in range(1, 5)} and not stack
+
+
+def test_gpu_kernels_are_matched_by_launch_and_attributed_by_operator():
+    def event(cat, name, ts, dur=0, **args):
+        return {"cat": cat, "name": name, "ts": ts, "dur": dur, "args": args}
+
+    events = [
+        event("cuda_runtime", "launch", 1, correlation=1),
+        event("user_annotation", "eager", 10, 50),
+        event("cpu_op", "aten::addmm", 11, 10),
+        event("cpu_instant_event", "[memory]", 12, **{"Bytes": 100, "Device Type": 1}),
+        event("cuda_driver", "launch", 13, correlation=2),
+        event("cpu_instant_event", "[memory]", 25, **{"Bytes": 50, "Device Type": 1}),
+        event("cpu_instant_event", "[memory]", 26, **{"Bytes": 999, "Device Type": 0}),
+        event("cuda_runtime", "launch", 30, correlation=3),
+        event("cpu_instant_event", "[memory]", 31, **{"Bytes": -100, "Device Type": 1}),
+        event("kernel", "the flush", 15, 4, correlation=1),
+        event("kernel", "nvjet", 20, 30, correlation=2, grid=[2, 3, 1]),
+        event("kernel", "sigmoid", 70, 5, correlation=3),
+    ]
+    found = footprint(events, VARIANTS["eager"], "cuda")
+    assert found.peak_bytes == 150
+    assert [(k.name, k.role, k.start_ms, k.blocks) for k in found.kernels] == [
+        ("nvjet", "gemm", 0, 6),
+        ("sigmoid", "epilogue", 0.05, None),
+    ]
+
+
+def test_the_compilers_report_is_read_by_kernel():
+    entry = "ptxas info : Compiling entry function '{}' for 'sm_90a'\n 0 bytes stack frame, {} bytes spill stores\nptxas info : Used {}\n"
+    found = resources.parse(
+        entry.format("_Z1ai", 0, "20 registers")
+        + entry.format("_Z1bf", 8, "64 registers, used 1 barriers, 512 bytes smem")
+    )
+    assert {name: tuple(dict(r).values()) for name, r in found.items()} == {
+        "a(int)": (20, 0, 0),
+        "b(float)": (64, 512, 8),
+    }
+
+
+def test_counters_are_matched_to_rows_by_their_ranges():
+    def line(variant, read):
+        ranges = "  ".join(
+            f'""<default domain>:{name}:none:none""'
+            for name in ("sigmoid_residual", "1024x1024x1024", variant, "profile")
+        )
+        return f'"7 {ranges}","k<1, 2>","{read}"'
+
+    header = '"thread Domain:Push/Pop_Range:PL_Type","Kernel Name","dram__bytes_read.sum"'
+    output = "\n".join(
+        ["==PROF== Connected", header, '"","","byte"', line("fused", "1,234"), line("other", "5"), line("eager", "n/a")]
+    )
+    found = counters.parse(output, [row("fused", 1), row("eager", 1)])
+    assert [(k.variant, k.kernel, k.values) for k in found] == [
+        ("fused", "k<1, 2>", {"dram_read_bytes": 1234}),
+        ("eager", "k<1, 2>", {}),
+    ]

@@ -1,0 +1,224 @@
+"""The commands, run as a user runs them."""
+
+import gzip
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+
+import made_up
+from fuselab import cli
+from fuselab.records import SweepFolder
+from fuselab.tracking.runs import MlflowClient
+from fuselab.variants.registry import VARIANTS
+
+COMMAND = [sys.executable, "-m", "fuselab"]
+TINY = [
+    "device=cpu",
+    "workloads=sigmoid_residual",
+    "batch=4",
+    "in_features=5",
+    "out_features=6",
+    "timing.budget_s=0.01",
+]
+
+
+def fuselab(cwd, *arguments):
+    return subprocess.run([*COMMAND, *arguments], cwd=cwd, capture_output=True, text=True, timeout=900)
+
+
+@contextmanager
+def running(cwd, *arguments):
+    """Every process that it starts, however indirectly, carries a mark by which it can be found afterwards."""
+    environment = os.environ | {"FUSELAB_TEST_MARK": str(cwd)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with subprocess.Popen([*COMMAND, *arguments], cwd=cwd, env=environment, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            for leftover in marked(cwd):
+                leftover.kill()
+
+
+def marked(cwd):
+    return [
+        p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("FUSELAB_TEST_MARK") == str(cwd)
+    ]
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def runs_in(home):
+    client = MlflowClient(f"sqlite:///{home}/mlflow.db")
+    return client, client.search_runs([client.get_experiment_by_name("fuselab").experiment_id])
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def smoke(request, tmp_path_factory):
+    home = tmp_path_factory.mktemp("a folder")
+    done = fuselab(home, "sweep", "experiment=smoke", f"device={request.param}", "out=sweep")
+    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+    return home, pd.read_csv(home / "sweep/results.csv"), done
+
+
+def test_sound_variants_are_correct_and_timed_and_faulty_ones_are_caught(smoke):
+    _, table, done = smoke
+    assert set(table.variant) == set(VARIANTS)
+    assert table.cause.isna().equals(table.status == "correct")
+    ran = table[table.status != "skipped"]
+    sound, faulty = ran[ran.family != "faulty"], ran[ran.family == "faulty"]
+    assert sound.family.nunique() == 5 and (sound.status == "correct").all()
+    assert ((sound.latency_low_ms <= sound.latency_ms) & (sound.latency_ms <= sound.latency_high_ms)).all()
+    assert (sound.speedup > 0).all() and (sound[sound.variant == "eager"].speedup == 1).all()
+    assert (sound[sound.precision == "fp32"].peak_memory_bytes >= 4 * (sound.batch * sound.out_features).max()).all()
+    assert faulty.variant.nunique() >= 8 and faulty.status.isin(["wrong", "crashed"]).all()
+    assert faulty.latency_ms.isna().all() and faulty.speedup.isna().all()
+    assert "sweep/report.html" in done.stdout and "make ui" in done.stdout and "100%" in done.stderr
+
+
+def test_the_ranges_nest_in_the_profilers_trace_too(smoke):
+    (file,) = (smoke[0] / "sweep/traces").glob("scale_batchnorm-*")
+    events = json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
+    ranges = sorted((e for e in events if e.get("cat") == "user_annotation"), key=lambda e: e["ts"])
+    kernel = next(e for e in events if e["name"] == "aten::batch_norm")
+    around = [e["name"] for e in ranges if e["ts"] <= kernel["ts"] <= e["ts"] + e["dur"]]
+    assert around == [*file.name.removesuffix(".json.gz").split("-"), "eager", "trace"]
+
+
+def test_mlflow_has_a_run_a_row_and_a_summary(smoke):
+    home, table, _ = smoke
+    client, runs = runs_in(home)
+    (summary,) = (run for run in runs if run.data.tags["kind"] == "summary")
+    assert len(runs) == len(table) + 1 and {run.info.status for run in runs} == {"FINISHED"}
+    assert {"report.html", "sweep.json", "traces"} <= {file.path for file in client.list_artifacts(summary.info.run_id)}
+    assert summary.data.params["seed"] == "0" and summary.data.params["machine.versions.torch"] == torch.__version__
+    fastest = client.search_runs(
+        [summary.info.experiment_id], "tags.status = 'correct'", order_by=["metrics.latency_ms"]
+    )[0]
+    best = table.loc[table.latency_ms.idxmin()]
+    assert fastest.data.metrics["latency_ms"] == pytest.approx(best.latency_ms, rel=1e-4)
+    assert fastest.data.metrics["batch"] == best.batch and "mlflow.parentRunId" not in fastest.data.tags
+    assert fastest.info.run_id in (home / "sweep/report.html").read_text()
+
+
+def test_a_moved_folder_gives_the_same_views_and_is_logged_once(smoke, tmp_path, monkeypatch, capsys):
+    original, moved = smoke[0] / "sweep", tmp_path / "moved"
+    shutil.copytree(original, moved, ignore=shutil.ignore_patterns("results.csv", "report.html"))
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["report", "moved"]) == 0
+    assert all((moved / name).read_bytes() == (original / name).read_bytes() for name in ("results.csv", "report.html"))
+    assert cli.main(["log", "moved"]) == 0
+    client, runs = runs_in(tmp_path)
+    client.update_run(runs[0].info.run_id, "RUNNING")  # as a kill would leave it
+    assert cli.main(["log", "moved"]) == cli.main(["log", "moved"]) == 0
+    assert re.findall(r"(\d+) runs added", capsys.readouterr().out) == [str(len(runs)), "1", "0"]
+    assert len(runs_in(tmp_path)[1]) == len(smoke[1]) + 1
+
+
+def test_ui_prints_a_link_that_answers_and_leaves_no_process(smoke):
+    home, port = smoke[0], free_port()
+    with running(home, "ui", f"tracking.port={port}") as ui:
+        link = next(line for line in ui.stdout if line.startswith("http"))
+        assert link.startswith(f"http://127.0.0.1:{port}/#/experiments/1/runs?workflowType=machine_learning")
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/get?experiment_id=1") as reply:
+            assert json.load(reply)["experiment"]["name"] == "fuselab"
+        assert all(p.environ()["MLFLOW_DISABLE_TELEMETRY"] == "true" for p in psutil.Process(ui.pid).children())
+        ui.terminate()
+        assert ui.wait(60) == 0
+        eventually(lambda: not marked(home), 10)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill -9"])
+def test_an_interruption_keeps_finished_rows_and_leaves_no_process(tmp_path, how):
+    batches = f"batch=[{','.join(map(str, range(2, 200)))}]"
+    with running(tmp_path, "sweep", *TINY, batches, "variants=[eager,eager]", "out=sweep") as sweep:
+        eventually(lambda: len(list(tmp_path.glob("sweep/records/*/*/*.json"))) >= 3)
+        os.killpg(sweep.pid, how)
+        status = sweep.wait(60)
+        eventually(lambda: not marked(tmp_path), 10)
+        rows = SweepFolder(tmp_path / "sweep").read().rows
+        assert len(rows) >= 3 and all(row.verdict.status == "correct" for row in rows)
+        if how == signal.SIGINT:
+            assert status == 130 and "fuselab log sweep" in sweep.stdout.read()
+            assert len(pd.read_csv(tmp_path / "sweep/results.csv")) == len(rows)
+            assert "incomplete" in (tmp_path / "sweep/report.html").read_text()
+
+
+def test_a_server_that_is_down_loses_no_result_and_shows_no_password(tmp_path):
+    done = fuselab(
+        tmp_path,
+        "sweep",
+        *TINY,
+        "variants=eager",
+        "out=sweep",
+        f"tracking.uri='http://me:secret@127.0.0.1:{free_port()}'",
+    )
+    assert done.returncode == 0 and "fuselab log sweep" in done.stdout
+    assert len(pd.read_csv(tmp_path / "sweep/results.csv")) == 1
+    assert "secret" not in done.stdout + done.stderr + (tmp_path / "sweep/sweep.json").read_text()
+
+
+def test_a_sound_variant_that_fails_is_a_finding(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    done = fuselab(tmp_path, "sweep", *TINY, "variants=compiled")
+    assert done.returncode == 1 and "FINDING: compiled on sigmoid_residual at 4x5x6" in done.stdout
+
+
+def test_the_main_process_never_loads_torch():
+    code = "import sys, fuselab.pipelines.sweep, fuselab.pipelines.profile; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("sweep.json", '{"format": 99}', "format 99"),
+        ("records/a/b/c.json", "{", "c.json is damaged"),
+        ("sweep.json", None, "not a sweep folder"),
+    ],
+)
+def test_a_folder_that_cannot_be_read_is_refused_with_the_cause(tmp_path, capsys, file, text, message):
+    SweepFolder(tmp_path).save(made_up.sweep().manifest)
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text(text) if text else (tmp_path / file).unlink()
+    assert cli.main(["report", str(tmp_path)]) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (None, "ncu is not on the PATH"),
+        ("echo '==ERROR== ERR_NVGPUCTRPERM - no permission'; exit 1", "ERR_NVGPUCTRPERM"),
+    ],
+)
+def test_profile_says_so_where_ncu_is_missing_or_refused(tmp_path, monkeypatch, capsys, script, message):
+    folder, sweep = SweepFolder(tmp_path), made_up.sweep(made_up.row("fused", 1))
+    folder.save(sweep.manifest)
+    folder.add(sweep.rows[0])
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if script:
+        (tmp_path / "ncu").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "ncu").chmod(0o755)
+    assert cli.main(["profile", str(tmp_path)]) == 2 and message in capsys.readouterr().err

@@ -1,0 +1,110 @@
+"""A failure costs its own row, is blamed on the right variant, and the sweep goes on."""
+
+import psutil
+import pytest
+
+from fuselab import config, plan
+from fuselab.prepare import prepare
+from fuselab.records import SweepFolder
+from fuselab.runner import Runner
+from fuselab.variants import Variant
+from fuselab.variants.registry import VARIANTS
+from fuselab.workers.pool import Pool
+from fuselab.workers.process import Limits
+from fuselab.workloads import WORKLOADS, Case, Shape
+from misbehaving import variant
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*variants, shape=(5, 7, 9), timeout_s=30, device="cpu"):
+        settings = config.load(["timing.budget_s=0.02", "trace=false"])
+        with Pool(Limits(timeout_s, 120)) as pool:
+            machine = pool.call("machine", "describe_machine", device)
+            cell = plan.Cell(
+                Case(WORKLOADS["sigmoid_residual"], Shape(*shape), machine.device, 0),
+                (*variants, VARIANTS["eager"]),
+                (),
+            )
+            unbuilt = prepare(pool, [cell], machine, False, print)[0] if any(v.library for v in variants) else {}
+            rows = {
+                row.variant: row
+                for row in Runner(pool, settings, machine, SweepFolder(tmp_path), print).run(cell, unbuilt)
+            }
+        assert len(rows) == len(variants) + 1
+        assert rows["eager"].verdict.status == "correct" and rows["eager"].timing
+        return rows
+
+    return run
+
+
+def outcome(row):
+    return f"{row.verdict.status}: {row.verdict.cause}"
+
+
+def test_each_kind_of_failure_gets_its_status_and_cause(run):
+    expected = {
+        "segfault": "crashed: Its process was ended by SIGSEGV.",
+        "abort": "crashed: Its process was ended by SIGABRT.",
+        "exit": "crashed: Its process exited with status 3.",
+        "raise": "crashed: It raised ValueError",
+        "allocate": "out_of_memory: It ran out of memory",
+    }
+    rows = run(*map(variant, expected))
+    for act, start in expected.items():
+        assert outcome(rows[f"{act}_0"]).startswith(start)
+        assert rows[f"{act}_0"].timing is None
+
+
+@pytest.mark.parametrize("after", [0, 3], ids=["while judged", "while timed"])
+def test_a_hang_is_ended_with_the_processes_that_it_started(run, after):
+    rows = run(variant("hang", after), timeout_s=1)
+    assert outcome(rows[f"hang_{after}"]) == "timeout: A call took longer than timeout_s=1."
+    assert not [p for p in psutil.process_iter(["cmdline"]) if "fuselab-test-child" in (p.info["cmdline"] or [])]
+
+
+def test_after_a_crash_in_the_joint_timing_each_is_timed_alone(run):
+    rows = run(variant("segfault", 3))
+    assert rows["segfault_3"].verdict.status == "crashed"
+    assert "Timed alone" in rows["eager"].timing.notes[-1] and "segfault_3" in rows["eager"].timing.notes[-1]
+
+
+def test_a_variant_that_dies_of_anothers_damage_is_not_blamed(run):
+    assert run(variant("damage"), variant("suffer"))["suffer_0"].verdict.status == "correct"
+
+
+def test_the_check_after_timing_catches_drift(run):
+    row = run(variant("drift", 4))["drift_4"]
+    assert outcome(row).startswith("wrong: After timing") and row.timing is None
+
+
+def test_a_first_call_that_compiles_counts_against_the_build_timeout(run):
+    compiling, plain = (
+        Variant(str(flag), "baseline", "", "misbehaving:slow_first_call", compiles=flag) for flag in (True, False)
+    )
+    rows = run(compiling, plain, timeout_s=1, shape=(5, 7, 9))
+    assert (rows["True"].verdict.status, rows["False"].verdict.status) == ("correct", "timeout")
+
+
+def test_a_gemm_that_is_far_too_slow_is_skipped_after_a_probe(run):
+    row = run(Variant("slow", "manual_gemm", "", "misbehaving:slow_gemm"), shape=(400, 16384, 400))["slow"]
+    assert row.verdict.status == "skipped" and "timing.max_call_s" in row.verdict.cause
+
+
+def test_a_build_failure_gives_the_compilers_first_error(run, tmp_path, monkeypatch):
+    (tmp_path / "broken.h").write_text("#error no <such> luck\n")
+    compiler = tmp_path / "g++"
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in *" -c "*) exec c++ -fsyntax-only -xc++ {tmp_path}/broken.h;; esac\nexec c++ "$@"\n'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert outcome(run(VARIANTS["fused"])["fused"]).startswith(
+        "build_failed: It did not build: broken.h:1:2: error: #error no <such>"
+    )
+
+
+def test_torch_compile_does_not_fall_back_to_eager_unnoticed(run, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    assert "fell back to eager" in outcome(run(VARIANTS["compiled"])["compiled"])
