@@ -47,7 +47,9 @@ void run(const std::string& kernel, Model model, Problem& p, const Tensor& x) {
   TORCH_CHECK(found != launchers().end(), "this library has no kernel '", kernel, "' for this model");
   const c10::DeviceGuard guard(x.device());
   std::vector<Tensor> scratch;  // torch's allocator orders reuse by stream, so these may go before the work ends
-  p.allocate = [&](int64_t bytes) { return scratch.emplace_back(at::empty({(bytes + 3) / 4}, x.options())).data_ptr(); };
+  p.allocate = [&](int64_t bytes) {
+    return scratch.emplace_back(at::empty({(bytes + 3) / 4}, x.options())).data_ptr();
+  };
 #ifdef USE_CUDA
   TORCH_CHECK(aoti_torch_get_current_cuda_stream(x.get_device(), &p.stream) == AOTI_TORCH_SUCCESS, "no CUDA stream");
   found->second(p);

@@ -8,7 +8,7 @@ from fuselab import config, console, plan, report, results
 from fuselab.analysis import overview
 from fuselab.cli import INTERRUPTED
 from fuselab.errors import UsageError
-from fuselab.prepare import prepare
+from fuselab.prepare import find_machine, prepare
 from fuselab.records import Manifest, SweepFolder
 from fuselab.runner import Runner
 from fuselab.tracking.runs import Follower, Logger
@@ -40,7 +40,7 @@ def main(arguments: Namespace) -> int:
     folder.require_unused()
 
     with Pool(Limits(settings.timeout_s, settings.build_timeout_s)) as pool:
-        machine = pool.call("machine", "describe_machine", settings.device)
+        machine = find_machine(pool, settings.device)
         cells = plan.cells(settings, selection, machine)
         manifest = plan.manifest(settings, arguments.overrides, selection, machine, cells)
         folder.save(manifest)

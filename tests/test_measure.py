@@ -112,7 +112,7 @@ def test_gpu_kernels_are_matched_by_launch_and_attributed_by_operator():
 
 
 def test_the_compilers_report_is_read_by_kernel():
-    entry = "ptxas info : Compiling entry function '{}' for 'sm_90a'\n 0 bytes stack frame, {} bytes spill stores\nptxas info : Used {}\n"
+    entry = "Compiling entry function '{}' for 'sm_90a'\n 0 bytes stack frame, {} bytes spill stores\nUsed {}\n"
     found = resources.parse(
         entry.format("_Z1ai", 0, "20 registers")
         + entry.format("_Z1bf", 8, "64 registers, used 1 barriers, 512 bytes smem")

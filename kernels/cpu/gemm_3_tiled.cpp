@@ -12,7 +12,8 @@ void tiled(const Problem& p, const Tile& tile) {
   alignas(64) float panel[kDepth * kPanelWidth];
   for (int64_t first = 0; first < tile.features; first += kPanelWidth)
     for (int64_t column = 0; column < p.in; column += kDepth) {
-      const int64_t depth = std::min(kDepth, p.in - column), width = std::min<int64_t>(kPanelWidth, tile.features - first);
+      const int64_t depth = std::min(kDepth, p.in - column),
+                    width = std::min<int64_t>(kPanelWidth, tile.features - first);
       pack(p, tile.feature + first, column, depth, panel);
       for (int64_t r = 0; r < tile.rows; ++r) {
         const float* x = p.x + (tile.row + r) * p.in + column;

@@ -20,7 +20,7 @@ using Tall = Layout<8, 1024, 8>;
 using Wide = Layout<32, 512, 8>;
 
 // Sums each thread's four per-feature values down the tile. Thread f < kFeatures gets the total of feature f.
-template <class L>
+template <class L, bool kAligned>
 __device__ float sum_down_tile(Quad sums) {
   __shared__ Quad shares[L::kThreads / 32][L::kLanes];
 #pragma unroll
@@ -29,25 +29,31 @@ __device__ float sum_down_tile(Quad sums) {
   if (threadIdx.x % 32 < L::kLanes) shares[threadIdx.x / 32][threadIdx.x % 32] = sums;
   __syncthreads();
   float total = 0;
+  const int lane = kAligned ? threadIdx.x / 4 : threadIdx.x % L::kLanes,
+            i = kAligned ? threadIdx.x % 4 : threadIdx.x / L::kLanes;
   if (threadIdx.x < L::kFeatures)
-    for (const auto& warp : shares) total += warp[threadIdx.x / 4].v[threadIdx.x % 4];
+    for (const auto& warp : shares) total += warp[lane].v[i];
   return total;
 }
 
 // The first kFeatures threads also each look after one feature, and tell the others through shared memory.
 template <class L, bool kWholeBatch, bool kAligned>
-__global__ __launch_bounds__(L::kThreads, 1024 / L::kThreads) void fused_batchnorm(Operands a, BatchNorm norm, Partials partials) {
+__global__ __launch_bounds__(L::kThreads, 1024 / L::kThreads) void fused_batchnorm(Operands a, BatchNorm norm,
+                                                                                   Partials partials) {
   __shared__ Affine affines[L::kFeatures];
   const Tile tile(a.out, L::kRows, L::kFeatures);
   const int rows = at_most(L::kRows, a.batch - tile.row), down = threadIdx.x / L::kLanes;
-  const int column = threadIdx.x % L::kLanes * 4, left = at_most(4, a.out - tile.feature - column);
+  constexpr int kStride = kAligned ? 1 : L::kLanes;
+  const int column = threadIdx.x % L::kLanes * (kAligned ? 4 : 1),
+            left = at_most(L::kFeatures, a.out - tile.feature) - column;
   const auto inside = [&](int r) { return down + r * L::kStep < rows; };
   float* y = a.y + (tile.row + down) * a.out + tile.feature + column;
 
   Quad z[L::kEach], sums{}, squares{};
 #pragma unroll
-  for (int r = 0; r < L::kEach; ++r) z[r] = Quad::load<kAligned>(y + r * L::kStep * a.out, inside(r) ? left : 0);
-  const Quad scale = Quad::load<false>(norm.scale + tile.feature + column, left);
+  for (int r = 0; r < L::kEach; ++r)
+    z[r] = Quad::load<kAligned, kStride>(y + r * L::kStep * a.out, inside(r) ? left : 0);
+  const Quad scale = Quad::load<false, kStride>(norm.scale + tile.feature + column, left);
   const int64_t feature = tile.feature + threadIdx.x;
   const bool keeper = threadIdx.x < L::kFeatures && feature < a.out;
   const FeatureNorm mine = kWholeBatch && keeper ? FeatureNorm(norm, feature) : FeatureNorm{};
@@ -57,30 +63,31 @@ __global__ __launch_bounds__(L::kThreads, 1024 / L::kThreads) void fused_batchno
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       if (inside(r)) sums.v[i] += z[r].v[i] *= scale.v[i];
-  const float total = sum_down_tile<L>(sums);
+  const float total = sum_down_tile<L, kAligned>(sums);
   if (keeper) affines[threadIdx.x].mean = total / rows;
   __syncthreads();
 
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float mean = affines[column + i].mean;
+    const float mean = affines[column + i * kStride].mean;
 #pragma unroll
     for (int r = 0; r < L::kEach; ++r)
       if (inside(r)) squares.v[i] += (z[r].v[i] - mean) * (z[r].v[i] - mean);
   }
-  const float m2 = sum_down_tile<L>(squares);
+  const float m2 = sum_down_tile<L, kAligned>(squares);
 
   if constexpr (kWholeBatch) {
     if (keeper) affines[threadIdx.x] = mine.affine(norm, affines[threadIdx.x].mean, m2 / rows);
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Affine affine = affines[column + i];
+      const Affine affine = affines[column + i * kStride];
 #pragma unroll
       for (int r = 0; r < L::kEach; ++r) z[r].v[i] = affine(z[r].v[i]);
     }
 #pragma unroll
-    for (int r = 0; r < L::kEach; ++r) z[r].template store<kAligned>(y + r * L::kStep * a.out, inside(r) ? left : 0);
+    for (int r = 0; r < L::kEach; ++r)
+      z[r].template store<kAligned, kStride>(y + r * L::kStep * a.out, inside(r) ? left : 0);
     if (keeper) mine.track(norm, feature, affines[threadIdx.x].mean, m2, rows);
   } else if (keeper) {
     partials.mean[tile.group * a.out + feature] = affines[threadIdx.x].mean;
@@ -90,7 +97,8 @@ __global__ __launch_bounds__(L::kThreads, 1024 / L::kThreads) void fused_batchno
 
 template <class L, bool kWholeBatch>
 void launch(const Problem& p, Partials partials = {}) {
-  const auto kernel = rows_aligned(p.y, p.out) ? fused_batchnorm<L, kWholeBatch, true> : fused_batchnorm<L, kWholeBatch, false>;
+  const auto kernel =
+      rows_aligned(p.y, p.out) ? fused_batchnorm<L, kWholeBatch, true> : fused_batchnorm<L, kWholeBatch, false>;
   kernel<<<count_tiles(p, L::kRows, L::kFeatures), L::kThreads, 0, stream_of(p)>>>(Operands(p), p.norm, partials);
 }
 

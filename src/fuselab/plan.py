@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 
+from fuselab.analysis import study
 from fuselab.config import Config
 from fuselab.errors import UsageError, unknown
 from fuselab.records import Machine, Manifest, Row, Sweep
@@ -155,13 +156,11 @@ def to_profile(config: Config, sweep: Sweep) -> list[Row]:
     names = {v.name for v in selection.variants if v.name in VARIANTS and (not v.compiles or v.name in config.variants)}
     chosen = []
     for workload in selection.workloads:
-        timed = [row for row in sweep.rows if row.workload == workload.name and row.timing]
-        counts = Counter(row.shape for row in timed if row.family != "baseline")
-        focus = max(counts, key=lambda shape: (counts[shape], shape.flops, shape), default=None)
-        for row in timed:
-            fits = all(not given or size in given for given, size in zip(sizes, row.shape, strict=True))
-            if row.variant in names and (fits if any(sizes) else row.shape == focus):
-                chosen.append(row)
+        own = [place for place in study.places(sweep) if place.workload == workload.name]
+        for place in own:
+            fits = all(not given or size in given for given, size in zip(sizes, place.shape, strict=True))
+            if fits if any(sizes) else place is study.focus(own):
+                chosen += [row for name, row in place.rows.items() if name in names]
     if not chosen:
         raise UsageError("this sweep has no timed row of those workloads, variants and sizes")
     return chosen

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from fuselab.errors import UsageError
 from fuselab.plan import TRUTH_BYTES_PER_ELEMENT, Cell
 from fuselab.records import Evidence, Machine, Resources, Verdict
 from fuselab.variants import Variant
@@ -17,6 +18,13 @@ MAX_JOBS = 12
 CONTEXT_BYTES = 2**30  # what an idle worker may hold, on the host and on a GPU
 REHEARSAL = Shape(3, 17, 5)  # tuned on a busy device, so it should be no shape that anyone measures
 Step = Callable[[], object]
+
+
+def find_machine(pool: Pool, device: str) -> Machine:
+    try:
+        return pool.call("build machine", "describe_machine", device)
+    except Failure as failure:
+        raise UsageError(f"device={device} cannot be used. {failure.verdict.cause}") from None
 
 
 def judge_of(variant: Variant) -> str:

@@ -224,6 +224,7 @@ class SweepFolder:
         self.runs = self.path / "mlflow.json"
         self.traces = self.path / "traces"
         self.csv = self.path / "results.csv"
+        self.figure = self.path / "figure.svg"
         self.report = self.path / "report.html"
 
     def require_unused(self) -> None:

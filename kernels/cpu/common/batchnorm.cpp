@@ -6,7 +6,7 @@ namespace fuselab {
 
 void gather(const Problem& p, const Tile& tile, const Partials& partials, const float* pending_scale) {
   const int64_t at = tile.row / partials.rows * p.out + tile.feature, count = tile.features;
-  float *__restrict mean = partials.mean + at, *__restrict m2 = partials.m2 + at;
+  float* __restrict mean = partials.mean + at, * __restrict m2 = partials.m2 + at;
   std::fill_n(mean, count, 0.f), std::fill_n(m2, count, 0.f);
   for (int64_t r = 0; r < tile.rows; ++r) {
     const float* z = tile.line(p, r);
@@ -36,7 +36,8 @@ static void merge(const Problem& p, const Partials& in, float* whole_mean, float
     const int64_t count = std::min(kWidth, p.out - first);
     double mean[kWidth] = {}, m2[kWidth] = {};
     for (int64_t group = 0; group < in.groups; ++group) {
-      const double before = group * in.rows, rows = std::min(in.rows, p.batch - group * in.rows), share = rows / (before + rows);
+      const double before = group * in.rows, rows = std::min(in.rows, p.batch - group * in.rows),
+                   share = rows / (before + rows);
       for (int64_t f = 0, at = group * p.out + first; f < count; ++f) {
         const double apart = in.mean[at + f] - mean[f];
         mean[f] += apart * share;

@@ -19,12 +19,14 @@ void unpacked(const Problem& p, const Tile& tile) {
     for (int64_t top = 0; top < tile.rows; top += kRows) {
       const float *x[kRows], *weight[kFeatures];
       for (int r = 0; r < kRows; ++r) x[r] = p.x + (tile.row + std::min(top + r, tile.rows - 1)) * p.in;
-      for (int f = 0; f < kFeatures; ++f) weight[f] = p.weight + (tile.feature + std::min(first + f, tile.features - 1)) * p.in;
+      for (int f = 0; f < kFeatures; ++f)
+        weight[f] = p.weight + (tile.feature + std::min(first + f, tile.features - 1)) * p.in;
       Vector shares[kRows * kFeatures] = {};
       const int64_t whole = p.in / kLanes * kLanes;
       for (int64_t k = 0; k < whole; k += kLanes)
 #pragma GCC unroll 16
-        for (int i = 0; i < kRows * kFeatures; ++i) shares[i] += vector_at(x[i % kRows] + k) * vector_at(weight[i / kRows] + k);
+        for (int i = 0; i < kRows * kFeatures; ++i)
+          shares[i] += vector_at(x[i % kRows] + k) * vector_at(weight[i / kRows] + k);
 #pragma GCC unroll 16
       for (int i = 0; i < kRows * kFeatures; ++i) {
         const int r = i % kRows, f = i / kRows;

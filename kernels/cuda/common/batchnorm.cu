@@ -7,7 +7,8 @@ __global__ void scale_kernel(Operands a, const float* scale) {
   const Tile tile(a.out, 4, 256);
   const int64_t feature = tile.feature + threadIdx.x;
   if (feature >= a.out) return;
-  for (int64_t row = tile.row; row < at_most(tile.row + 4, a.batch); ++row) a.y[row * a.out + feature] *= scale[feature];
+  for (int64_t row = tile.row; row < at_most(tile.row + 4, a.batch); ++row)
+    a.y[row * a.out + feature] *= scale[feature];
 }
 
 constexpr int kFewGroups = 4;  // what a thread merges with all its loads in flight
@@ -32,7 +33,8 @@ __device__ float2 merge(const Operands& a, const Partials& in, int64_t feature, 
   for_each_group([&](float count, float mean, float m2) { distance += count * (mean - origin), whole_m2 += m2; });
   const float whole_mean = origin + total(distance) / a.batch;
   if (groups > 1)
-    for_each_group([&](float count, float mean, float) { whole_m2 += count * (mean - whole_mean) * (mean - whole_mean); });
+    for_each_group(
+        [&](float count, float mean, float) { whole_m2 += count * (mean - whole_mean) * (mean - whole_mean); });
   return {whole_mean, total(whole_m2)};
 }
 

@@ -17,8 +17,10 @@ struct FeatureNorm {
 
   FeatureNorm() = default;
   __device__ FeatureNorm(const BatchNorm& norm, int64_t feature)
-      : gamma(norm.gamma[feature]), beta(norm.beta[feature]),
-        running_mean(norm.running_mean[feature]), running_var(norm.running_var[feature]) {}
+      : gamma(norm.gamma[feature]),
+        beta(norm.beta[feature]),
+        running_mean(norm.running_mean[feature]),
+        running_var(norm.running_var[feature]) {}
 
   __device__ Affine affine(const BatchNorm& norm, float mean, float variance) const {
     return {mean, gamma * rsqrtf(variance + norm.eps), beta};
@@ -30,7 +32,8 @@ struct FeatureNorm {
     const float keep = 1.f - norm.momentum;
     norm.running_mean[feature] = keep * running_mean + norm.momentum * mean;
     norm.running_var[feature] = keep * running_var + norm.momentum * (m2 / (batch - 1));
-    if (feature == 0) atomicAdd(reinterpret_cast<unsigned long long*>(norm.batches_tracked), 1);  // need not wait for a load
+    if (feature == 0)
+      atomicAdd(reinterpret_cast<unsigned long long*>(norm.batches_tracked), 1);  // need not wait for a load
   }
 };
 

@@ -23,9 +23,11 @@ inline cudaLaunchAttribute early_launch() {
 }
 
 template <class... Arguments>
-void launch_early(void (*kernel)(Arguments...), unsigned blocks, dim3 threads, const Problem& p, Arguments... arguments) {
+void launch_early(void (*kernel)(Arguments...), unsigned blocks, dim3 threads, const Problem& p,
+                  Arguments... arguments) {
   cudaLaunchAttribute attribute = early_launch();
-  const cudaLaunchConfig_t config{dim3(blocks), threads, 0, stream_of(p), &attribute, __CUDA_ARCH_LIST__ >= 900 ? 1u : 0u};
+  const cudaLaunchConfig_t config{dim3(blocks), threads,    0,
+                                  stream_of(p), &attribute, __CUDA_ARCH_LIST__ >= 900 ? 1u : 0u};
   cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -42,7 +42,8 @@ struct ScaleBatchNorm {
     __device__ float operator()(float z) const { return affine(z * scale); }
   };
   __device__ Feature of(int64_t feature) const {
-    return {norm.scale[feature], norm.training ? Affine{0.f, 1.f, 0.f} : FeatureNorm(norm, feature).running_affine(norm)};
+    return {norm.scale[feature],
+            norm.training ? Affine{0.f, 1.f, 0.f} : FeatureNorm(norm, feature).running_affine(norm)};
   }
 };
 

@@ -26,7 +26,9 @@ struct Meeting {
   float* sums;    // [tile, slice, value, thread]
   int* counters;  // [tile, warp]
 
-  __host__ __device__ static constexpr int floats_each(int tile_rows) { return (tile_rows / 2 + 2) * 32 * kConsumerWarps; }
+  __host__ __device__ static constexpr int floats_each(int tile_rows) {
+    return (tile_rows / 2 + 2) * 32 * kConsumerWarps;
+  }
 };
 
 // Leaves this slice's sums in memory. The warp that arrives last adds up all slices, in slice order so that
@@ -35,7 +37,8 @@ template <int kRows>
 __device__ __forceinline__ bool merge_slices(Fragment<kRows>& f, const Meeting& meeting, const Work& work, int slices) {
   constexpr int kThreads = 32 * kConsumerWarps, kCount = Fragment<kRows>::kCount;
   const auto sums_of = [&](int slice) {
-    return reinterpret_cast<float2*>(meeting.sums + (work.tile * slices + slice) * Meeting::floats_each(kRows)) + threadIdx.x;
+    return reinterpret_cast<float2*>(meeting.sums + (work.tile * slices + slice) * Meeting::floats_each(kRows)) +
+           threadIdx.x;
   };
   float2* mine = sums_of(work.slice);
 #pragma unroll
@@ -58,7 +61,8 @@ __device__ __forceinline__ bool merge_slices(Fragment<kRows>& f, const Meeting& 
       f.value[i] += two.x, f.value[i + 1] += two.y;
     }
     const float2 largest = __ldcg(theirs + kCount / 2 * kThreads);
-    f.largest_weight[0] = fmaxf(f.largest_weight[0], largest.x), f.largest_weight[1] = fmaxf(f.largest_weight[1], largest.y);
+    f.largest_weight[0] = fmaxf(f.largest_weight[0], largest.x),
+    f.largest_weight[1] = fmaxf(f.largest_weight[1], largest.y);
   }
   return true;
 }
@@ -82,9 +86,10 @@ __device__ __forceinline__ float exact_output(const Operands& a, int64_t row, in
 }
 
 // Turns sums into z = x W^T + b. An output that is not finite, or so small that the split's floor could show in it,
-// is computed again. Ordinary data has a few in a million of those.
+// is computed again. On ordinary data that is rare.
 template <int kRows>
-__device__ __forceinline__ void settle(Fragment<kRows>& f, const Operands& a, const RowScale* scales, const Work& work) {
+__device__ __forceinline__ void settle(Fragment<kRows>& f, const Operands& a, const RowScale* scales,
+                                       const Work& work) {
   using F = Fragment<kRows>;
   constexpr int kWords = ceil_div(F::kCount, 32);
   const int first_row = work.row + F::first_row(threadIdx.x), feature = work.feature + F::first_feature(threadIdx.x);
@@ -103,7 +108,8 @@ __device__ __forceinline__ void settle(Fragment<kRows>& f, const Operands& a, co
     least = fminf(least, fabsf(f.value[i]));
     zero_if_finite = fmaf(f.value[i], 0.f, zero_if_finite);
   }
-  if (__all_sync(kAllLanes, least + zero_if_finite >= most_doubt * fmaxf(f.largest_weight[0], f.largest_weight[1]))) return;
+  if (__all_sync(kAllLanes, least + zero_if_finite >= most_doubt * fmaxf(f.largest_weight[0], f.largest_weight[1])))
+    return;
 
   uint32_t doubtful[kWords] = {};
 #pragma unroll
@@ -138,7 +144,8 @@ __device__ inline float quad_sum(float value) {
 
 // The tile is transposed, so a feature's rows already sit in four neighbouring lanes.
 template <bool kFullTile, int kRows>
-__device__ __forceinline__ void gather(const Fragment<kRows>& f, const Operands& a, const Partials& partials, const Work& work) {
+__device__ __forceinline__ void gather(const Fragment<kRows>& f, const Operands& a, const Partials& partials,
+                                       const Work& work) {
   using F = Fragment<kRows>;
   const int rows = kFullTile ? kRows : a.batch - work.row, rows_left = rows - F::first_row(threadIdx.x);
   float mean[2] = {}, m2[2] = {};
@@ -153,7 +160,8 @@ __device__ __forceinline__ void gather(const Fragment<kRows>& f, const Operands&
   }
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    const int64_t feature = work.feature + F::first_feature(threadIdx.x) + side, at = work.row / kRows * a.out + feature;
+    const int64_t feature = work.feature + F::first_feature(threadIdx.x) + side,
+                  at = work.row / kRows * a.out + feature;
     const float total = quad_sum(m2[side]);
     if (threadIdx.x % 4 == 0 && feature < a.out) partials.mean[at] = mean[side], partials.m2[at] = total;
   }
@@ -174,7 +182,8 @@ __device__ __forceinline__ void store(const Fragment<kRows>& f, const Operands& 
     }
   };
   if (paired)
-    for_each_row([](float* y, float left, float right, bool inside) { ptx::store_if(inside, y, make_float2(left, right)); });
+    for_each_row(
+        [](float* y, float left, float right, bool inside) { ptx::store_if(inside, y, make_float2(left, right)); });
   else
     for_each_row([&](float* y, float left, float right, bool inside) {
       ptx::store_if(inside, y, left), ptx::store_if(inside && has_right, y + 1, right);
@@ -193,7 +202,8 @@ __device__ __forceinline__ void finish(Fragment<kRows>& f, const Operands& a, co
   store(f, a, work);
   if constexpr (Epilogue::kGathers) {
     if (!epilogue.partials.mean) return;
-    work.row + kRows <= a.batch ? gather<true>(f, a, epilogue.partials, work) : gather<false>(f, a, epilogue.partials, work);
+    work.row + kRows <= a.batch ? gather<true>(f, a, epilogue.partials, work)
+                                : gather<false>(f, a, epilogue.partials, work);
   }
 }
 

@@ -86,7 +86,8 @@ __device__ __forceinline__ void fetch_x(const Arguments& args, typename L::XRing
       ring.await_empty();
       ring.full().arrive_expecting(2 * L::kHalfBytes);
       if (args.schedule.cluster == 2) {
-        ptx::load_box_for_pair(ring.buffer() + rank * L::kHalfBytes, rank ? args.x_lo : args.x_hi, column, row, ring.full());
+        ptx::load_box_for_pair(ring.buffer() + rank * L::kHalfBytes, rank ? args.x_lo : args.x_hi, column, row,
+                               ring.full());
       } else {
         ptx::load_box(ring.buffer(), args.x_hi, column, row, ring.full());
         ptx::load_box(ring.buffer() + L::kHalfBytes, args.x_lo, column, row, ring.full());
@@ -114,7 +115,9 @@ __device__ __forceinline__ void multiply(float (&d)[L::kMmaRows / 2], const Spli
 // Hides where a value came from. The compiler would otherwise work `places` out again in every step,
 // and hold a piece's coordinates in registers that the main loop cannot spare.
 template <class T>
-__device__ T opaque(T value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+__device__ T opaque(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
 
 template <int kRows, class Epilogue>
 __device__ __forceinline__ void consume(const Arguments& args, const Epilogue& epilogue,
@@ -122,7 +125,8 @@ __device__ __forceinline__ void consume(const Arguments& args, const Epilogue& e
   using L = Layout<kRows>;
   constexpr int kCount = L::kMmaRows / 2;
   const int lane = threadIdx.x % 32, feature = Fragment<kRows>::first_feature(threadIdx.x);
-  const uint32_t places[] = {opaque(args.weight.place_of(feature), lane), opaque(args.weight.place_of(feature + 1), lane)};
+  const uint32_t places[] = {opaque(args.weight.place_of(feature), lane),
+                             opaque(args.weight.place_of(feature + 1), lane)};
   for (int piece = blockIdx.x; piece < args.schedule.pieces(); piece += gridDim.x) {
     Fragment<kRows> f{};
 #pragma unroll 1

@@ -14,10 +14,14 @@ struct SplitGemm {
   template <class Epilogue>
   void launch(const Problem& p, Epilogue epilogue) const {
     switch (tile_rows) {
-      case 32: return launch_with<32>(p, epilogue);
-      case 64: return launch_with<64>(p, epilogue);
-      case 128: return launch_with<128>(p, epilogue);
-      case 256: return launch_with<256>(p, epilogue);
+      case 32:
+        return launch_with<32>(p, epilogue);
+      case 64:
+        return launch_with<64>(p, epilogue);
+      case 128:
+        return launch_with<128>(p, epilogue);
+      case 256:
+        return launch_with<256>(p, epilogue);
     }
   }
 
@@ -26,9 +30,12 @@ struct SplitGemm {
     using L = Layout<kRows>;
     const int counters = schedule.slices > 1 ? schedule.tiles() * kConsumerWarps : 0;
     Meeting meeting{};
-    if (counters) meeting = {p.scratch<float>(schedule.pieces() * Meeting::floats_each(kRows)), p.scratch<int>(counters)};
+    if (counters)
+      meeting = {p.scratch<float>(schedule.pieces() * Meeting::floats_each(kRows)), p.scratch<int>(counters)};
     const SplitX x = split_x(p, tile_rows, meeting.counters, counters);
-    const auto map_half = [&](const __half* half) { return map_of(half, p.batch, x.pitch, x.pitch, L::kMmaRows, kDepth); };
+    const auto map_half = [&](const __half* half) {
+      return map_of(half, p.batch, x.pitch, x.pitch, L::kMmaRows, kDepth);
+    };
     const Arguments args{WeightSource(p), map_half(x.hi), map_half(x.lo), Operands(p), x.scales, schedule, meeting};
 
     // Launched early, so that the weight starts to load while x is being split.

@@ -11,12 +11,16 @@ namespace fuselab::ptx {
 struct Barrier {
   uint32_t at;
 
-  __device__ void init(int count) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(at), "r"(count)); }
+  __device__ void init(int count) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(at), "r"(count));
+  }
   __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at) : "memory"); }
   __device__ void arrive_in_block(int rank) const {
     asm volatile(
         "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-        " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(at), "r"(rank) : "memory");
+        " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(at),
+        "r"(rank)
+        : "memory");
   }
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
@@ -24,7 +28,9 @@ struct Barrier {
   __device__ void wait(int parity) const {
     asm volatile(
         "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-        " @!done bra AGAIN;}" ::"r"(at), "r"(parity) : "memory");
+        " @!done bra AGAIN;}" ::"r"(at),
+        "r"(parity)
+        : "memory");
   }
 };
 
@@ -35,23 +41,32 @@ __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; ba
 __device__ inline void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 template <int kCount>
-__device__ void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount)); }
+__device__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
 template <int kCount>
-__device__ void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount)); }
+__device__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
 
 __device__ inline void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // The copy engine (TMA) fetches a box of a matrix, with zeros past its edges, and counts the bytes at `barrier`.
 __device__ inline void load_box(uint32_t to, const CUtensorMap& map, int column, int row, Barrier barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier.at) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          to),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier.at)
+      : "memory");
 }
 
 // The same, delivered to both blocks of a pair by one read of L2.
 __device__ inline void load_box_for_pair(uint32_t to, const CUtensorMap& map, int column, int row, Barrier barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%1, {%2, %3}], [%4], %5;"
-               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier.at), "h"(uint16_t{3}) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier.at), "h"(uint16_t{3})
+      : "memory");
 }
 
 __device__ inline float load_shared_float(uint32_t from) {
@@ -62,7 +77,10 @@ __device__ inline float load_shared_float(uint32_t from) {
 
 __device__ inline float4 load_shared(uint32_t from) {
   float4 v;
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(from) : "memory");
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(from)
+               : "memory");
   return v;
 }
 
@@ -71,8 +89,8 @@ __device__ inline void store_if(bool wanted, float* to, float v) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(int{wanted}), "l"(to), "f"(v));
 }
 __device__ inline void store_if(bool wanted, float* to, float2 v) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3};}"
-               ::"r"(int{wanted}), "l"(to), "f"(v.x), "f"(v.y));
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3};}" ::"r"(int{wanted}), "l"(to),
+               "f"(v.x), "f"(v.y));
 }
 
 __device__ inline void begin_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -90,19 +108,21 @@ __device__ __forceinline__ void await_mma(float (&d)[kCount]) {
 #define FUSELAB_D64(c, i) FUSELAB_D32(c, i), FUSELAB_D32(c, i + 32)
 #define FUSELAB_R16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define FUSELAB_R32 FUSELAB_R16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define FUSELAB_R64                                                                \
-  FUSELAB_R32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-              ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define FUSELAB_WGMMA(shape, count, inputs, constraint, add)                                                         \
-  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" FUSELAB_R##count "}, " inputs ", " add ", 1, 1, 0;" \
-               : FUSELAB_D##count(constraint, 0)                                                                     \
+#define FUSELAB_R64                                                      \
+  FUSELAB_R32                                                            \
+      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+      ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define FUSELAB_WGMMA(shape, count, inputs, constraint, add)                                                 \
+  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" FUSELAB_R##count "}, " inputs ", " add \
+                                                                                       ", 1, 1, 0;"          \
+               : FUSELAB_D##count(constraint, 0)                                                             \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
-#define FUSELAB_MMA(shape, count, inputs)                    \
-  if constexpr (kCount == count) {                           \
-    if constexpr (kAdd)                                      \
-      FUSELAB_WGMMA(shape, count, inputs, "+f", "1");        \
-    else                                                     \
-      FUSELAB_WGMMA(shape, count, inputs, "=f", "0");        \
+#define FUSELAB_MMA(shape, count, inputs)             \
+  if constexpr (kCount == count) {                    \
+    if constexpr (kAdd)                               \
+      FUSELAB_WGMMA(shape, count, inputs, "+f", "1"); \
+    else                                              \
+      FUSELAB_WGMMA(shape, count, inputs, "=f", "0"); \
   }
 
 // How wgmma names an operand in shared memory. Adding 1 moves it 16 bytes on.

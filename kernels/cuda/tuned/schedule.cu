@@ -7,7 +7,8 @@ namespace {
 
 Schedule make_schedule(const Problem& p, int multiprocessors, int tile_rows, int slices, int cluster) {
   Schedule s{tile_rows, slices, cluster};
-  s.down = ceil_div(p.batch, tile_rows), s.across = ceil_div(p.out, kFeatures * cluster), s.steps = ceil_div(p.in, kDepth);
+  s.down = ceil_div(p.batch, tile_rows), s.across = ceil_div(p.out, kFeatures * cluster),
+  s.steps = ceil_div(p.in, kDepth);
   s.blocks = std::min(s.pieces(), multiprocessors / cluster * cluster);
   return s;
 }

@@ -10,8 +10,8 @@ constexpr int kDepth = 64;      // columns of x and the weight in one step
 constexpr int kConsumerWarps = 8;
 
 struct Work {
-  int tile, slice;       // `tile` numbers the tiles in any fixed order
-  int row, feature;      // where the tile starts
+  int tile, slice;   // `tile` numbers the tiles in any fixed order
+  int row, feature;  // where the tile starts
   int first_step, steps;
 };
 

@@ -13,7 +13,8 @@ constexpr int kHeld = 8;                   // quads that a thread keeps in regis
 template <class Combine>
 __device__ float over_row(float value, Combine combine) {
   __shared__ float shares[32];
-  for (int distance = 16; distance > 0; distance /= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  for (int distance = 16; distance > 0; distance /= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
   const int warps = blockDim.x / 32;
   if (warps == 1) return value;
   float* mine = shares + threadIdx.y * warps;

@@ -14,7 +14,8 @@ constexpr int kRowBytes = 128;  // boxes this wide are swizzled: a row's 16-byte
 
 // A row-major matrix whose rows start on 16-byte boundaries, `pitch` values apart, to be fetched in boxes.
 template <class T>
-CUtensorMap map_of(const T* matrix, uint64_t rows, uint64_t columns, uint64_t pitch, unsigned box_rows, unsigned box_columns) {
+CUtensorMap map_of(const T* matrix, uint64_t rows, uint64_t columns, uint64_t pitch, unsigned box_rows,
+                   unsigned box_columns) {
   static const auto encode = [] {  // looked up through the runtime, so that building needs no driver library
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -26,9 +27,9 @@ CUtensorMap map_of(const T* matrix, uint64_t rows, uint64_t columns, uint64_t pi
   const auto type = sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
   const auto swizzle = box_columns * sizeof(T) == kRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
-  const CUresult result = encode(&map, type, 2, const_cast<T*>(matrix), shape, &pitch_bytes, box, strides,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode(&map, type, 2, const_cast<T*>(matrix), shape, &pitch_bytes, box, strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled returned " + std::to_string(result));
   return map;
 }

@@ -16,7 +16,8 @@ struct WeightSource {
   static constexpr int kBoxBytes = kFeatures * kRowBytes;
   static constexpr int kClassColumns = kDepth + 4, kClassBytes = kFeatures / 4 * kClassColumns * 4;
   static constexpr int kStageBytes = 4 * kClassBytes;
-  static_assert(kStageBytes >= 2 * kBoxBytes && kStageBytes % 1024 == 0, "a stage holds either form, and swizzles whole");
+  static_assert(kStageBytes >= 2 * kBoxBytes && kStageBytes % 1024 == 0,
+                "a stage holds either form, and swizzles whole");
 
   CUtensorMap maps[4];
   int shifts[4];  // floats between a class's boundary and its first column
@@ -28,14 +29,16 @@ struct WeightSource {
       const int64_t first = at_most(c, p.out - 1);  // a map cannot be empty; these outputs are never stored
       const float* row = p.weight + first * p.in;
       shifts[c] = reinterpret_cast<uintptr_t>(row) % 16 / 4;
-      maps[c] = map_of(row - shifts[c], ceil_div(p.out - first, 4), shifts[c] + p.in, 4 * p.in, kFeatures / 4, kClassColumns);
+      maps[c] =
+          map_of(row - shifts[c], ceil_div(p.out - first, 4), shifts[c] + p.in, 4 * p.in, kFeatures / 4, kClassColumns);
     }
   }
 
   __device__ void fetch(uint32_t stage, int feature, int column, ptx::Barrier full) const {
     full.arrive_expecting(aligned ? 2 * kBoxBytes : kStageBytes);
     if (aligned)
-      for (int box = 0; box < 2; ++box) ptx::load_box(stage + box * kBoxBytes, maps[0], column + 32 * box, feature, full);
+      for (int box = 0; box < 2; ++box)
+        ptx::load_box(stage + box * kBoxBytes, maps[0], column + 32 * box, feature, full);
     else
       for (int c = 0; c < 4; ++c) ptx::load_box(stage + c * kClassBytes, maps[c], column, feature / 4, full);
   }
@@ -57,7 +60,9 @@ struct WeightSource {
     } else {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const auto at = [&](int k) { return ptx::load_shared_float(stage + places[i / 4] + i % 2 * kSecond + i / 2 % 2 * 128 + 4 * k); };
+        const auto at = [&](int k) {
+          return ptx::load_shared_float(stage + places[i / 4] + i % 2 * kSecond + i / 2 % 2 * 128 + 4 * k);
+        };
         quads[i / 4][i % 4] = {at(0), at(1), at(2), at(3)};
       }
     }

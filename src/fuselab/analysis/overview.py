@@ -1,11 +1,9 @@
-"""What won, and what went wrong."""
-
-from dataclasses import dataclass
+"""The ranking, and what went wrong."""
 
 import numpy as np
 import pandas as pd
 
-from fuselab.records import Manifest
+from fuselab.records import Manifest, Row, Sweep
 
 CAUGHT = ("wrong", "crashed")
 NO_VERDICT = ("skipped", "unjudged")
@@ -40,26 +38,6 @@ def _geometric_mean(ratios: pd.Series) -> float:
     return float(np.exp(np.log(ratios).mean()))
 
 
-@dataclass(frozen=True)
-class Winner:
-    shape: str
-    variant: str
-    latency_ms: float
-    speedup: float  # NaN without eager
-    tied_with: list[str]  # whose intervals overlap the winner's
-
-
-def winners(table: pd.DataFrame) -> list[Winner]:
-    """The fastest fp32 variant at each of one workload's shapes."""
-    rows, found = timed(table), []
-    for shape, peers in rows[rows.precision == "fp32"].groupby("shape", sort=False):
-        peers = peers.sort_values("latency_ms")
-        best, others = peers.iloc[0], peers.iloc[1:]
-        tied = others[others.latency_low_ms <= best.latency_high_ms]
-        found.append(Winner(str(shape), best.variant, best.latency_ms, best.speedup, list(tied.variant)))
-    return found
-
-
 def surprises(table: pd.DataFrame, manifest: Manifest) -> list[str]:
     """What makes a sweep exit 1: a sound variant that failed, or a faulty one that its witness did not catch."""
     found = []
@@ -76,3 +54,14 @@ def surprises(table: pd.DataFrame, manifest: Manifest) -> list[str]:
     if len(table) and table.status.isin(NO_VERDICT).all() and (table.status == "unjudged").any():
         found.append(f"No row could be judged. {table[table.status == 'unjudged'].cause.iloc[0]}")
     return found
+
+
+def failures(sweep: Sweep) -> list[Row]:
+    """One failed row for each variant and workload: at its witness shape if it has one, else the smallest."""
+    chosen: dict[tuple[str, str], Row] = {}
+    for row in sweep.rows:
+        if row.verdict.status not in ("correct", *NO_VERDICT):
+            key = row.variant, row.workload
+            if key not in chosen or row.shape == sweep.manifest.variants[row.variant].witness:
+                chosen[key] = row
+    return list(chosen.values())

@@ -1,141 +1,115 @@
-"""The report's figures, each as an SVG image in a data URI."""
+"""Figures of one shape: who won, where the time goes, what accuracy costs, and where an error lies."""
 
-import base64
-import io
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
-import matplotlib as mpl
 import numpy as np
-import pandas as pd
 import seaborn as sns
-from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
-from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
-from fuselab.analysis import overview
-
-# Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
-FAMILY_COLOURS = {
-    "baseline": "#666666",
-    "separate_kernels": "#56B4E9",
-    "fused_epilogue": "#0072B2",
-    "manual_gemm": "#E69F00",
-    "tuned": "#009E73",
-    "faulty": "#CC79A7",
-}
-STATUS_MARKS = {  # status: label, colour
-    "correct": ("ok", "#CDEBDD"),
-    "wrong": ("wrong", "#F3B58F"),
-    "crashed": ("crash", "#E3B3CE"),
-    "timeout": ("hang", "#E3B3CE"),
-    "out_of_memory": ("memory", "#E3B3CE"),
-    "build_failed": ("build", "#E3B3CE"),
-    "unjudged": ("?", "#F7F0A8"),
-    "skipped": ("-", "#F2F2F2"),
-}
-MOST_SHAPES = 40  # in one figure; past it the labels cannot be read, and the table has every row
+from fuselab.analysis.kernels import own_times, time_in
+from fuselab.analysis.landscape import pareto_front
+from fuselab.analysis.study import Place, digits, duration, error, gain, latency
+from fuselab.records import Autopsy
+from fuselab.report.canvas import FAMILY_COLOURS, Picture, canvas, legend, logarithmic, looks, picture
+from fuselab.workloads import Shape
 
 
-@dataclass(frozen=True)
-class Picture:
-    caption: str
-    uri: str
+def answer(places: Sequence[Place], machine: str) -> Picture:
+    counts = [len(place.rows) + 3 for place in places]
+    figure, panels = canvas(0.8 + 0.21 * sum(counts), len(places), width=7, height_ratios=counts)
+    figure.set_layout_engine("constrained", hspace=0.06)
+    for axes, place in zip(panels, places, strict=True):
+        rows, eager = sorted(place.rows.values(), key=lambda row: latency(row).median), place.rows.get("eager")
+        for position, row in enumerate(rows):
+            (median, low, high), colour = latency(row), FAMILY_COLOURS[row.family]
+            axes.plot([low, high], [position, position], color=colour)
+            axes.plot(
+                median,
+                position,
+                "o",
+                color=colour,
+                markerfacecolor=colour if row.precision == "fp32" else "white",
+                ms=7,
+            )
+            text = duration(median) + (f"  ({digits(gain(row, eager).value)}x)" if eager and row is not eager else "")
+            axes.annotate(text, (high, position), xytext=(8, 0), textcoords="offset points", va="center", fontsize=8)
+        quickest, slowest = latency(rows[0]).low, max(latency(row).high for row in rows)
+        axes.set_xlim(quickest / 1.3, slowest * max(2, (slowest / quickest) ** 0.42))
+        logarithmic(axes, "x", "latency (ms)" + ("; in brackets, the speed-up over eager" if eager else ""))
+        axes.set_yticks(range(len(rows)), [row.variant for row in rows])
+        axes.set_ylim(len(rows) - 0.4, -0.6)
+        axes.set_title(f"{place.workload}, {place.shape}, {machine}", loc="left", fontweight="bold", fontsize=9)
+        axes.grid(False, axis="y")
+    families = dict.fromkeys(row.family for place in places for row in place.rows.values())
+    handles = [Patch(color=FAMILY_COLOURS[family], label=family) for family in families]
+    figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False, fontsize=8, handlelength=1)
+    return picture(
+        figure,
+        "Median latency, with its 95% interval where that is wider than the dot. Hollow: less accurate than fp32.",
+    )
 
 
-def _axes(width: float, height: float) -> Axes:
-    return Figure(figsize=(width, height), layout="constrained").subplots()
+def time_by_kernel(place: Place) -> Picture | None:
+    rows = [row for row in place.rows.values() if row.precision == "fp32" and time_in(row, "gemm")]
+    if not rows:
+        return None
+    figure, (gemm, epilogue) = canvas(1.0 + 0.22 * len(rows), 1, 2, sharey=True)
+    for position, row in enumerate(rows):
+        colour, start = FAMILY_COLOURS[row.family], 0.0
+        gemm.plot(time_in(row, "gemm"), position, "o", color=colour, ms=7)
+        for kernel, ms in own_times(row):
+            if kernel.role == "epilogue":
+                epilogue.barh(position, 1e3 * ms, left=start, color=colour, edgecolor="white")
+                start += 1e3 * ms
+    logarithmic(gemm, "x", "GEMM, with any epilogue inside it (ms)")
+    gemm.set_yticks(range(len(rows)), [row.variant for row in rows])
+    gemm.set_ylim(len(rows) - 0.4, -0.6)
+    epilogue.set_xlabel("after the GEMM, a segment a kernel (µs)")
+    epilogue.grid(False, axis="y")
+    return picture(
+        figure, f"Time by kernel at {place.shape}, from the profiler's trace. The two panels have different scales."
+    )
 
 
-def _picture(axes: Axes, caption: str) -> Picture:
-    axes.set_xlabel("batch x in x out, by rising operation count")
-    for label in axes.get_xticklabels():
-        label.set(rotation=35, horizontalalignment="right", rotation_mode="anchor")
-    figure, file = axes.get_figure(root=True), io.BytesIO()
-    assert figure is not None
-    figure.savefig(file, format="svg", metadata={"Date": None})
-    return Picture(caption, "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode())
+def accuracy(place: Place) -> Picture | None:
+    rows = [row for row in place.rows.values() if error(row) > 0]
+    if len(rows) < 2:
+        return None
+    figure, (axes,) = canvas(max(3.2, 0.6 + 0.19 * len(rows)))
+    front = [row for row in pareto_front(place) if error(row) > 0]
+    axes.step(
+        [latency(row).median for row in front],
+        [error(row) for row in front],
+        "--",
+        where="post",
+        color="black",
+        lw=0.8,
+        label="Pareto front",
+    )
+    for row, look in zip(rows, looks(rows).values(), strict=True):
+        hollow: dict[str, Any] = {} if row.precision == "fp32" else {"markerfacecolor": "white"}
+        axes.plot(
+            latency(row).median, error(row), ls="", ms=6, label=f"{row.variant} ({row.precision})", **look, **hollow
+        )
+    logarithmic(axes, "x", "latency (ms)")
+    logarithmic(axes, "y", "error against float64 (relative, L2)")
+    legend(figure, axes)
+    return picture(
+        figure,
+        f"Accuracy against latency at {place.shape}. Down and left is better. Hollow: a lower accuracy class.",
+    )
 
 
-def _grid(rows: pd.DataFrame, column: str) -> pd.DataFrame:
-    """Variants down, shapes across."""
-    grid = rows.pivot(index="variant", columns="shape", values=column)
-    return grid.loc[rows.variant.unique(), rows["shape"].unique()]
-
-
-def _heatmap(values: pd.DataFrame, labels: pd.DataFrame, caption: str, **style: object) -> Picture:
-    axes = _axes(max(6.0, 2.4 + 0.52 * values.shape[1]), 1.5 + 0.27 * len(values))
-    sns.heatmap(
-        values, annot=labels, fmt="", annot_kws={"size": 8}, linewidths=1, cbar=False,
-        xticklabels=True, yticklabels=True, ax=axes, **style,
-    )  # fmt: skip
-    axes.set_ylabel("")
+def error_map(autopsy: Autopsy, shape: Shape) -> Picture:
+    figure, (axes,) = canvas(2.3, width=4.2)
+    extent = (0, shape.out_features, shape.batch, 0)
+    colours = sns.color_palette("vlag", as_cmap=True)
+    image = axes.imshow(
+        np.array(autopsy.error_map), colours, vmin=-6, vmax=6, aspect="auto", extent=extent, interpolation="none"
+    )
+    axes.set(xlabel="feature (index)", ylabel="row (index)")
     axes.grid(False)
-    axes.tick_params(axis="y", rotation=0)
-    return _picture(axes, caption)
-
-
-def _verdicts(rows: pd.DataFrame) -> Picture:
-    statuses, codes = _grid(rows, "status"), {status: code for code, status in enumerate(STATUS_MARKS)}
-    return _heatmap(
-        statuses.map(codes.get).astype(float),
-        statuses.map(lambda status: STATUS_MARKS[status][0], na_action="ignore"),
-        "Verdicts. A dash is a skipped row; a blank is another variant's witness shape.",
-        cmap=ListedColormap([colour for _, colour in STATUS_MARKS.values()]),
-        vmin=-0.5,
-        vmax=len(codes) - 0.5,
-    )
-
-
-def _speedups(rows: pd.DataFrame) -> Picture:
-    speedups = _grid(rows, "speedup")
-    return _heatmap(
-        speedups.map(np.log2),
-        speedups.map(lambda ratio: format(ratio, ".2f" if 0.095 < ratio < 9.95 else ".3f" if ratio < 1 else ".1f")),
-        "Speed-up over eager: blue is faster, red slower. eager_tf32 and eager_bf16 are less accurate than the rest.",
-        cmap="RdBu",
-        vmin=-3,
-        vmax=3,
-    )
-
-
-def _across_sizes(rows: pd.DataFrame, column: str, label: str, caption: str) -> Picture:
-    """A dot a row. The shapes are no series, so no line joins them."""
-    shapes, axes = list(rows["shape"].unique()), _axes(10, 5)
-    for variant, own in (by_variant := rows.groupby("variant", sort=False)):
-        family = own.family.iloc[0]
-        sibling = list(rows[rows.family == family].variant.unique()).index(variant)
-        nudge = 0.7 * ((list(by_variant.groups).index(variant) + 0.5) / by_variant.ngroups - 0.5)
-        places, colour = own["shape"].map(shapes.index) + nudge, FAMILY_COLOURS[family]
-        marker = "osD^vPX"[sibling % 7]
-        sns.scatterplot(x=places, y=own[column], color=colour, marker=marker, s=28, linewidth=0, label=variant, ax=axes)
-        if column == "latency_ms":
-            axes.vlines(places, own.latency_low_ms, own.latency_high_ms, colour, linewidth=1)
-    axes.set(yscale="log", ylabel=label, xlim=(-0.5, len(shapes) - 0.5))
-    axes.set_xticks(range(len(shapes)), shapes)
-    axes.grid(False, axis="x")
-    for place in range(0, len(shapes), 2):
-        axes.axvspan(place - 0.5, place + 0.5, color="#F4F4F4", zorder=0)
-    sns.move_legend(axes, "upper left", bbox_to_anchor=(1, 1), frameon=False)
-    return _picture(axes, caption)
-
-
-def for_workload(rows: pd.DataFrame) -> list[Picture]:
-    """Only the figures for which there are data."""
-    shapes = rows["shape"].unique()
-    rows = rows[rows["shape"].isin(shapes[np.linspace(0, len(shapes) - 1, MOST_SHAPES).round().astype(int)])]
-    timed, pictures = overview.timed(rows), []
-    inexact = timed[timed.rel_error > 0]
-    with sns.axes_style("whitegrid"), mpl.rc_context({"font.size": 9, "svg.hashsalt": "fuselab"}):
-        if timed.speedup.notna().any():
-            pictures.append(_speedups(timed))
-        if len(timed):
-            caption = "Latency: the median, with its 95% interval where that is larger than the dot."
-            pictures.append(_across_sizes(timed, "latency_ms", "latency (ms)", caption))
-        if len(inexact):
-            caption = "Error of the output on the timed input."
-            pictures.append(_across_sizes(inexact, "rel_error", "relative L2 error against float64", caption))
-        pictures.append(_verdicts(rows))
-    if len(shapes) > MOST_SHAPES:
-        note = f" It shows {MOST_SHAPES} of the {len(shapes)} shapes, evenly spaced."
-        return [Picture(picture.caption + note, picture.uri) for picture in pictures]
-    return pictures
+    bar = figure.colorbar(image, label="error / limit")
+    bar.set_ticks([-6, -3, 0, 3, 6], labels=["1e-6", "1e-3", "1", "1e3", "1e6"])
+    return picture(figure, f"The output on the {autopsy.trial} input. Red is over the limit.")

@@ -25,6 +25,7 @@ from fuselab.workers.watch import Activity
 
 TASKS = "fuselab.workers.tasks"
 POLL_S = 0.1
+HARNESS_S = 900
 DETAIL_CHARACTERS = 3000
 OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|MemoryError|can't allocate memory|bad_alloc|ALLOC_FAILED")
 
@@ -142,12 +143,16 @@ class Worker:
 
     def _await_answer(self) -> None:
         while not (ready := connection.wait([self.pipe, self.process.sentinel], POLL_S)):
-            activity = self.board.activity
-            limit = self.limits.call_s if activity == Activity.CALL else self.limits.build_s
+            limit, what = {
+                Activity.CALL: (self.limits.call_s, "A call took longer than timeout_s="),
+                Activity.BUILD: (self.limits.build_s, "Building it took longer than build_timeout_s="),
+                Activity.HARNESS: (
+                    max(self.limits.build_s, HARNESS_S),
+                    "A step of the harness hung; the limit in seconds is ",
+                ),
+            }[self.board.activity]
             if time.monotonic() - self.board.since > limit:
-                what = {Activity.CALL: "A call", Activity.BUILD: "Building it"}.get(activity, "A step of the harness")
-                key = "timeout_s" if activity == Activity.CALL else "build_timeout_s"
-                raise self._failure("timeout", f"{what} took longer than {key}={limit:g}.")
+                raise self._failure("timeout", f"{what}{limit:g}.")
         if self.pipe not in ready:  # it is dead, and a child of its own holds the pipe open
             raise EOFError
 

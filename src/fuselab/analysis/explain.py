@@ -1,0 +1,224 @@
+"""Why one variant beats another at one place: the GEMM's part, fusion's part, the ladder and the tuned kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fuselab.analysis.kernels import KernelFacts, main_kernel, share_of_ceiling, time_in
+from fuselab.analysis.study import Effect, Place, digits, duration, error, gain, is_library, latency
+from fuselab.records import Ceilings, Row, Sweep
+
+SQUARES = ("manual_naive", "manual_registers")  # the rungs that also come unfused
+TRAFFIC = {  # counters that a rung's idea may lower
+    "sectors_per_request": "sectors a load request",
+    "load_requests": "global load requests",
+    "shared_loads": "shared-memory loads",
+}
+
+
+@dataclass(frozen=True)
+class Square:
+    """{library, manual} x {unfused, fused}. The gap between the fused two is exactly `gemm_ms + fusion_ms`."""
+
+    manual: str
+    ms: dict[str, float]  # by "library unfused", "library fused", "manual unfused", "manual fused"
+    gap: Effect  # the library's gain, both fused
+    gemm: Effect  # the library's gain, both unfused
+    library_fusion: Effect
+    manual_fusion: Effect
+
+    @property
+    def gemm_ms(self) -> float:
+        return self.ms["manual unfused"] - self.ms["library unfused"]
+
+    @property
+    def fusion_ms(self) -> float:
+        return self.ms["manual fused"] - self.ms["library fused"] - self.gemm_ms
+
+    @property
+    def sentence(self) -> str:
+        claim = f"The library GEMM with a fused epilogue is {self.gap.in_words} {self.manual}"
+        if not (side := self.gap.against()):
+            return f"{claim}, so there is no gap to explain."
+        gemm, fusion = side * self.gemm_ms, side * self.fusion_ms
+        reason = "the GEMM" if gemm >= fusion else "how the epilogue is fused"
+        parts = f"the GEMM accounts for {duration(gemm)} and fusion for {duration(fusion)}"
+        return f"{claim}, because of {reason}: of the gap of {duration(gemm + fusion)}, {parts}."
+
+
+def squares(place: Place) -> list[Square]:
+    found = []
+    for manual in SQUARES:
+        names = {
+            "library unfused": "separate",
+            "library fused": "fused",
+            "manual unfused": f"{manual}_unfused",
+            "manual fused": manual,
+        }
+        if all(name in place.rows for name in names.values()):
+            separate, fused, unfused, inside = (place.rows[name] for name in names.values())
+            ms = {corner: latency(place.rows[name]).median for corner, name in names.items()}
+            found.append(
+                Square(
+                    manual,
+                    ms,
+                    gain(fused, inside),
+                    gain(separate, unfused),
+                    gain(fused, separate),
+                    gain(inside, unfused),
+                )
+            )
+    return found
+
+
+def title(all_squares: Sequence[Square]) -> str:
+    sides = {square.gap.against() for square in all_squares}
+    if sides == {1}:
+        return "Why a fused epilogue beats a manual GEMM"
+    return "Why a manual GEMM beats a fused epilogue" if sides == {-1} else "A fused epilogue against a manual GEMM"
+
+
+@dataclass(frozen=True)
+class Rung:
+    row: Row
+    ms: float
+    step: str  # against the rung below
+    share_of_ceiling: float | None
+    kernel: KernelFacts | None
+    evidence: str
+
+
+def _largest_fall(before: KernelFacts | None, after: KernelFacts | None) -> str:
+    if not (before and after):
+        return ""
+    falls = {
+        what: (old, new)
+        for name, what in TRAFFIC.items()
+        if (old := before.counters.get(name)) and (new := after.counters.get(name)) and old > 1.5 * new
+    }
+    if not falls:
+        return "No load counter fell by much." if before.counters and after.counters else ""
+    what, (old, new) = max(falls.items(), key=lambda item: item[1][0] / item[1][1])
+    return f"It has {digits(old / new)}x fewer {what}."
+
+
+def ladder(sweep: Sweep, place: Place) -> list[Rung]:
+    """The manual GEMMs with the epilogue inside, each against the one that it builds on."""
+    rungs = {name: row for name, row in place.rows.items() if row.family == "manual_gemm" and "_unfused" not in name}
+    found = []
+    for name, row in rungs.items():
+        kernel, below = main_kernel(sweep, row), rungs.get(sweep.manifest.variants[name].builds_on or "")
+        step = f"{gain(row, below).in_words} {below.variant}" if below else ""
+        evidence = _largest_fall(main_kernel(sweep, below), kernel) if below else ""
+        found.append(
+            Rung(row, latency(row).median, step, share_of_ceiling(row, sweep.evidence.ceilings), kernel, evidence)
+        )
+    return found
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What fusing the library GEMM's epilogue should save, and what it did. All times in ms."""
+
+    place: Place
+    bytes_saved: int
+    launches_saved: int | None
+    predicted: float
+    measured: float
+    low: float
+    high: float
+    effect: Effect
+    fits_cache: bool
+
+    @property
+    def unexplained(self) -> float:
+        return self.measured - self.predicted
+
+
+def prediction(place: Place, ceilings: Ceilings | None, gpu: bool) -> Prediction | None:
+    separate, fused = place.rows.get("separate"), place.rows.get("fused")
+    if not (separate and fused and ceilings):
+        return None
+    launches = None
+    if gpu and separate.footprint and fused.footprint:
+        launches = len(separate.footprint.kernels) - len(fused.footprint.kernels)
+    saved, slow, quick = separate.work.bytes - fused.work.bytes, latency(separate), latency(fused)
+    return Prediction(
+        place,
+        saved,
+        launches,
+        predicted=1e3 * saved / ceilings.bytes_per_s + (launches or 0) * ceilings.launch_ms,
+        measured=slow.median - quick.median,
+        low=slow.low - quick.high,
+        high=slow.high - quick.low,
+        effect=gain(fused, separate),
+        fits_cache=4 * place.shape.batch * place.shape.out_features <= ceilings.cache_bytes,
+    )
+
+
+def on_predictions(predictions: Sequence[Prediction]) -> str:
+    if not predictions:
+        return "There is no prediction: it needs the variants separate and fused, and the device's ceilings."
+    close = [p for p in predictions if p.low <= 1.25 * p.predicted and p.high >= 0.75 * p.predicted]
+    short = [p for p in predictions if p not in close and p.unexplained < 0]
+    text = f"At {len(close)} of {len(predictions)} shapes the measured interval comes within 25% of the prediction."
+    if short:
+        cached = sum(p.fits_cache for p in short)
+        text += f" Fusion saves less than predicted at {len(short)}"
+        text += (
+            f"; at {cached} of those the output fits in the last-level cache, which the prediction ignores."
+            if cached
+            else "."
+        )
+    if more := len(predictions) - len(close) - len(short):
+        text += f" It saves more at {more}, which bytes and launches do not explain."
+    return text
+
+
+def on_gemm_share(place: Place) -> str:
+    """The bound on what any fusion can give."""
+    row = place.rows.get("separate")
+    if not row or not (gemm := time_in(row, "gemm")):
+        return ""
+    total = gemm + time_in(row, "epilogue")
+    return (
+        f"In the trace of separate the GEMM takes {gemm / total:.1%} of the kernels' time, "
+        f"so even an epilogue that cost nothing would gain only {digits(total / gemm)}x."
+    )
+
+
+def beyond_fp32(sweep: Sweep, place: Place, row: Row | None) -> str:
+    """The reason for a win, where the row does what the fp32 units cannot."""
+    ceilings = sweep.evidence.ceilings
+    if not (row and ceilings and row.work.unit != "fp32" and (share := share_of_ceiling(row, ceilings))):
+        return ""
+    rate, limit = place.shape.flops / latency(row).median / 1e9, ceilings.flops_per_s["fp32"] / 1e12
+    if rate <= limit:
+        return ""
+    return (
+        f"It delivers {digits(rate)} TFLOP/s of fp32 results, past the {digits(limit)} that the fp32 units can do, "
+        f"because it multiplies on the tensor cores instead: {row.work.flops // place.shape.flops} {row.work.unit} "
+        f"products for each one, at {share:.0%} of their measured ceiling."
+    )
+
+
+def tuned(sweep: Sweep, place: Place) -> list[str]:
+    """How the fastest tuned kernel stands against the library, and what the evidence gives as the reason."""
+    row, rival = place.best(lambda row: row.family == "tuned"), place.best(is_library)
+    if not (row and rival):
+        return ["This needs a tuned variant and one with the library GEMM at one shape; the sweep has no such pair."]
+    effect = gain(row, rival)
+    found = [f"{row.variant} is {effect.in_words} {rival.variant}, the fastest fp32 variant with the library GEMM."]
+    share, theirs = (share_of_ceiling(one, sweep.evidence.ceilings) for one in (row, rival))
+    if effect.against() > 0 and (reason := beyond_fp32(sweep, place, row)):
+        found.append(reason)
+    elif share and theirs:
+        mine = f"It runs at {share:.0%} of the measured {row.work.unit} ceiling"
+        found.append(f"{mine}, and {rival.variant} at {theirs:.0%} of the fp32 one.")
+    kernels = main_kernel(sweep, row), main_kernel(sweep, rival)
+    busy = [kernel.counters.get("tensor_pipe_percent") if kernel else None for kernel in kernels]
+    if None not in busy:
+        found.append(
+            f"The tensor pipe is active {busy[0]:.0f}% of its GEMM's time, and {busy[1]:.0f}% of the library's."
+        )
+    found.append(f"Its error against float64 is {error(row):.1e}, and that of {rival.variant} is {error(rival):.1e}.")
+    return found

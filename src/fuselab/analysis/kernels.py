@@ -1,0 +1,100 @@
+"""What the profiler, the compiler, the counters and the ceilings say of a row."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fuselab.analysis.study import duration, latency
+from fuselab.records import Ceilings, KernelTime, Row, Sweep
+
+FLOOR_MARGIN = 0.85  # a measured ceiling is itself a little under the hardware's
+
+
+def short_name(name: str) -> str:
+    """Without namespaces or parameters."""
+    name = re.sub(r"\(anonymous namespace\)::|<unnamed>::|^void ", "", name)
+    name = re.sub(r"\w+::", "", name.partition("(")[0])
+    return name if len(name) <= 70 else name[:67] + "..."
+
+
+def own_times(row: Row) -> Iterator[tuple[KernelTime, float]]:
+    """Each kernel with its time in ms, less what it spent waiting for the one before."""
+    busy_until = 0.0
+    for kernel in row.footprint.kernels if row.footprint else ():
+        end = kernel.start_ms + kernel.duration_ms
+        yield kernel, max(0.0, end - max(kernel.start_ms, busy_until))
+        busy_until = max(busy_until, end)
+
+
+def time_in(row: Row, role: str) -> float:
+    return sum(ms for kernel, ms in own_times(row) if kernel.role == role)
+
+
+@dataclass(frozen=True)
+class KernelFacts:
+    name: str
+    role: str
+    ms: float
+    blocks: int | None
+    registers: int | None
+    shared_bytes: int | None
+    spill_bytes: int | None
+    counters: dict[str, float]
+
+
+def facts(sweep: Sweep, row: Row) -> list[KernelFacts]:
+    """The two tools spell names differently, so counters are matched by order, and only if the counts agree."""
+    timed = list(own_times(row))
+    launched = [kernel for kernel, _ in timed if kernel.blocks is not None]  # ncu does not see a memset
+    counted = [
+        k.values
+        for k in sweep.counters.kernels
+        if (k.workload, k.shape, k.variant) == (row.workload, row.shape, row.variant)
+    ]
+    counters = iter(counted if len(counted) == len(launched) else [])
+    found = []
+    for kernel, ms in timed:
+        values = dict(next(counters, {})) if kernel.blocks is not None else {}
+        if values.get("load_requests") and "load_sectors" in values:
+            values["sectors_per_request"] = values["load_sectors"] / values["load_requests"]
+        if "dram_read_bytes" in values and "dram_write_bytes" in values:
+            values["dram_bytes"] = values["dram_read_bytes"] + values["dram_write_bytes"]
+        compiled = sweep.evidence.resources.get(kernel.name)
+        registers, spills = (compiled.registers, compiled.spill_bytes) if compiled else (kernel.registers, None)
+        found.append(
+            KernelFacts(
+                short_name(kernel.name), kernel.role, ms, kernel.blocks, registers, kernel.shared_bytes, spills, values
+            )
+        )
+    return found
+
+
+def main_kernel(sweep: Sweep, row: Row) -> KernelFacts | None:
+    return max(facts(sweep, row), key=lambda kernel: kernel.ms, default=None)
+
+
+def share_of_ceiling(row: Row, ceilings: Ceilings | None) -> float | None:
+    """How busy the whole call keeps the units that its GEMM runs on."""
+    rate = ceilings and ceilings.flops_per_s.get(row.work.unit)
+    return row.work.flops / rate / (latency(row).median / 1e3) if rate else None
+
+
+def floor_ms(row: Row, ceilings: Ceilings) -> float:
+    """No correct kernel is faster: it must do the arithmetic, and move whatever part of its data no cache can hold."""
+    data = row.shape.elements * (2 if row.precision == "bf16" else 4)
+    # A lower class may use any unit; the library's rate in it need not be the best there is.
+    rates = ceilings.flops_per_s
+    rate = max(rates.values()) if row.precision != "fp32" else rates.get(row.work.unit, float("inf"))
+    return 1e3 * max(row.work.flops / rate, (data - ceilings.cache_bytes) / ceilings.bytes_per_s)
+
+
+def under_floor(sweep: Sweep) -> dict[str, str]:
+    """A warning for each row, by its key, whose time is too good to be true."""
+    if not (ceilings := sweep.evidence.ceilings):
+        return {}
+    return {
+        row.key: f"Its time, {duration(latency(row).median)}, is under the physical floor of {duration(floor)} "
+        "that the measured ceilings give."
+        for row in sweep.rows
+        if row.timing and latency(row).high < FLOOR_MARGIN * (floor := floor_ms(row, ceilings))
+    }

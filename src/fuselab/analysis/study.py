@@ -1,0 +1,111 @@
+"""A sweep's timed rows by place, and the ratio between two of them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fuselab.measure.statistics import Estimate, estimate
+from fuselab.records import Row, Sweep
+from fuselab.workloads import Shape
+
+
+def digits(value: float) -> str:
+    """Three significant digits, and no exponent at any size that a time or a ratio has."""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def duration(ms: float) -> str:
+    return f"{digits(ms * 1e3)} µs" if abs(ms) < 1 else f"{digits(ms)} ms"
+
+
+@dataclass(frozen=True)
+class Effect:
+    """A ratio. Its interval takes the far ends of both sides' intervals, so it holds 1 exactly when they overlap."""
+
+    value: float
+    low: float
+    high: float
+
+    def against(self, threshold: float = 1.0) -> int:
+        """1 if it is surely above, -1 if surely below, else 0."""
+        return (self.low > threshold) - (self.high < threshold)
+
+    def __str__(self) -> str:
+        """With as many decimals as it takes to tell the interval's ends from each other, and from 1."""
+        decimals = len(digits(self.value).partition(".")[2])
+        while (
+            decimals < 4 and len({round(x, decimals) for x in (self.low, self.high, 1)}) < 3 and self.low != self.high
+        ):
+            decimals += 1
+        return f"{self.value:,.{decimals}f}x ({self.low:,.{decimals}f} to {self.high:,.{decimals}f})"
+
+    @property
+    def in_words(self) -> str:
+        """For a gain: what goes between "A is" and "B"."""
+        if not self.against():
+            return f"not measurably different ({self}: the intervals overlap) from"
+        if self.against() > 0:
+            return f"{self} faster than"
+        return f"{Effect(1 / self.value, 1 / self.high, 1 / self.low)} slower than"
+
+
+def latency(row: Row) -> Estimate:
+    assert row.timing is not None
+    return estimate(row.timing.samples_ms)
+
+
+def gain(row: Row, over: Row) -> Effect:
+    mine, theirs = latency(row), latency(over)
+    return Effect(theirs.median / mine.median, theirs.low / mine.high, theirs.high / mine.low)
+
+
+def error(row: Row) -> float:
+    """Of the output, on the timed input."""
+    return row.verdict.checks[0].loss.norm
+
+
+def fastest(rows: Iterable[Row]) -> Row | None:
+    return min(rows, key=lambda row: latency(row).median, default=None)
+
+
+def is_ladder(row: Row) -> bool:
+    return row.family == "manual_gemm"
+
+
+def is_hand_written(row: Row) -> bool:
+    return row.family in ("manual_gemm", "tuned")
+
+
+def is_library(row: Row) -> bool:
+    return not is_hand_written(row)
+
+
+class Place(NamedTuple):
+    """A workload at a shape, with the rows that were timed there."""
+
+    workload: str
+    shape: Shape
+    rows: dict[str, Row]
+
+    def best(self, wanted: Callable[[Row], bool] = lambda _: True) -> Row | None:
+        """The fastest fp32 row of a kind."""
+        return fastest(row for row in self.rows.values() if row.precision == "fp32" and wanted(row))
+
+
+def places(sweep: Sweep) -> list[Place]:
+    found: dict[tuple[str, Shape], dict[str, Row]] = {}
+    for row in sweep.rows:
+        if row.timing:
+            found.setdefault((row.workload, row.shape), {})[row.variant] = row
+    return [Place(*key, rows) for key, rows in found.items()]
+
+
+def focus(of_one_workload: Iterable[Place]) -> Place | None:
+    """The place to explain: the largest at which the most kernels of our own were timed."""
+
+    def completeness(place: Place) -> tuple[int, int, Shape]:
+        families = Counter(row.family for row in place.rows.values())
+        return families.total() - families["baseline"], place.shape.flops, place.shape
+
+    return max(of_one_workload, key=completeness, default=None)

@@ -1,0 +1,245 @@
+"""Figures across one workload's shapes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap, to_rgba
+
+from fuselab.analysis.landscape import rivals_of
+from fuselab.analysis.study import Place, digits, error, gain, is_ladder, latency
+from fuselab.records import Ceilings, Row
+from fuselab.report.canvas import FAMILY_COLOURS, Picture, canvas, legend, logarithmic, looks, picture
+
+STATUS_MARKS = {  # status: label, colour
+    "correct": ("ok", "#E3EEF7"),
+    "wrong": ("wrong", "#F3B58F"),
+    "crashed": ("crash", "#E3B3CE"),
+    "timeout": ("hang", "#E3B3CE"),
+    "out_of_memory": ("mem", "#E3B3CE"),
+    "build_failed": ("build", "#E3B3CE"),
+    "unjudged": ("?", "#F7F0A8"),
+    "skipped": ("-", "#F6F6F6"),
+}
+# Past these the labels cannot be read. The caption then says so, and the table has every row.
+MOST_SHAPES, MOST_BATCHES, MOST_LAYERS, MOST_CURVES = 18, 7, 20, 3
+FOLLOWED = (
+    "eager",
+    "compiled",
+    "fused",
+    "manual_naive",
+    "manual_coalesced",
+    "manual_tiled",
+    "manual_registers",
+    "tuned",
+)
+RATIOS = {"cmap": "RdBu", "vmin": -3, "vmax": 3}  # of log2
+
+
+def _thinned(items: Sequence, most: int) -> list:
+    return [items[i] for i in dict.fromkeys(np.linspace(0, len(items) - 1, most).round().astype(int))]
+
+
+def _of(shown: int, total: int) -> str:
+    return f" It shows {shown} of the {total} shapes." if shown < total else ""
+
+
+def _slant(axes: Axes) -> None:
+    axes.set_xlabel("batch x in x out (sizes), by rising operation count")
+    for label in axes.get_xticklabels():
+        label.set(rotation=40, horizontalalignment="right", rotation_mode="anchor", fontsize=8)
+
+
+def _heatmap(axes: Axes, values: pd.DataFrame, labels: pd.DataFrame, **colours: object) -> None:
+    sns.heatmap(
+        values.astype(float), annot=labels, fmt="", annot_kws={"size": 7}, linewidths=1, cbar=False,
+        xticklabels=True, yticklabels=True, ax=axes, **colours,
+    )  # fmt: skip
+    axes.grid(False)
+    axes.tick_params(axis="y", rotation=0)
+
+
+def _by_variant(rows: pd.DataFrame, column: str) -> tuple[pd.DataFrame, str]:
+    shapes = list(rows["shape"].unique())
+    grid = rows.pivot(index="variant", columns="shape", values=column).loc[
+        rows.variant.unique(), _thinned(shapes, MOST_SHAPES)
+    ]
+    return grid.rename_axis(index=None), _of(grid.shape[1], len(shapes))
+
+
+def _matrix(values: pd.DataFrame, labels: pd.DataFrame, caption: str, **colours: object) -> Picture:
+    figure, (axes,) = canvas(1.4 + 0.22 * len(values), width=max(5.5, 2.2 + 0.42 * values.shape[1]))
+    _heatmap(axes, values, labels, **colours)
+    _slant(axes)
+    return picture(figure, caption)
+
+
+def verdicts(rows: pd.DataFrame) -> Picture:
+    (statuses, note), codes = _by_variant(rows, "status"), {status: code for code, status in enumerate(STATUS_MARKS)}
+    return _matrix(
+        statuses.map(codes.get),
+        statuses.map(lambda status: STATUS_MARKS[status][0], na_action="ignore"),
+        f"Verdicts. A dash is a skipped row; a blank is another variant's witness shape.{note}",
+        cmap=ListedColormap([colour for _, colour in STATUS_MARKS.values()]),
+        vmin=-0.5,
+        vmax=len(codes) - 0.5,
+    )
+
+
+def speedups(rows: pd.DataFrame) -> Picture | None:
+    if (rows := rows[rows.speedup.notna()]).empty:
+        return None
+    ratios, note = _by_variant(rows, "speedup")
+    labels = ratios.map(lambda ratio: format(ratio, ".3f" if ratio < 0.095 else ".2f" if ratio < 9.95 else ".1f"))
+    return _matrix(ratios.map(np.log2), labels, f"Speed-up over eager: blue is faster, red slower.{note}", **RATIOS)
+
+
+def _map_cells(place: Place) -> dict[str, object]:
+    cells: dict[str, object] = {
+        "batch": place.shape.batch,
+        "layer": place.shape[1:],
+        "family": np.nan,
+        "manual": np.nan,
+    }
+    cells |= {"winner": "", "manual_label": ""}
+    if winner := place.best():
+        eager, name = (
+            place.rows.get("eager"),
+            winner.variant.replace("_", " ", 1).replace("_", "\n").replace("manual ", "m. "),
+        )
+        cells["family"] = list(FAMILY_COLOURS).index(winner.family)
+        cells["winner"] = (
+            name
+            + ("*" if rivals_of(winner, place) else "")
+            + (f"\n{digits(gain(winner, eager).value)}x" if eager else "")
+        )
+    if (manual := place.best(is_ladder)) and (fused := place.rows.get("fused")):
+        effect = gain(manual, fused)
+        cells |= {
+            "manual": np.log2(effect.value),
+            "manual_label": f"{digits(effect.value)}x{'' if effect.against() else '*'}",
+        }
+    return cells
+
+
+def maps(places: Sequence[Place]) -> list[Picture]:
+    cells = pd.DataFrame(map(_map_cells, places))
+    batches, layers = sorted(set(cells.batch)), sorted(set(cells.layer), key=lambda layer: (layer[0] * layer[1], layer))
+    batches, layers = _thinned(batches, MOST_BATCHES), _thinned(layers, MOST_LAYERS)
+    note = _of(int((cells.batch.isin(batches) & cells.layer.isin(layers)).sum()), len(cells))
+    families = {
+        "cmap": ListedColormap([to_rgba(colour) for colour in FAMILY_COLOURS.values()]),
+        "vmin": -0.5,
+        "vmax": len(FAMILY_COLOURS) - 0.5,
+    }
+    pictures = []
+    for column, labels, colours, caption in (
+        (
+            "family",
+            "winner",
+            families,
+            "The fastest fp32 variant, in its family's colour, and its speed-up over eager. m. is manual.",
+        ),
+        (
+            "manual",
+            "manual_label",
+            RATIOS,
+            "The speed-up of the best plain manual GEMM over fused: it wins where the cell is blue.",
+        ),
+    ):
+        values, texts = (
+            cells.pivot(index="layer", columns="batch", values=name).reindex(layers)[batches]
+            for name in (column, labels)
+        )
+        if values.notna().any(axis=None):
+            figure, (axes,) = canvas(0.8 + 0.42 * len(layers), width=max(4, 1.5 + 0.92 * len(batches)))
+            _heatmap(axes, values, texts, **colours)
+            axes.set_yticks(np.arange(len(layers)) + 0.5, [f"{depth} x {width}" for depth, width in layers])
+            axes.set(xlabel="batch (rows)", ylabel="in x out (features)")
+            pictures.append(
+                picture(figure, f"{caption} A star marks overlapping intervals; a blank was not measured.{note}")
+            )
+    return pictures
+
+
+def _followed(places: Sequence[Place]) -> list[Row]:
+    rows = [row for place in places for row in place.rows.values() if row.precision == "fp32"]
+    return [row for row in rows if row.variant in FOLLOWED] or rows
+
+
+def _series(places: Sequence[Place], varied: int) -> list[list[Place]]:
+    """The sets of places that differ in that one size only."""
+    series: dict[tuple[int, ...], list[Place]] = {}
+    for place in places:
+        series.setdefault(place.shape[:varied] + place.shape[varied + 1 :], []).append(place)
+    return [own for own in series.values() if len(own) > 1 and _followed(own)]
+
+
+def scaling(places: Sequence[Place], varied: int) -> Picture | None:
+    """Latency against one of the three sizes."""
+    if not (curves := _series(places, varied)):
+        return None
+    curves, styles = _thinned(curves, MOST_CURVES), looks(_followed(places))
+    figure, panels = canvas(3.2, 1, len(curves))
+    for axes, own in zip(panels, curves, strict=True):
+        for variant, look in styles.items():
+            if points := sorted((p.shape[varied], *latency(p.rows[variant])) for p in own if variant in p.rows):
+                sizes, medians, lows, highs = zip(*points, strict=True)
+                sns.lineplot(x=sizes, y=medians, label=variant, legend=False, ms=5, lw=1, ax=axes, **look)
+                axes.fill_between(sizes, lows, highs, color=look["color"], alpha=0.25, lw=0)
+        logarithmic(axes, "y", "latency (ms)" if axes is panels[0] else "")
+        logarithmic(axes, "x", ("batch (rows)", "in (features)", "out (features)")[varied])
+        axes.set_xticks(_thinned(sorted({p.shape[varied] for p in own}), 3))
+        axes.set_title(" x ".join("n" if i == varied else str(size) for i, size in enumerate(own[0].shape)), fontsize=9)
+    legend(figure, panels[0])
+    return picture(
+        figure,
+        "Scaling with one size, n. The band is the 95% interval of the median, and is often thinner than the line.",
+    )
+
+
+def errors(places: Sequence[Place]) -> Picture | None:
+    shown = _thinned(places, MOST_SHAPES)
+    rows = [row for place in shown for row in place.rows.values() if error(row) > 0]
+    if len(shown) < 2 or not rows:
+        return None
+    styles, shapes = looks(rows), [place.shape for place in shown]
+    figure, (axes,) = canvas(max(3.6, 0.9 + 0.19 * len(styles)))
+    for order, (variant, look) in enumerate(styles.items()):
+        own, nudge = [row for row in rows if row.variant == variant], 0.7 * ((order + 0.5) / len(styles) - 0.5)
+        x = [shapes.index(row.shape) + nudge for row in own]
+        sns.scatterplot(x=x, y=[error(row) for row in own], s=16, lw=0, label=variant, legend=False, ax=axes, **look)
+    logarithmic(axes, "y", "error against float64 (relative, L2)")
+    axes.set_xticks(range(len(shapes)), map(str, shapes))
+    axes.grid(False, axis="x")
+    _slant(axes)
+    legend(figure, axes)
+    return picture(figure, f"Error of the output on the timed input, across sizes.{_of(len(shown), len(places))}")
+
+
+def roofline(places: Sequence[Place], ceilings: Ceilings | None) -> Picture | None:
+    if not (ceilings and (rows := _followed(places))):
+        return None
+    figure, (axes,) = canvas(3.8)
+    intensity = {row.key: row.shape.flops / row.work.bytes for row in rows}
+    roofs = {"fp32 units": ceilings.flops_per_s["fp32"]}
+    for row in rows:
+        if row.work.unit != "fp32" and row.work.unit in ceilings.flops_per_s:
+            products = row.work.flops // row.shape.flops
+            roofs[f"{row.work.unit} tensor cores / {products}"] = ceilings.flops_per_s[row.work.unit] / products
+    span = np.geomspace(min(intensity.values()) / 2, max(intensity.values()) * 2, 200)
+    for (name, rate), dashes in zip(roofs.items(), ("-", "--"), strict=False):
+        axes.plot(span, np.minimum(rate, span * ceilings.bytes_per_s) / 1e12, dashes, color="black", lw=1, label=name)
+    for variant, look in looks(rows).items():
+        own = [row for row in rows if row.variant == variant]
+        rates = [row.shape.flops / latency(row).median / 1e9 for row in own]
+        sns.scatterplot(
+            x=[intensity[row.key] for row in own], y=rates, s=24, lw=0, label=variant, legend=False, ax=axes, **look
+        )
+    logarithmic(axes, "x", "arithmetic intensity (FLOP a byte)")
+    logarithmic(axes, "y", "fp32 results (TFLOP/s)")
+    legend(figure, axes)
+    caption = "Roofline from measured ceilings, a dot a shape. Bytes count the operands and each pass over y."
+    return picture(figure, caption)
