@@ -23,14 +23,16 @@ from fuselab.workloads import WORKLOADS, Case, Shape
 SHAPE = Shape(1024, 1024, 1024)
 GPU = Machine(
     device="cuda:0", name="Test GPU", capability=90, free_bytes=2**36, processor="Test CPU", host_free_bytes=2**36,
-    cores=8, threads=8, versions={"c++": "1", "nvcc": "1", "triton": "1"},
+    cores=8, threads=8, versions={"c++": "1", "nvcc": "Build cuda_13.0.r13.0", "triton": "1"},
 )  # fmt: skip
 CPU = GPU.model_copy(update={"device": "cpu", "name": "Test CPU", "capability": None})
 CEILINGS = Ceilings(bytes_per_s=1e12, flops_per_s={"fp32": 1e14, "fp16": 1e15}, launch_ms=0.002, cache_bytes=2**20)
 
 
-def row(name, ms=None, *, workload="sigmoid_residual", shape=SHAPE, error=1e-7, noise=0.001, kernels=(), **verdict):
-    """`kernels` are (name, role, milliseconds)."""
+def row(
+    name, ms=None, *, workload="sigmoid_residual", shape=SHAPE, error=1e-7, noise=0.001, kernels=(), early=0, **verdict
+):
+    """`kernels` are (name, role, milliseconds); each starts `early` before the last one ends."""
     variant, loss = VARIANTS[name], Loss(norm=error, element=error)
     check = Check(
         trial="uniform",
@@ -41,7 +43,9 @@ def row(name, ms=None, *, workload="sigmoid_residual", shape=SHAPE, error=1e-7, 
         non_finite=0,
     )
     times = [
-        KernelTime(name=kernel, role=role, start_ms=sum(k[2] for k in kernels[:place]), duration_ms=duration)
+        KernelTime(
+            name=kernel, role=role, start_ms=sum(k[2] - early for k in kernels[:place]), duration_ms=duration, blocks=1
+        )
         for place, (kernel, role, duration) in enumerate(kernels)
     ]
     return Row(

@@ -47,15 +47,19 @@ def test_the_cache_key_follows_headers_and_flags(tmp_path, monkeypatch):
     assert folders[0] == folders[1] and len(set(folders)) == 3
 
 
+@pytest.mark.parametrize("wide", [False, True], ids=["portable", "the AVX-512 tile on narrower instructions"])
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere the native build is the portable one")
-def test_the_portable_cpu_path_is_accurate_too_and_builds_past_a_stale_lock():
+def test_the_other_cpu_tiles_are_accurate_too_and_build_past_a_stale_lock(wide, tmp_path):
+    panel = shutil.copytree(KERNELS, tmp_path / "kernels") / "cpu/common/panel.h"
+    assert "defined(__AVX512F__)" in panel.read_text()
+    panel.write_text(panel.read_text().replace("defined(__AVX512F__)", str(int(wide))))
     code = """
-import pytest, sys
+import pathlib, pytest, sys
 from fuselab import build
-build.CPU_FLAGS[0] = "-march=x86-64"
+build.KERNELS, build.CPU_FLAGS[0] = pathlib.Path(sys.argv[2]), "-march=x86-64"
 (build.folder_of("tuned", None) / "lock").touch()
-sys.exit(pytest.main([sys.argv[1], "-q", "-m", "not gpu", "-p", "no:cacheprovider"]))
+sys.exit(pytest.main([sys.argv[1], "-q", "-x", "-m", "not gpu", "-p", "no:cacheprovider"]))
 """
-    tests = __file__.replace("test_build", "test_tuned")
-    done = subprocess.run([sys.executable, "-c", code, tests], capture_output=True, text=True, timeout=600)
+    arguments = [__file__.replace("test_build", "test_tuned"), tmp_path / "kernels"]
+    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout[-2000:]

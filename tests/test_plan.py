@@ -104,6 +104,7 @@ def test_what_cannot_run_is_skipped_with_the_reason_and_the_remedy():
         set(found := on(versions={})) == {"fused", "tuned", "tuned_triton", "compiled"}
         and "install g++" in found["fused"]
     )
+    assert on(versions=GPU.versions | {"nvcc": "Build cuda_12.4.r12.4"}).keys() == {"tuned"}
     assert "GiB are free" in on(free_bytes=1000)["eager"]
     assert "device=cuda" in reasons(cells("variants=eager_tf32"))["eager_tf32"]
 

@@ -13,7 +13,7 @@ from fuselab.analysis import study
 from fuselab.config import Config
 from fuselab.errors import UsageError, unknown
 from fuselab.records import Machine, Manifest, Row, Sweep
-from fuselab.variants import Variant
+from fuselab.variants import Variant, builds_tuned
 from fuselab.variants.facts import declaration
 from fuselab.variants.registry import VARIANTS
 from fuselab.workloads import WORKLOADS, Case, Shape, Workload
@@ -86,6 +86,8 @@ def machine_obstacle(variant: Variant, machine: Machine) -> str | None:
         return "No C++ compiler was found; install g++, set CXX, or use environment.yml."
     if variant.library not in (None, "triton") and machine.back_end == "cuda" and "nvcc" not in machine.versions:
         return "nvcc was not found; install the CUDA toolkit, set CUDA_HOME, or use environment.yml."
+    if variant.library == "tuned" and machine.back_end == "cuda" and not builds_tuned(machine.versions["nvcc"]):
+        return "It needs nvcc 12.5 or later; set CUDA_HOME to a newer toolkit, or use environment.yml."
     if variant.compiles and machine.back_end == "cuda" and "triton" not in machine.versions:
         return "Triton is not installed; install the version that this torch asks for."
     return None

@@ -41,6 +41,7 @@ inline void register_tile(const Problem& p, const Tile& tile, int64_t column, in
   const float* x[kRegisterRows];
   for (int r = 0; r < kRegisterRows; ++r) x[r] = p.x + (tile.row + std::min<int64_t>(r, tile.rows - 1)) * p.in + column;
   Vector sums[kRegisterRows][kVectors] = {};
+#pragma GCC unroll 4
   for (int64_t k = 0; k < depth; ++k, panel += kPanelWidth)
 #pragma GCC unroll 6
     for (int r = 0; r < kRegisterRows; ++r)

@@ -1,5 +1,6 @@
 """A variant is one way to compute a workload. `registry` declares them all; the other modules run in workers."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -12,6 +13,12 @@ KERNELS = Path(str(files("fuselab.kernels")))
 Family = Literal["baseline", "separate_kernels", "fused_epilogue", "manual_gemm", "tuned", "faulty"]
 Epilogue = Literal["separate", "fused", "inside"]
 Precision = Literal["fp32", "tf32", "bf16"]
+
+
+def builds_tuned(nvcc_version: str | None) -> bool:
+    """The tuned CUDA library looks up a driver function in a way that came with CUDA 12.5."""
+    release = re.search(r"cuda_(\d+)\.(\d+)", nvcc_version or "")
+    return release is not None and (int(release[1]), int(release[2])) >= (12, 5)
 
 
 @dataclass(frozen=True)
