@@ -148,7 +148,7 @@ def beliefs(sweep: Sweep, places: Sequence[Place]) -> list[Belief]:
         ),
         (
             "A block per feature is slow because of the number of blocks.",
-            f"The gain of the same reads from {FEW_BLOCKS} blocks, where a block per feature is slow and there are more features. "
+            f"The gain of the same reads from {FEW_BLOCKS} blocks, at shapes with more features where strided is slow. "
             "It must close half the gap to coalesced reads.",
             _number_of_blocks,
         ),

@@ -1,6 +1,7 @@
 """Logs a sweep: one top-level run a row, and one that sums it up."""
 
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,7 +27,6 @@ class Logger:
     def __init__(self, tracking: Tracking, manifest: Manifest) -> None:
         self.tracking, self.manifest = tracking, manifest
         self.added = 0
-        self._time = int(manifest.started.timestamp() * 1000)
         self._ids: dict[str, str] | None = None
 
     @contextmanager
@@ -62,13 +62,13 @@ class Logger:
         metrics: Mapping[str, float],
         artifacts: Sequence[Path] = (),
     ) -> str:
-        client = self._client
+        client, now = self._client, int(time.time() * 1000)  # the summary is logged last, so it is listed first
         tags = {tag: str(value)[:LONGEST_VALUE] for tag, value in tags.items() if pd.notna(value) and value != ""}
-        run = client.create_run(self._experiment, self._time, {**tags, "sweep": self.manifest.id, "row": key}, name)
+        run = client.create_run(self._experiment, now, {**tags, "sweep": self.manifest.id, "row": key}, name)
         client.log_batch(
             run.info.run_id,
             # MLflow would store infinity as 1.8e308, and NaN matches no filter.
-            metrics=[Metric(metric, value, self._time, 0) for metric, value in metrics.items() if math.isfinite(value)],
+            metrics=[Metric(metric, value, now, 0) for metric, value in metrics.items() if math.isfinite(value)],
             params=[Param(param, str(value)[:LONGEST_VALUE]) for param, value in params.items()],
         )
         for file in artifacts:
@@ -76,7 +76,7 @@ class Logger:
                 client.log_artifacts(run.info.run_id, str(file), file.name)
             elif file.exists():
                 client.log_artifact(run.info.run_id, str(file))
-        client.set_terminated(run.info.run_id, end_time=self._time)
+        client.set_terminated(run.info.run_id, end_time=now)
         self.added += 1
         return run.info.run_id
 

@@ -1,6 +1,7 @@
 """MLflow's own web interface, on loopback."""
 
 import http.client
+import json
 import os
 import socket
 import subprocess
@@ -8,22 +9,28 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
-from urllib.parse import quote
 
 from fuselab.config import Tracking
 from fuselab.errors import UsageError
 from fuselab.tracking import store
 from fuselab.tracking.store import HOST
 
-COLUMNS = ["tags.`status`", "metrics.`latency_ms`", "metrics.`speedup`", "metrics.`rel_error`"] + [
-    f"metrics.`{size}`" for size in ("batch", "in_features", "out_features")
+VIEW = "fuselab"
+COLUMNS = [
+    *(f"params.`{name}`" for name in ("workload", "variant")),
+    "tags.`status`",
+    *(f"metrics.`{name}`" for name in ("batch", "in_features", "out_features", "latency_ms", "speedup", "rel_error")),
 ]
 
 
-def _link(address: str, experiment: str) -> str:
-    """Without the workflow type MLflow opens on its GenAI page, and without columns it shows no metric."""
-    columns = quote(",".join(COLUMNS), safe="")
-    return f"{address}/#/experiments/{experiment}/runs?workflowType=machine_learning&selectedColumns={columns}"
+def _link(tracking: Tracking) -> str:
+    """Without the workflow type MLflow opens on its GenAI page, and without a saved view it shows no metric."""
+    with store.opened(tracking) as (client, experiment):
+        client.set_experiment_tag(
+            experiment, f"mlflow.sharedViewState.{VIEW}", json.dumps({"selectedColumns": COLUMNS})
+        )
+    runs = f"{store.web_address(tracking)}/#/experiments/{experiment}/runs"
+    return f"{runs}?workflowType=machine_learning&viewStateShareKey={VIEW}"
 
 
 def _answers(port: int) -> bool:
@@ -37,8 +44,7 @@ def _answers(port: int) -> bool:
 
 def serve(tracking: Tracking, announce: Callable[[str], None]) -> None:
     """Announces the link once it works, and serves until interrupted. A store that is a server needs only the link."""
-    with store.opened(tracking) as (_, experiment):
-        link = _link(store.web_address(tracking), experiment)
+    link = _link(tracking)
     if tracking.uri.startswith("http"):
         return announce(link)
     try:
