@@ -109,13 +109,15 @@ def _load(library: str, capability: int | None) -> Any:
 
             (folder / "lock").unlink(missing_ok=True)  # torch's own: left by a killed build, it would block for ever
             os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # ninja, in a venv that is not active
+            # conda's toolkit keeps its headers only here, where torch does not look.
+            headers = Path(cpp_extension.CUDA_HOME or "").glob("targets/*/include") if capability else ()
             cpp_extension.load(
                 name,
                 [str(file) for file in (KERNELS / "binding.cpp", *sources(library, back_end))],
                 extra_cflags=host_flags,
                 extra_cuda_cflags=device_flags,
                 extra_ldflags=["-fopenmp"] if capability is None else [],
-                extra_include_paths=[str(KERNELS)],
+                extra_include_paths=[str(path) for path in (KERNELS, *headers)],
                 build_directory=str(folder),
                 is_python_module=False,
             )
