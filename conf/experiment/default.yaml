@@ -1,7 +1,7 @@
 # @package _global_
 # Shapes are batch x in x out. A GPU gets a grid of three batches and three widths, then the special cases.
 shapes:
-  cpu: [16x32x64, 37x101x53, 16x1024x1024, 128x256x256, 512x1024x1024, 4096x64x2048]
+  cpu: [37x101x53, 16x256x256, 128x256x256, 1024x64x512, 512x1024x1024]
   cuda:
     - 16x256x256
     - 128x256x256
