@@ -95,6 +95,12 @@ def test_the_tensor_cores_are_the_reason_only_where_the_fp32_ceiling_is_passed(m
     assert f"{words} than fused" in text and ("because" in text) == explained
 
 
+def test_a_measurement_too_noisy_to_test_the_prediction_is_not_counted_for_it():
+    made = sweep(row("separate", 0.22, noise=0.5), row("fused", 0.2))
+    text = explain.on_predictions([explain.prediction(study.places(made)[0], CEILINGS, gpu=True)])
+    assert "At 0 of 1" in text and "cannot test it" in text
+
+
 def test_a_time_under_the_physical_floor_is_flagged():
     assert "under the physical floor" in kernels.under_floor(timed(fused=0.005)[0])[row("fused").key]
     assert not kernels.under_floor(timed(fused=0.03, tuned=0.012)[0])

@@ -71,7 +71,7 @@ def squares(place: Place) -> list[Square]:
 
 
 def title(all_squares: Sequence[Square]) -> str:
-    sides = {square.gap.against() for square in all_squares}
+    sides = {square.gap.against() for square in all_squares} - {0}
     if sides == {1}:
         return "Why a fused epilogue beats a manual GEMM"
     return "Why a manual GEMM beats a fused epilogue" if sides == {-1} else "A fused epilogue against a manual GEMM"
@@ -158,9 +158,12 @@ def prediction(place: Place, ceilings: Ceilings | None, gpu: bool) -> Prediction
 def on_predictions(predictions: Sequence[Prediction]) -> str:
     if not predictions:
         return "There is no prediction: it needs the variants separate and fused, and the device's ceilings."
+    total, predictions = len(predictions), [p for p in predictions if p.high - p.low <= p.predicted]
     close = [p for p in predictions if p.low <= 1.25 * p.predicted and p.high >= 0.75 * p.predicted]
     short = [p for p in predictions if p not in close and p.unexplained < 0]
-    text = f"At {len(close)} of {len(predictions)} shapes the measured interval comes within 25% of the prediction."
+    text = f"At {len(close)} of {total} shapes the measured interval comes within 25% of the prediction."
+    if noisy := total - len(predictions):
+        text += f" At {noisy} it is wider than the prediction itself, and cannot test it."
     if short:
         cached = sum(p.fits_cache for p in short)
         text += f" Fusion saves less than predicted at {len(short)}"

@@ -44,7 +44,7 @@ class Effect:
     def in_words(self) -> str:
         """For a gain: what goes between "A is" and "B"."""
         if not self.against():
-            return f"not measurably different ({self}: the intervals overlap) from"
+            return f"at {self}, with overlapping intervals, not measurably different from"
         if self.against() > 0:
             return f"{self} faster than"
         return f"{Effect(1 / self.value, 1 / self.high, 1 / self.low)} slower than"

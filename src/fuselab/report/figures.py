@@ -54,6 +54,8 @@ def time_by_kernel(place: Place) -> Picture | None:
     rows = [row for row in place.rows.values() if row.precision == "fp32" and time_in(row, "gemm")]
     if not rows:
         return None
+    unseen = " On a CPU it sees whole operators, and not the loops that torch.compile writes."
+    note = "" if any(kernel.blocks for row in rows for kernel, _ in own_times(row)) else unseen
     figure, (gemm, epilogue) = canvas(1.0 + 0.22 * len(rows), 1, 2, sharey=True)
     for position, row in enumerate(rows):
         colour, start = FAMILY_COLOURS[row.family], 0.0
@@ -67,9 +69,7 @@ def time_by_kernel(place: Place) -> Picture | None:
     gemm.set_ylim(len(rows) - 0.4, -0.6)
     epilogue.set_xlabel("after the GEMM, a segment a kernel (µs)")
     epilogue.grid(False, axis="y")
-    return picture(
-        figure, f"Time by kernel at {place.shape}, from the profiler's trace. The two panels have different scales."
-    )
+    return picture(figure, f"Time by kernel at {place.shape}, on two scales, from the profiler's trace.{note}")
 
 
 def accuracy(place: Place) -> Picture | None:
