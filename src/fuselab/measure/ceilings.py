@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
 from fuselab import build
+from fuselab.measure import memory
 from fuselab.measure.stopwatch import stopwatch_for
 from fuselab.records import Ceilings
 from fuselab.variants.flags import Flags, use_tf32
@@ -25,13 +25,6 @@ def _best_s(device: str, call: Callable[[], object]) -> float:
         stopwatch.flush()
         readings.append(stopwatch.time(call, expected_launch_ms=1.0).latency_ms)
     return min(readings) / 1e3
-
-
-def _cache_bytes(device: str) -> int:
-    if device != "cpu":
-        return torch.cuda.get_device_properties(device).L2_cache_size
-    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    return max((int(size.read_text().strip().removesuffix("K")) * 1024 for size in sizes), default=0)
 
 
 def _bandwidth(device: str, cache_bytes: int) -> float:
@@ -68,7 +61,7 @@ def _rates(device: str, own_kernel: bool) -> dict[str, float]:
 def measure(device: str, own_kernel: bool) -> Ceilings:
     stopwatch_for(device).warm_up()
     with torch.device(device):
-        cache_bytes, tiny = _cache_bytes(device), torch.zeros(32)
+        cache_bytes, tiny = max(memory.cache_bytes(torch.device(device)).values(), default=0), torch.zeros(32)
         bandwidth, rates = _bandwidth(device, cache_bytes), _rates(device, own_kernel)
     many, one = _best_s(device, lambda: [tiny.neg_() for _ in range(LAUNCHES + 1)]), _best_s(device, tiny.neg_)
     launch_ms = 1e3 * max(0.0, many - one) / LAUNCHES

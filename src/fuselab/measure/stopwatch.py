@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-CPU_FLUSH_BYTES_A_THREAD = 8 * 2**20  # several times any core's L2
+from fuselab.measure.memory import cache_bytes, keep_freed_blocks
+
+# More would reach into a CPU's last level, and times would then depend on how much of that its neighbours use.
+FLUSHED_L2S, SMALLEST_L2_BYTES = 4, 2**19
 WARM_UP_S = 0.1
 CYCLES_A_MS = 2_000_000  # about a data-centre GPU's clock; the margin on the wait covers a faster one
 LONGEST_HOLD_MS = 5.0
@@ -28,17 +31,16 @@ class Stopwatch:
     """For a CPU, where a call's latency is all spent on the host."""
 
     def __init__(self, device: torch.device) -> None:
-        self.ballast = torch.ones(self.flush_bytes(device) // 4, device=device)
-
-    def flush_bytes(self, device: torch.device) -> int:
-        return CPU_FLUSH_BYTES_A_THREAD * torch.get_num_threads()
+        l2_bytes = max(cache_bytes(device).get(2, 0), SMALLEST_L2_BYTES)
+        l2_count = torch.get_num_threads() if device.type == "cpu" else 1
+        self.ballast = torch.ones(FLUSHED_L2S * l2_count * l2_bytes // 4, device=device)
 
     def flush(self) -> None:
         """By reading. Writing would leave dirty lines, and the timed call would pay for their eviction."""
         self.ballast.sum()
 
     def warm_up(self) -> None:
-        square = self.ballast[: 2**20].view(1024, 1024)
+        square = self.ballast.new_ones(1024, 1024)
         until = time.perf_counter() + WARM_UP_S
         while time.perf_counter() < until:
             (square @ square)[0, 0].item()
@@ -56,9 +58,6 @@ class CudaStopwatch(Stopwatch):
         super().__init__(device)
         self.start, self.end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
-    def flush_bytes(self, device: torch.device) -> int:
-        return 4 * max(torch.cuda.get_device_properties(device).L2_cache_size, 2**20)
-
     def time(self, call: Callable[[], object], expected_launch_ms: float) -> Reading:
         """The GPU spins until the host has queued the whole call, so the events span device time alone."""
         hold_gpu(min(LONGEST_HOLD_MS, 0.1 + 1.8 * expected_launch_ms))
@@ -73,4 +72,7 @@ class CudaStopwatch(Stopwatch):
 @functools.cache
 def stopwatch_for(name: str) -> Stopwatch:
     device = torch.device(name)
-    return CudaStopwatch(device) if device.type == "cuda" else Stopwatch(device)
+    if device.type == "cuda":
+        return CudaStopwatch(device)
+    keep_freed_blocks()
+    return Stopwatch(device)
