@@ -10,6 +10,6 @@ from fuselab.folder import SweepFolder
 def main(arguments: Namespace) -> int:
     threshold = config.load(arguments.overrides).threshold
     old, new = SweepFolder(arguments.old).read(), SweepFolder(arguments.new).read()
-    changes = comparison.compare(old, new, threshold)
-    print(console.of_changes(changes, list(provenance.differences(old.manifest, new.manifest).values()), threshold))
-    return 1 if any(change.regression for change in changes) else 0
+    found = comparison.compare(old, new, threshold)
+    print(console.of_comparison(found, list(provenance.differences(old.manifest, new.manifest).values()), threshold))
+    return 1 if any(change.regression for change in found.rows) else 0

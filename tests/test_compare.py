@@ -1,15 +1,21 @@
 import pytest
 
-from fuselab import cli
+from fuselab import cli, console
 from fuselab.analysis.comparison import compare
 from fuselab.folder import SweepFolder
 from fuselab.records import Timing
+from fuselab.workloads import WORKLOADS, Shape
 from made_up import CPU, row, sweep
 
 
 def outcome(old, new, threshold=0.1):
-    (change,) = (change for change in compare(sweep(*old), sweep(*new), threshold) if not change.key.endswith("/eager"))
+    (change,) = (c for c in compare(sweep(*old), sweep(*new), threshold).rows if not c.key.endswith("/eager"))
     return change.outcome, change.regression
+
+
+def on_a_cpu(*rows):
+    made = sweep(*rows)
+    return made.model_copy(update={"manifest": made.manifest.model_copy(update={"machine": CPU})})
 
 
 BEFORE = row("eager", 2), row("fused", 1)
@@ -49,12 +55,38 @@ def test_a_machine_whose_speed_drifts_within_a_run_does_not_hide_a_slowdown():
 
 
 def test_on_one_cpu_a_jump_in_eager_alone_is_unclear():
-    def on_a_cpu(*rows):
-        made = sweep(*rows)
-        return made.model_copy(update={"manifest": made.manifest.model_copy(update={"machine": CPU})})
-
     afters = (row("eager", 1), row("fused", 1)), (row("eager", 2), row("fused", 1.3))
-    assert [compare(on_a_cpu(*BEFORE), on_a_cpu(*after), 0.1)[1].outcome for after in afters] == ["unclear", "slower"]
+    found = [compare(on_a_cpu(*BEFORE), on_a_cpu(*after), 0.1).rows[1].outcome for after in afters]
+    assert found == ["unclear", "slower"]
+
+
+STEADY, UNSTEADY = [2] * 10, [1, 1.9, 1.2, 1, 1.5, 1.1, 1, 1.6, 1.3, 1]
+
+
+@pytest.mark.parametrize(
+    ("machine", "fused", "slower"),
+    [
+        (STEADY, [1] * 9 + [1.3], {9}),
+        (UNSTEADY, [1] * 9 + [1.3], set()),
+        ([9, *UNSTEADY[1:]], [1] * 9 + [2], {9}),
+        (UNSTEADY, [1.3, 0.9, 1, 1.15, 0.8, 1, 1.2, 1, 0.95, 1], set()),
+        (UNSTEADY, [1.3] * 9 + [1], set(range(9))),
+        (UNSTEADY, [1] * 5 + [1.3] * 5, set(range(5, 10))),
+    ],
+    ids=["one row", "one row in noise", "one row past the noise", "scatter", "a kernel", "one workload's kernel"],
+)
+def test_an_unsteady_cpu_needs_more_of_one_row_than_of_many(machine, fused, slower):
+    places = [{"workload": name, "shape": Shape(batch, 8, 8)} for name in WORKLOADS for batch in range(2, 7)]
+
+    def run(speeds, shares):
+        eager = [row("eager", speed, **place) for speed, place in zip(speeds, places, strict=True)]
+        return eager, [row("fused", a * b, **place) for a, b, place in zip(speeds, shares, places, strict=True)]
+
+    old, new = run([1] * 10, [1] * 10), run(machine, fused)
+    found = compare(on_a_cpu(*old[0], *old[1]), on_a_cpu(*new[0], *new[1]), 0.1)
+    assert {change.key for change in found.rows if change.regression} == {new[1][place].key for place in slower}
+    assert [group.key for group in found.groups] == [f"{name}/*/fused" for name in ("*", *WORKLOADS)]
+    assert ("unsteady" in console.of_comparison(found, [], 0.1)) == (machine != STEADY)
 
 
 def test_the_threshold_decides_what_counts():

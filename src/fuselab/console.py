@@ -10,7 +10,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from fuselab.analysis import overview
-from fuselab.analysis.comparison import Change
+from fuselab.analysis.comparison import Comparison
 from fuselab.analysis.study import digits, duration
 from fuselab.errors import without_password
 from fuselab.folder import SweepFolder
@@ -77,14 +77,11 @@ def of_candidates(table: pd.DataFrame) -> str:
             if not math.isnan(row["latency_ms"]):
                 speedup = "" if math.isnan(row["speedup"]) else digits(row["speedup"]) + "x"
                 line += f"{duration(row['latency_ms']):>10}{speedup:>10}"
-            remark = (
-                "  no kernel of its own"
-                if row["own_kernel"] == "no"
-                else ""
-                if row["family"] == "candidate"
-                else "  (for comparison)"
-            )
-            lines.append((line + remark).rstrip())
+            if row["family"] != "candidate":
+                line += "  (for comparison)"
+            elif row["own_kernel"] == "no":
+                line += "  no kernel of its own"
+            lines.append(line.rstrip())
             lines += textwrap.wrap(
                 row["cause"], 114, initial_indent=" " * 6, subsequent_indent=" " * 6, break_long_words=False
             )
@@ -110,17 +107,24 @@ def where_to_look(folder: SweepFolder, overrides: Sequence[str], trouble: str | 
     return f"\nReport: {folder.report}\nMLflow: {tracking}{rest}"
 
 
-def of_changes(changes: Sequence[Change], environment: Sequence[str], threshold: float) -> str:
-    shown = [change for change in changes if change.outcome != "untimed"]
-    width = max((len(change.key) for change in shown), default=0)
+def of_comparison(found: Comparison, environment: Sequence[str], threshold: float) -> str:
+    width = max((len(change.key) for change in (*found.rows, *found.groups)), default=0)
     lines = [f"Each time is taken as a ratio to its own run's eager. The threshold is {100 * threshold:g}%."]
-    for title, kinds in (
-        ("Speed", ("slower", "faster", "unclear", "same", "baseline")),
-        ("Changed verdicts", ("verdict",)),
-        ("In one folder only", ("gone", "new")),
+    if found.swing > 1 + threshold:
+        lines.append(
+            f"The machine was unsteady: eager's own change differs by {found.swing:.2f}x from shape to shape. "
+            "The intervals allow for that."
+        )
+    speeds = ("slower", "faster", "unclear", "same", "baseline")
+    for title, changes, kinds in (
+        ("Speed", found.rows, speeds),
+        ("Each variant's rows together", found.groups, speeds),
+        ("Changed verdicts", found.rows, ("verdict",)),
+        ("In one folder only", found.rows, ("gone", "new")),
     ):
-        rows = [f"  {c.key:<{width}}  {c.outcome:<8}  {c.detail}" for kind in kinds for c in shown if c.outcome == kind]
-        lines += [f"\n{title}", *rows] if rows else []
+        listed = [c for kind in kinds for c in changes if c.outcome == kind]
+        if listed:
+            lines += [f"\n{title}", *(f"  {c.key:<{width}}  {c.outcome:<8}  {c.detail}" for c in listed)]
     lines += ["\nDifferences in environment", *(f"  {text}" for text in environment or ["none"])]
-    regressions = sum(change.regression for change in changes)
+    regressions = sum(change.regression for change in found.rows)
     return "\n".join([*lines, f"\nRegressions: {regressions}" if regressions else "\nNo regression."])

@@ -1,65 +1,69 @@
 """Holds each row of one sweep against the same row of another."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from fuselab.analysis.overview import CAUGHT
-from fuselab.analysis.study import latency, ratio
+from fuselab.analysis.shifts import Shift, shift_of, swing_of, together
+from fuselab.analysis.study import Effect, latency, ratio
 from fuselab.errors import UsageError
-from fuselab.measure.statistics import Estimate, estimate
 from fuselab.records import Row, Sweep
 from fuselab.variants import BASELINE
 
-# What the same code's time can differ by between two processes, which no interval from within one of them shows.
-UNSEEN_SHARE_ON_A_CPU, UNSEEN_MS_ON_A_GPU = 0.04, 0.001
-Outcome = Literal["faster", "slower", "same", "unclear", "verdict", "new", "gone", "baseline", "untimed"]
+Outcome = Literal["faster", "slower", "same", "unclear", "verdict", "new", "gone", "baseline"]
 
 
 @dataclass(frozen=True)
 class Change:
     key: str
     outcome: Outcome
-    detail: str = ""
+    detail: str
     regression: bool = False
 
 
-def _cost(row: Row, rows: Mapping[str, Row], back_end: str) -> Estimate | None:
-    """Its time as a multiple of eager's in the same round, which takes the machine's speed at that moment out of it."""
-    assert row.timing is not None
-    eager = rows.get(f"{row.workload}/{row.shape}/{BASELINE}")
-    if row.timing.baseline_ms:
-        cost = estimate(
-            [mine / theirs for mine, theirs in zip(row.timing.samples_ms, row.timing.baseline_ms, strict=False)]
-        )
-    elif eager and eager.timing:
-        cost = ratio(latency(row), latency(eager)).as_estimate
-    else:
-        return None
-    unseen = UNSEEN_SHARE_ON_A_CPU if back_end == "cpu" else UNSEEN_MS_ON_A_GPU / latency(row).median
-    return Estimate(cost.median, cost.low / (1 + unseen / 2), cost.high * (1 + unseen / 2))
+@dataclass(frozen=True)
+class Comparison:
+    rows: list[Change]
+    groups: list[Change]  # each variant's rows together, and those of each of its workloads
+    swing: float
 
 
-def _speed(key: str, was: Estimate | None, now: Estimate | None, threshold: float) -> Change:
-    if not (was and now):
-        return Change(key, "unclear", f"{BASELINE} was not timed in both")
-    effect, bound = ratio(now, was), 1 + threshold
-    outcome: Outcome = "unclear"
+def _outcome(effect: Effect, threshold: float) -> Outcome:
+    bound = 1 + threshold
     if effect.low > bound:
-        outcome = "slower"
-    elif effect.high < 1 / bound:
-        outcome = "faster"
-    elif 1 / bound <= effect.low and effect.high <= bound:
-        outcome = "same"
-    return Change(key, outcome, f"{effect} the time", outcome == "slower")
+        return "slower"
+    if effect.high < 1 / bound:
+        return "faster"
+    return "same" if 1 / bound <= effect.low and effect.high <= bound else "unclear"
 
 
-def _confirmed(change: Change, was: Row, now: Row, threshold: float) -> Change:
-    """On a CPU eager's own time can jump between processes, with its page faults. That alone is no change in a row."""
-    own, bound = latency(now).median / latency(was).median, 1 + threshold
-    if (change.outcome == "slower" and own <= bound) or (change.outcome == "faster" and own >= 1 / bound):
-        return Change(change.key, "unclear", f"{change.detail}, but it is mostly {BASELINE} that moved")
-    return change
+def _direction(value: float, threshold: float) -> Outcome:
+    return _outcome(Effect(value, value, value), threshold)
+
+
+def _groups(rows: Iterable[Row]) -> dict[str, list[str]]:
+    """The keys of the rows that one change to a kernel would move together."""
+    found = defaultdict(list)
+    for row in rows:
+        for workload in ("*", row.workload):
+            found[f"{workload}/*/{row.variant}"].append(row.key)
+    names = {tuple(keys): name for name, keys in found.items() if len(keys) > 1}
+    return {name: list(keys) for keys, name in names.items()}
+
+
+def _speed(key: str, shift: Shift, groups: Iterable[Change], swing: float, threshold: float, one_cpu: bool) -> Change:
+    effect = together([shift], swing)
+    outcome, detail = _outcome(effect, threshold), f"{effect} the time"
+    if one_cpu and outcome in ("slower", "faster") and _direction(shift.own, threshold) != outcome:
+        outcome, detail = "unclear", f"{detail}, but it is mostly {BASELINE} that moved"
+    direction = _direction(effect.value, threshold)
+    if outcome == "unclear" and direction != "same":
+        for group in groups:
+            if group.outcome == direction:
+                outcome, detail = direction, f"{effect} the time, borne out by {group.key}"
+    return Change(key, outcome, detail, outcome == "slower")
 
 
 def _verdict(was: Row, now: Row) -> Change:
@@ -69,24 +73,41 @@ def _verdict(was: Row, now: Row) -> Change:
     return Change(now.key, "verdict", f"{before} -> {after}. {now.verdict.cause}".strip(), worse)
 
 
-def compare(old: Sweep, new: Sweep, threshold: float) -> list[Change]:
-    olds, news = ({row.key: row for row in sweep.rows} for sweep in (old, new))
-    if not olds.keys() & news.keys():
-        raise UsageError("the two folders have no row in common: no variant has the same workload and sizes in both")
-    changes, machine = [], old.manifest.machine
-    one_cpu = machine.back_end == "cpu" and machine.name == new.manifest.machine.name
-    for key in olds | news:
+def _sort_out(olds: Mapping[str, Row], news: Mapping[str, Row], cpu: bool) -> tuple[list[Change], dict[str, Shift]]:
+    """The rows that have no ratio to compare, and the shifts of those that have."""
+    changes, shifts = [], {}
+    for key in {**olds, **news}:
         was, now = olds.get(key), news.get(key)
         if not (was and now):
             changes.append(Change(key, "new" if now else "gone", (now or olds[key]).verdict.status))
         elif was.verdict.status != now.verdict.status:
             changes.append(_verdict(was, now))
         elif not (was.timing and now.timing):
-            changes.append(Change(key, "untimed"))
+            continue
         elif now.variant == BASELINE:
             changes.append(Change(key, "baseline", f"{ratio(latency(now), latency(was))} the time, not as a ratio"))
+        elif shift := shift_of(key, olds, news, cpu=cpu):
+            shifts[key] = shift
         else:
-            costs = _cost(was, olds, old.manifest.machine.back_end), _cost(now, news, new.manifest.machine.back_end)
-            change = _speed(key, *costs, threshold)
-            changes.append(_confirmed(change, was, now, threshold) if one_cpu else change)
-    return changes
+            changes.append(Change(key, "unclear", f"{BASELINE} was not timed in both"))
+    return changes, shifts
+
+
+def compare(old: Sweep, new: Sweep, threshold: float) -> Comparison:
+    olds, news = ({row.key: row for row in sweep.rows} for sweep in (old, new))
+    if not olds.keys() & news.keys():
+        raise UsageError("the two folders have no row in common: no variant has the same workload and sizes in both")
+    before, after = old.manifest.machine, new.manifest.machine
+    cpu = "cpu" in (before.back_end, after.back_end)
+    swing = swing_of(olds, news) if cpu else 1
+    changes, shifts = _sort_out(olds, news, cpu)
+
+    groups, groups_of = [], defaultdict(list)
+    for name, keys in _groups(news[key] for key in shifts).items():
+        effect = together([shifts[key] for key in keys], swing)
+        groups.append(Change(name, _outcome(effect, threshold), f"{effect} the time, over {len(keys)} rows"))
+        for key in keys:
+            groups_of[key].append(groups[-1])
+    one_cpu = cpu and before.name == after.name
+    changes += [_speed(key, shift, groups_of[key], swing, threshold, one_cpu) for key, shift in shifts.items()]
+    return Comparison(changes, groups, swing)
