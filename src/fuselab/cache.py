@@ -6,3 +6,7 @@ from pathlib import Path
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fuselab").absolute()
+
+
+def lock_file(name: str) -> Path:
+    return cache_folder() / "locks" / name

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from fuselab.cache import cache_folder
+from fuselab.cache import lock_file
 from fuselab.errors import UsageError
 from fuselab.records import Machine
 from fuselab.workers.pool import Pool
@@ -21,16 +21,12 @@ class Claim(NamedTuple):
     alone: Callable[[], AbstractContextManager[object]]  # to be held during a timing
 
 
-def _lock(name: str) -> FileLock:
-    return FileLock(cache_folder() / "locks" / name)
-
-
 def _first_free(identities: dict[str, str], held: ExitStack) -> str:
     waited = False
     while True:
         for device, identity in identities.items():
             with suppress(Timeout):
-                held.enter_context(_lock(identity).acquire(blocking=False))
+                held.enter_context(FileLock(lock_file(identity)).acquire(blocking=False))
                 return device
         if not waited:
             print(f"Waiting for {' or '.join(identities)}, which another fuselab is using", flush=True)
@@ -49,4 +45,5 @@ def claim(pool: Pool, wanted: str, *, whole_cpu: bool) -> Iterator[Claim]:
         except Failure as failure:
             raise UsageError(f"device={wanted} cannot be used. {failure.verdict.cause}") from None
         pool.retire("build machine")
-        yield Claim(machine, lambda: _lock(f"{identities[device]}.timing") if device == "cpu" else nullcontext())
+        timing = lock_file(f"{identities[device]}.timing")
+        yield Claim(machine, lambda: FileLock(timing) if device == "cpu" else nullcontext())

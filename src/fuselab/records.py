@@ -82,6 +82,7 @@ class Autopsy(Record):
 
     trial: str
     mistake: str = ""  # the hypothesis that reproduces it; empty if none does
+    approximate: bool = False  # it is one of rounding, which no other code repeats value for value
     tried: int = 0  # hypotheses
     location: str = ""
     size: tuple[int, int]  # of the output, taken as rows of its last dimension

@@ -51,6 +51,7 @@ def diagnose(case: Case, precision: Precision, verdict: Verdict, exhibit: Exhibi
     autopsy = Autopsy(
         trial=exhibit.truth.trial.name,
         mistake=mistake,
+        approximate=bool(found and found.kind != "exact"),
         tried=search.tried,
         location=f"The error in {in_words(name)} {where.text}.",
         size=shown.size,

@@ -76,8 +76,8 @@ def leaves_work(instance: Instance, lesson: Lesson) -> str | None:
         if not all(map(identical, early, leaves(output))):
             other = "stream, which the current stream does not wait for" if gpu else "thread"
             return f"It leaves work on another {other}: its output was still being written after the call."
-        hurried = assess(instance, output, problem, truth, lesson.precision)
-        if gpu and hurried.fault and not examine(instance, problem, truth, lesson.precision, poison=False).fault:
+        hurried = gpu and assess(instance, output, problem, truth, lesson.precision).fault
+        if hurried and not examine(instance, problem, truth, lesson.precision, poison=False).fault:
             return "It works on another stream without waiting for the current one, and so reads its input too early."
     return None
 

@@ -30,9 +30,9 @@ class Survey(NamedTuple):
     """What the limits and the choice of trials need to know of a model."""
 
     large: bool
-    longest_sum: int  # in training mode
-    longest_in_eval: int
+    longest_sum: int
     first_weights: tuple[str, ...]  # of the Linear layers that read the first input itself
+    batch_sum: int = 0  # one that only training mode has
 
 
 def _longest_sum(step: steps.Step, result: Tensor) -> int:
@@ -59,7 +59,7 @@ def survey(case: Case) -> Survey:
     if not case.is_users:
         batch, depth, _ = shape = gemm_of(case.shape)
         large = shape.flops > LARGE_FLOPS or (case.device == "cpu" and shape.elements > most)
-        return Survey(large, max(depth, batch * case.workload.batch_statistics), depth, ("gemm.weight",))
+        return Survey(large, depth, ("gemm.weight",), batch if case.workload.batch_statistics else 0)
     problem = materialise(case, TIMED)
     names = {id(tensor): name for name, tensor in state_of(problem.model).items()}
     sums, sizes = [0], [case.shape.elements]
@@ -75,7 +75,7 @@ def survey(case: Case) -> Survey:
         return result
 
     steps.run(problem, None, watch)
-    return Survey(max(sizes) > most, max(sums), max(sums), tuple(weights))
+    return Survey(max(sizes) > most, max(sums), tuple(weights))
 
 
 def trials_for(case: Case) -> list[Trial]:

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fuselab import steps
 from fuselab.errors import Ruling
-from fuselab.judge import Trial, Truth
+from fuselab.judge import Stored, Trial, Truth
 from fuselab.judge.compare import TOLERANCE, Distance, chunks, distance, identical, store
-from fuselab.judge.trials import materialise, survey
+from fuselab.judge.trials import Survey, materialise, survey
 from fuselab.records import Loss
 from fuselab.tensors import Problem, is_output, leaves, mapped, results_of, state_of
 from fuselab.variants import Precision
@@ -49,13 +49,11 @@ def emulate(problem: Problem, dtype: torch.dtype) -> dict[str, Tensor]:
     return steps.run_changing_values(problem, torch.float32, shorten)
 
 
-def _eager(problem: Problem, precision: Precision) -> tuple[dict[str, Tensor], bool]:
-    """Its results, and whether it changed its inputs."""
+def _eager(problem: Problem, precision: Precision) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """Its results, and its inputs as it left them."""
     eager = Instance(replace(VARIANTS["eager"], precision=precision), problem)
     with eager.flags.applied():  # not as a call: the truth is not held to timeout_s
-        results = results_of(eager.model, eager.call())
-    pairs = zip(leaves(eager.inputs), leaves(problem.inputs), strict=True)
-    return results, precision == "fp32" and not all(identical(*pair) for pair in pairs)
+        return results_of(eager.model, eager.call()), leaves(eager.inputs)
 
 
 def _distances(results: Mapping[str, Tensor], exact: Mapping[str, Tensor]) -> dict[str, Distance]:
@@ -91,18 +89,28 @@ def _eager_nearby(problem: Problem, draws: int) -> Iterator[dict[str, Distance]]
         yield _distances(_eager(near, "fp32")[0], steps.run(steps.converted(near, torch.float64), torch.float64))
 
 
-def _is_random(problem: Problem, outputs: list[str]) -> bool:
+def _is_random(problem: Problem, plain: Mapping[str, Distance]) -> bool:
+    outputs = list(filter(is_output, plain))
+    if not any(plain[name].loss.element > TOLERANCE for name in outputs):
+        return False
     first, second = (_eager(problem, "fp32")[0] for _ in range(2))
     return any(distance(first[name], second[name]).loss.element > TOLERANCE for name in outputs)
 
 
-def establish(
-    case: Case, trial: Trial, precisions: Collection[Precision], folder: Path, first: Truth | None = None
-) -> Truth:
-    """A user's model also gets limits for the other classes, from an emulation, to tell which one a candidate meets."""
-    known, problem = survey(case), materialise(case, trial)
+def _differs(results: Mapping[str, Tensor], plain: Mapping[str, Distance], first: Truth) -> bool:
+    return any(
+        first.tensors[name].shape != results[name].shape
+        or distance(results[name], first.tensors[name]).max_abs_error > 2 * MULTIPLE * plain[name].max_abs_error
+        for name in filter(is_output, results)
+    )
+
+
+def _in_float64(
+    problem: Problem, trial: Trial, folder: Path, first: Truth | None
+) -> tuple[dict[str, Stored], dict[str, Tensor]]:
+    """The results on disk, and in memory with the types that they are stored in."""
     results = steps.run(steps.converted(problem, torch.float64), torch.float64)
-    outputs = [name for name in results if is_output(name)]
+    outputs = list(filter(is_output, results))
     if not outputs:
         raise Ruling("unjudged", "The reference returns no tensor.")
     tensors = {
@@ -112,26 +120,30 @@ def establish(
     left_domain = first and any(first.tensors[name].finite > tensors[name].finite for name in outputs)
     if left_domain or any(not tensors[name].finite and results[name].isnan().any() for name in outputs):
         raise Ruling("unjudged", "The reference's output is not finite.")
-    real = {name for name, tensor in results.items() if tensor.is_floating_point() or tensor.is_complex()}
-    exact = {name: tensor.to(getattr(torch, tensors[name].dtype)) for name, tensor in results.items()}
-    del results
-    results, changes_inputs = _eager(problem, "fp32")
-    plain, dtypes = _distances(results, exact), {name: str(tensor.dtype) for name, tensor in results.items()}
-    differs = first is not None and any(
-        first.tensors[name].shape != tensors[name].shape
-        or distance(results[name], first.tensors[name]).max_abs_error > 2 * MULTIPLE * plain[name].max_abs_error
-        for name in outputs
-    )
-    del results
-    random = (
-        case.is_users and any(plain[name].loss.element > TOLERANCE for name in outputs) and _is_random(problem, outputs)
-    )
+    return tensors, {name: tensor.to(getattr(torch, tensors[name].dtype)) for name, tensor in results.items()}
 
+
+def _limit(name: str, truth: Tensor, own: Loss, estimated: Loss) -> Loss:
+    """Rounding can move an output of whole numbers, such as an argmax, but never a counter."""
+    if truth.is_floating_point() or truth.is_complex():
+        return _times(MULTIPLE, _largest(own, estimated))
+    return _times(MULTIPLE, own) if is_output(name) else NONE
+
+
+def _limits(
+    case: Case,
+    known: Survey,
+    precisions: Collection[Precision],
+    problem: Problem,
+    exact: Mapping[str, Tensor],
+    plain: Mapping[str, Distance],
+) -> dict[Precision, dict[str, Loss]]:
+    """A user's model also gets limits for the other classes, from an emulation, to tell which one a candidate meets."""
     sensitivity = _sensitivity(problem, exact, 1 if known.large else 4)  # with few outputs one draw can be lucky
-    few = not known.large and min(exact[name].numel() for name in outputs) < FEW_OUTPUTS
+    few = not known.large and min(exact[name].numel() for name in filter(is_output, exact)) < FEW_OUTPUTS
     for nearby in _eager_nearby(problem, 8 if few else 0):
         plain = {name: max(plain[name], nearby[name], key=lambda found: found.loss.norm) for name in plain}
-    longest_sum = max(SHORTEST_SUM, known.longest_sum if trial.training else known.longest_in_eval)
+    longest_sum = max(SHORTEST_SUM, known.longest_sum, known.batch_sum if problem.model.training else 0)
     limits = {}
     for precision in ROUNDOFF if case.is_users else precisions:
         own = plain
@@ -142,11 +154,23 @@ def establish(
         # Every class accumulates in fp32, where n roundings add up to about sqrt(n); a lower one also rounds operands.
         roundings = max(math.sqrt(longest_sum), ROUNDOFF[precision] / ROUNDOFF["fp32"])
         limits[precision] = {
-            name: _times(MULTIPLE, _largest(own[name].loss, _times(roundings, sensitivity[name])))
-            if name in real
-            else _times(MULTIPLE, own[name].loss)
-            if name in outputs
-            else NONE
-            for name in exact
+            name: _limit(name, truth, own[name].loss, _times(roundings, sensitivity[name]))
+            for name, truth in exact.items()
         }
+    return limits
+
+
+def establish(
+    case: Case, trial: Trial, precisions: Collection[Precision], folder: Path, first: Truth | None = None
+) -> Truth:
+    known, problem = survey(case), materialise(case, trial)
+    tensors, exact = _in_float64(problem, trial, folder, first)
+    results, inputs = _eager(problem, "fp32")
+    changes_inputs = not all(map(identical, inputs, leaves(problem.inputs)))
+    del inputs  # each of these may be as large as the device allows
+    plain, dtypes = _distances(results, exact), {name: str(tensor.dtype) for name, tensor in results.items()}
+    differs = first is not None and _differs(results, plain, first)
+    del results
+    random = case.is_users and _is_random(problem, plain)
+    limits = _limits(case, known, precisions, problem, exact, plain)
     return Truth(trial, tensors, dtypes, limits, changes_inputs, random, differs)

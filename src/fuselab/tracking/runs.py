@@ -16,7 +16,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run
 
 from fuselab import results
-from fuselab.cache import cache_folder
+from fuselab.cache import lock_file
 from fuselab.config import Tracking
 from fuselab.folder import SweepFolder
 from fuselab.records import Manifest, Row, Runs, Sweep
@@ -56,7 +56,7 @@ class Logger:
         self.tracking, self.manifest = tracking, manifest
         self.added = 0
         self._logged: dict[str, _Logged] | None = None
-        self._turn = cache_folder() / "locks" / f"log-{hashlib.sha256(manifest.id.encode()).hexdigest()[:16]}"
+        self._turn = lock_file(f"log-{hashlib.sha256(manifest.id.encode()).hexdigest()[:16]}")
 
     @contextmanager
     def _opened(self) -> Iterator[dict[str, _Logged]]:
