@@ -7,8 +7,10 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from importlib.metadata import distributions
 
 import psutil
+import pytest
 
 from fuselab.tracking.runs import MlflowClient
 
@@ -63,3 +65,10 @@ def free_port():
 def runs_in(home):
     client = MlflowClient(f"sqlite:///{home}/mlflow.db")
     return client, client.search_runs([client.get_experiment_by_name("fuselab").experiment_id])
+
+
+def link_from(ui):
+    if not any(distributions(name="mlflow")):
+        assert ui.wait(60) == 2
+        pytest.skip("needs MLflow's server")
+    return next(line for line in ui.stdout if line.startswith("http"))

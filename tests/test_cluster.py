@@ -9,6 +9,8 @@ import pytest
 
 from commands import TINY, eventually, fuselab, marked, running, runs_in
 from fuselab import devices, multirun
+from fuselab.workers.pool import Pool
+from fuselab.workers.process import Limits
 from made_up import GPU
 
 LOCAL = ["sweep", *TINY, "-m", "hydra/launcher=submitit_local", "trace=false", "out=sweep"]
@@ -84,3 +86,10 @@ def test_each_claim_takes_a_free_gpu_and_waits_when_there_is_none(tmp_path, monk
         ]
     assert [claim.machine.device for claim in claims] == ["cuda:0", "cuda:1", "cuda:1"]
     assert capsys.readouterr().out.count("Waiting for cuda:0 or cuda:1") == 1
+
+
+def test_workers_on_the_cpu_see_no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with Pool(Limits(60, 60)) as pool, devices.claim(pool, "cpu", whole_cpu=False):
+        assert pool.environment["CUDA_VISIBLE_DEVICES"] == ""
+        assert list(pool.call("any", "list_devices", "auto")) == ["cpu"]

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import made_up
-from commands import TINY, eventually, free_port, fuselab, marked, running, runs_in
+from commands import TINY, eventually, free_port, fuselab, link_from, marked, running, runs_in
 from fuselab import cli
 from fuselab.folder import SweepFolder
 from fuselab.variants.registry import VARIANTS
@@ -89,7 +89,7 @@ def test_a_moved_folder_gives_the_same_views_and_is_logged_once(smoke, tmp_path,
 def test_ui_prints_a_link_that_answers_and_leaves_no_process(smoke):
     home, port = smoke[0], free_port()
     with running(home, "ui", f"tracking.port={port}") as ui:
-        link = next(line for line in ui.stdout if line.startswith("http"))
+        link = link_from(ui)
         assert link.startswith(f"http://127.0.0.1:{port}/#/experiments/1/runs?workflowType=machine_learning")
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/get?experiment_id=1") as reply:
             assert json.load(reply)["experiment"]["name"] == "fuselab"

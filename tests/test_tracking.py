@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import made_up
-from commands import COMMAND, TINY, free_port, fuselab, running, runs_in
+from commands import COMMAND, TINY, free_port, fuselab, link_from, running, runs_in
 from fuselab import cli, config
 from fuselab.folder import SweepFolder
 from fuselab.tracking.runs import Logger, MlflowClient
@@ -36,7 +36,7 @@ def at_once(home, folders, *overrides):
 def server(tmp_path_factory):
     port = free_port()
     with running(tmp_path_factory.mktemp("server"), "ui", f"tracking.port={port}") as ui:
-        next(line for line in ui.stdout if line.startswith("http"))
+        link_from(ui)
         yield f"http://127.0.0.1:{port}"
 
 

@@ -113,7 +113,7 @@ def of_comparison(found: Comparison, environment: Sequence[str], threshold: floa
     if found.swing > 1 + threshold:
         lines.append(
             f"The machine was unsteady: eager's own change differs by {found.swing:.2f}x from shape to shape. "
-            "The intervals allow for that."
+            "The intervals allow for that; more shapes narrow those of a variant's rows together."
         )
     speeds = ("slower", "faster", "unclear", "same", "baseline")
     for title, changes, kinds in (

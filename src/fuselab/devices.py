@@ -45,5 +45,7 @@ def claim(pool: Pool, wanted: str, *, whole_cpu: bool) -> Iterator[Claim]:
         except Failure as failure:
             raise UsageError(f"device={wanted} cannot be used. {failure.verdict.cause}") from None
         pool.retire("build machine")
+        if device == "cpu":  # or a candidate could work on a GPU that someone else is timing on
+            pool.environment["CUDA_VISIBLE_DEVICES"] = ""
         timing = lock_file(f"{identities[device]}.timing")
         yield Claim(machine, lambda: FileLock(timing) if device == "cpu" else nullcontext())

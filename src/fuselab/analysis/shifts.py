@@ -13,7 +13,7 @@ from fuselab.variants import BASELINE
 # What the same code's time can differ by between two processes, which no interval from within one of them shows.
 UNSEEN_SHARE_ON_A_CPU, UNSEEN_MS_ON_A_GPU = 0.04, 0.001
 # A neighbour on a CPU slows one kernel more than another, so a ratio to eager keeps a part of the machine's swing.
-KEPT_OF_A_SWING, MOST_KEPT = 0.6, 1.5
+KEPT_OF_A_SWING = 0.7
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,5 @@ def together(shifts: Sequence[Shift], swing: float) -> Effect:
     mean, count = statistics.geometric_mean(shift.sampled.value for shift in shifts), len(shifts)
     below = math.hypot(*(math.log(shift.sampled.value / shift.sampled.low) for shift in shifts))
     above = math.hypot(*(math.log(shift.sampled.high / shift.sampled.value) for shift in shifts))
-    kept = min(MOST_KEPT, swing ** (KEPT_OF_A_SWING / count))
-    margin = kept * statistics.geometric_mean(shift.unseen for shift in shifts)
+    margin = statistics.geometric_mean(shift.unseen for shift in shifts) * swing ** (KEPT_OF_A_SWING / count)
     return Effect(mean, mean / margin / math.exp(below / count), mean * margin * math.exp(above / count))

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
+from importlib.metadata import distributions
 
 from fuselab.config import Tracking
 from fuselab.errors import UsageError
@@ -47,6 +48,8 @@ def serve(tracking: Tracking, announce: Callable[[str], None]) -> None:
     link = _link(tracking)
     if tracking.uri.startswith("http"):
         return announce(link)
+    if not any(distributions(name="mlflow")):
+        raise UsageError("mlflow-skinny can log but has no web interface; install mlflow, or log the folder elsewhere")
     try:
         socket.create_server((HOST, tracking.port)).close()
     except OSError as error:

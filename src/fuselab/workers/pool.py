@@ -1,6 +1,7 @@
 """Workers by name. A name keeps its process while that stays healthy, which saves starting a CUDA context a row."""
 
 import itertools
+import os
 import shutil
 import tempfile
 import threading
@@ -21,6 +22,7 @@ class Pool:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.max_idle = 2
+        self.environment = dict(os.environ)  # of the workers that start from now on
         self._idle: dict[str, Worker] = {}
         self._busy: set[Worker] = set()
         self._lock, self._closed, self._numbers = threading.Lock(), False, itertools.count()
@@ -46,7 +48,7 @@ class Pool:
             if self._closed:
                 raise CancelledError
             worker = self._idle.pop(name, None)
-            worker = worker or Worker(self.limits, self.scratch / f"worker-{next(self._numbers)}.log")
+            worker = worker or Worker(self.limits, self.scratch / f"worker-{next(self._numbers)}.log", self.environment)
             self._busy.add(worker)
         try:
             result = worker.call(task, *arguments)

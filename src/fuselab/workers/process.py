@@ -134,12 +134,12 @@ def _gist(message: str) -> str:
 
 
 class Worker:
-    def __init__(self, limits: Limits, log: Path) -> None:
+    def __init__(self, limits: Limits, log: Path, environment: Mapping[str, str]) -> None:
         self.limits, self.log, self.alive = limits, log, True
         with _bookkeeping:
             self.board = _context.RawValue(watch.Board)
             self.pipe, theirs = _context.Pipe()
-            self.process = _context.Process(target=_serve, args=(theirs, self.board, log, dict(os.environ)))
+            self.process = _context.Process(target=_serve, args=(theirs, self.board, log, environment))
             self.process.start()
         theirs.close()
 
