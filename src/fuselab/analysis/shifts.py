@@ -11,9 +11,11 @@ from fuselab.records import Row
 from fuselab.variants import BASELINE
 
 # What the same code's time can differ by between two processes, which no interval from within one of them shows.
-UNSEEN_SHARE_ON_A_CPU, UNSEEN_MS_ON_A_GPU = 0.04, 0.001
-# A neighbour on a CPU slows one kernel more than another, so a ratio to eager keeps a part of the machine's swing.
-KEPT_OF_A_SWING = 0.7
+UNSEEN_SHARE_ON_A_CPU, UNSEEN_MS_ON_A_GPU = 0.05, 0.001
+# A neighbour on a CPU slows one kernel more than another, so one row's ratio can move as far as eager's own time does.
+# The mean of n rows, timed at different moments, is allowed n to this power of that swing.
+# It is fitted to repeated sweeps on a shared host.
+SWING_POWER = -1.5
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,9 @@ def swing_of(olds: Mapping[str, Row], news: Mapping[str, Row]) -> float:
 
 
 def together(shifts: Sequence[Shift], swing: float) -> Effect:
-    """Their geometric mean. Rows are timed at different moments, so a spell of the machine falls on one of them."""
+    """Their geometric mean, with all that their samples and the machine leave open."""
     mean, count = statistics.geometric_mean(shift.sampled.value for shift in shifts), len(shifts)
     below = math.hypot(*(math.log(shift.sampled.value / shift.sampled.low) for shift in shifts))
     above = math.hypot(*(math.log(shift.sampled.high / shift.sampled.value) for shift in shifts))
-    margin = statistics.geometric_mean(shift.unseen for shift in shifts) * swing ** (KEPT_OF_A_SWING / count)
+    margin = statistics.geometric_mean(shift.unseen for shift in shifts) * swing ** (count**SWING_POWER)
     return Effect(mean, mean / margin / math.exp(below / count), mean * margin * math.exp(above / count))
