@@ -2,8 +2,6 @@
 // and the register tile multiplies a few rows of x with one.
 #pragma once
 
-#include <cstring>
-
 #include "cpu/common/tile.h"
 
 namespace fuselab {
@@ -22,16 +20,27 @@ typedef float Vector __attribute__((vector_size(kLanes * sizeof(float)), aligned
 inline Vector& vector_at(float* at) { return *reinterpret_cast<Vector*>(at); }
 inline const Vector& vector_at(const float* at) { return *reinterpret_cast<const Vector*>(at); }
 
+// Transposes 4 x 4 values in registers, by interleaving twice: `rows` from column k on become four lines of a panel.
+inline void transpose(const float* const (&rows)[4], int64_t k, float* lines) {
+  typedef float Four __attribute__((vector_size(4 * sizeof(float)), aligned(alignof(float)), may_alias));
+  const auto row = [&](int i) -> Four { return *reinterpret_cast<const Four*>(rows[i] + k); };
+  const auto line = [&](int i, Four values) { *reinterpret_cast<Four*>(lines + i * kPanelWidth) = values; };
+  const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
+  const Four even[] = {low(row(0), row(2)), high(row(0), row(2))}, odd[] = {low(row(1), row(3)), high(row(1), row(3))};
+  for (int i = 0; i < 2; ++i) line(2 * i, low(even[i], odd[i])), line(2 * i + 1, high(even[i], odd[i]));
+}
+
 // Fills panel[depth][kPanelWidth] from the weight's row `feature` and column `column` on.
 // Features past the edge repeat the last one; their outputs are never stored.
 inline void pack(const Problem& p, int64_t feature, int64_t column, int64_t depth, float* __restrict panel) {
   for (int f = 0; f < kPanelWidth; f += 4) {
     const auto row = [&](int i) { return p.weight + std::min(feature + f + i, p.out - 1) * p.in + column; };
-    const float *a = row(0), *b = row(1), *c = row(2), *d = row(3);
-    for (int64_t k = 0; k < depth; ++k) {
-      const float four[] = {a[k], b[k], c[k], d[k]};
-      std::memcpy(panel + k * kPanelWidth + f, four, sizeof four);
-    }
+    const float* const rows[] = {row(0), row(1), row(2), row(3)};
+    int64_t k = 0;
+    for (; k + 4 <= depth; k += 4) transpose(rows, k, panel + k * kPanelWidth + f);
+    for (; k < depth; ++k)
+      for (int i = 0; i < 4; ++i) panel[k * kPanelWidth + f + i] = rows[i][k];
   }
 }
 
@@ -40,6 +49,8 @@ inline void pack(const Problem& p, int64_t feature, int64_t column, int64_t dept
 inline void register_tile(const Problem& p, const Tile& tile, int64_t column, int64_t depth, const float* panel) {
   const float* x[kRegisterRows];
   for (int r = 0; r < kRegisterRows; ++r) x[r] = p.x + (tile.row + std::min<int64_t>(r, tile.rows - 1)) * p.in + column;
+  for (int r = 0; r < tile.rows; ++r)  // the rows of y are too far apart for the hardware to foresee
+    for (int v = 0; v < kVectors; ++v) __builtin_prefetch(tile.line(p, r) + v * kLanes, 1);
   Vector sums[kRegisterRows][kVectors] = {};
 #pragma GCC unroll 4
   for (int64_t k = 0; k < depth; ++k, panel += kPanelWidth)

@@ -9,7 +9,7 @@ namespace fuselab {
 namespace {
 
 constexpr int64_t kDepth = 256;            // also the length of a sequential sum, and so a bound on the error
-constexpr int64_t kBlockFloats = 1 << 16;  // 256 KiB of packed weight
+constexpr int64_t kBlockFloats = 1 << 15;  // 128 KiB of packed weight
 constexpr int64_t kFewRows = 16;           // up to here, packing costs more than it saves
 
 // Dot products straight from the operands, kRows x kFeatures of them at a time, with the lanes along `in`.
