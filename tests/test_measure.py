@@ -1,5 +1,7 @@
 import itertools
 import random
+import subprocess
+import sys
 
 import nvtx
 import pytest
@@ -60,6 +62,25 @@ def test_sampling_goes_on_until_the_interval_is_tight_or_the_budget_ends():
 def test_a_sample_of_short_calls_leaves_out_those_that_the_host_held_up_and_the_slowest():
     calls = [Reading(8, 0), Reading(9, 0), Reading(10, 0), Reading(70, 0), Reading(30, 0, late=True)]
     assert (sample_of(calls), sample_of(calls[:1]), sample_of(calls[-1:])) == (9, 8, 30)
+
+
+FAULTS_OF_A_FIFTH_CALL = """
+import resource, sys
+from fuselab.measure.stopwatch import stopwatch_for
+if sys.argv[1:]:
+    stopwatch_for("cpu")
+for _ in range(5):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    blocks = [bytearray(2**24) for _ in range(6)]
+    del blocks
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+def test_a_process_that_times_a_cpu_does_not_fault_its_freed_memory_in_again():
+    command = [sys.executable, "-c", FAULTS_OF_A_FIFTH_CALL]
+    plain, timing = (int(subprocess.check_output([*command, *more])) for more in ([], ["timing"]))
+    assert timing < plain / 10
 
 
 def test_nvtx_ranges_nest_as_workload_shape_variant_phase(monkeypatch, tmp_path, no_grad):

@@ -85,6 +85,7 @@ def test_each_fault_is_caught_at_its_witness_and_named_without_its_declaration(d
         truths = [establish(case, trial, ["fp32"], tmp_path) for trial in trials_for(case)]
         verdict = diagnose(case, "fp32", *judge(case, variant, truths), truths)
         assert verdict.status == "wrong" and MISTAKES[name] in verdict.cause
+        assert verdict.autopsy.approximate == (name == "faulty_one_pass_variance")
 
 
 def test_an_uneven_tree_is_right_at_a_power_of_two_which_is_why_it_needs_a_witness(device, tmp_path):
