@@ -8,7 +8,7 @@ import torch
 from fuselab import build
 
 # On a Hopper GPU of 132 multiprocessors these reach each path: test_the_shapes_reach_every_kernel says so.
-SHAPES = {"small": (9, 200, 10), "sliced": (40, 4160, 300), "odd": (150, 333, 259), "clusters": (2040, 192, 2040)}
+SHAPES = {"small": (9, 328, 10), "sliced": (40, 4160, 300), "odd": (150, 333, 259), "clusters": (2040, 192, 2040)}
 MORE_SHAPES = [(1024, 256, 1024), (2000, 128, 1000), (4090, 129, 2040)]
 
 

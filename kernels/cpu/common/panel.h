@@ -16,13 +16,13 @@ constexpr int kLanes = 4, kVectors = 2;
 #endif
 constexpr int kPanelWidth = kLanes * kVectors, kRegisterRows = 6;
 typedef float Vector __attribute__((vector_size(kLanes * sizeof(float)), aligned(alignof(float)), may_alias));
+typedef float Four __attribute__((vector_size(4 * sizeof(float)), aligned(alignof(float)), may_alias));
 
 inline Vector& vector_at(float* at) { return *reinterpret_cast<Vector*>(at); }
 inline const Vector& vector_at(const float* at) { return *reinterpret_cast<const Vector*>(at); }
 
 // Transposes 4 x 4 values in registers, by interleaving twice: `rows` from column k on become four lines of a panel.
 inline void transpose(const float* const (&rows)[4], int64_t k, float* lines) {
-  typedef float Four __attribute__((vector_size(4 * sizeof(float)), aligned(alignof(float)), may_alias));
   const auto row = [&](int i) -> Four { return *reinterpret_cast<const Four*>(rows[i] + k); };
   const auto line = [&](int i, Four values) { *reinterpret_cast<Four*>(lines + i * kPanelWidth) = values; };
   const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };

@@ -10,7 +10,18 @@ namespace {
 
 constexpr int64_t kDepth = 256;            // also the length of a sequential sum, and so a bound on the error
 constexpr int64_t kBlockFloats = 1 << 15;  // 128 KiB of packed weight
-constexpr int64_t kFewRows = 16;           // up to here, packing costs more than it saves
+
+// A few rows do not pay for packing the weight, if they are long enough to pay for a sum over the lanes of each output.
+bool few_long_rows(const Problem& p) {
+  return p.batch <= 16 && p.in >= kLanes * std::max<int64_t>(8, p.batch * p.batch / 4);
+}
+
+inline float sum_of_lanes(Vector vector) {
+  const Four* fours = reinterpret_cast<const Four*>(&vector);
+  Four sum = fours[0];
+  for (int i = 1; i < kLanes / 4; ++i) sum += fours[i];
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
 
 // Dot products straight from the operands, kRows x kFeatures of them at a time, with the lanes along `in`.
 template <int kRows, int kFeatures>
@@ -30,10 +41,8 @@ void unpacked(const Problem& p, const Tile& tile) {
 #pragma GCC unroll 16
       for (int i = 0; i < kRows * kFeatures; ++i) {
         const int r = i % kRows, f = i / kRows;
-        const Vector share = shares[i];
-        float sum = 0;
+        float sum = sum_of_lanes(shares[i]);
         for (int64_t k = whole; k < p.in; ++k) sum += x[r][k] * weight[f][k];
-        for (int lane = 0; lane < kLanes; ++lane) sum += share[lane];
         if (top + r < tile.rows && first + f < tile.features) tile.line(p, top + r)[first + f] = sum;
       }
     }
@@ -44,7 +53,7 @@ struct TunedGemm {
 
   template <class Finish>
   static void run(const Problem& p, Finish finish) {
-    if (p.batch <= kFewRows && p.in >= 8 * kLanes)
+    if (few_long_rows(p))
       return for_each_tile(p, kTileRows, 64, p.in, [&](const Tile& tile) {
         p.batch == 1 ? unpacked<1, 4>(p, tile) : unpacked<kVectors, 4>(p, tile);
         finish(tile);
