@@ -119,6 +119,15 @@ def test_accelerate_runs_beside_the_candidates_and_all_correct_exits_0(tmp_path)
     assert (table.status == "correct").all() and (table.in_features == 70).all() and (table.out_features == 24).all()
 
 
+def test_a_cuda_launch_that_does_nothing_on_a_cpu_is_skipped_but_a_wrong_path_for_the_cpu_is_wrong(tmp_path):
+    launch, nothing = "SOURCE = 'finish<<<1, 256>>>(y);'", "return x.new_empty(len(x), 24)"
+    attempts = {"launch": nothing, "fallback": f"assert not x.is_cuda; {nothing}"}
+    write(tmp_path, LINEAR, {name: LINEAR.candidate(body, top=launch) for name, body in attempts.items()})
+    fuselab(tmp_path, "check", "model.py", "attempts", "variants=eager", "device=cpu", "out=out")
+    table = pd.read_csv(tmp_path / "out/results.csv").set_index("variant")
+    assert list(table.status[list(attempts)]) == ["skipped", "wrong"] and "device=cuda" in table.cause["launch"]
+
+
 def test_the_example_needs_a_gpu_and_there_gives_what_the_manual_says(tmp_path, device):
     small = ["batch=9", "in_features=8"] * (device == "cpu")
     files = EXAMPLE / "reference.py", EXAMPLE / "candidates"

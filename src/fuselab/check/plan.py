@@ -27,6 +27,7 @@ NOTIONS = {  # the names that KernelBench's files have for them, the likelier fi
 FOR_A_GPU = re.compile(
     r"cuda_sources\s*=\s*(?!None|\[\])|\.cuda\(|\.is_cuda|__global__|triton\.jit|torch\.cuda\.|['\"]cuda"
 )
+ASKS_FOR_THE_DEVICE = re.compile(r"\.is_cuda|is_available\(|device\.type")
 ACCELERATED = Variant(
     "accelerated",
     "tuned",
@@ -113,15 +114,12 @@ def cells(config: Config, selection: plan.Selection, machine: Machine, files: Fi
 
 def excused(variant: Variant, verdict: Verdict, machine: Machine) -> Verdict:
     """A candidate that was written for a GPU is not blamed for failing without one."""
-    failed = verdict.status in ("build_failed", "crashed", "invalid") and re.search(
-        r"(?i)cuda|triton|driver|gpu", verdict.cause
-    )
-    if (
-        failed
-        and variant.family == "candidate"
-        and not machine.capability
-        and FOR_A_GPU.search(variant.options["source"].text)
-    ):
-        cause = f"It is written for a GPU, so check it with device=cuda; here i{verdict.cause[1:]}"
-        return verdict.model_copy(update={"status": "skipped", "cause": cause})
+    if variant.family != "candidate" or machine.capability:
+        return verdict
+    text, advice = variant.options["source"].text, "It is written for a GPU, so check it with device=cuda"
+    if verdict.status == "wrong" and "<<<" in text and not ASKS_FOR_THE_DEVICE.search(text):
+        return Verdict(status="skipped", cause=f"{advice}; here a CUDA launch does nothing, and raises no error.")
+    failed = verdict.status in ("build_failed", "crashed", "invalid")
+    if failed and re.search(r"(?i)cuda|triton|driver|gpu", verdict.cause) and FOR_A_GPU.search(text):
+        return verdict.model_copy(update={"status": "skipped", "cause": f"{advice}; here i{verdict.cause[1:]}"})
     return verdict
