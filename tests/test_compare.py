@@ -54,10 +54,15 @@ def test_a_machine_whose_speed_drifts_within_a_run_does_not_hide_a_slowdown():
     assert [outcome(drifting(0.5), drifting(share))[0] for share in (0.5, 0.65)] == ["same", "slower"]
 
 
-def test_on_one_cpu_a_jump_in_eager_alone_is_unclear():
-    afters = (row("eager", 1), row("fused", 1)), (row("eager", 2), row("fused", 1.3))
-    found = [compare(on_a_cpu(*BEFORE), on_a_cpu(*after), 0.1).rows[1].outcome for after in afters]
-    assert found == ["unclear", "slower"]
+@pytest.mark.parametrize("shapes", [1, 5])
+@pytest.mark.parametrize(("eager", "fused", "expected"), [(1, 1, "unclear"), (1, 0.8, "unclear"), (2, 1.3, "slower")])
+def test_on_one_cpu_a_jump_in_eager_alone_is_unclear(shapes, eager, fused, expected):
+    def run(**times):
+        return on_a_cpu(*(row(name, ms, shape=Shape(2 + n, 8, 8)) for name, ms in times.items() for n in range(shapes)))
+
+    found = compare(run(eager=2, fused=1), run(eager=eager, fused=fused), 0.1)
+    assert {change.outcome for change in (*found.rows, *found.groups)} == {"baseline", expected}
+    assert console.of_comparison(found, [], 0.1).endswith(f"Unclear: {shapes}") == (expected == "unclear")
 
 
 STEADY, UNSTEADY = [2] * 10, [1, 1.9, 1.2, 1, 1.5, 1.1, 1, 1.6, 1.3, 1]

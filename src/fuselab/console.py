@@ -127,4 +127,6 @@ def of_comparison(found: Comparison, environment: Sequence[str], threshold: floa
             lines += [f"\n{title}", *(f"  {c.key:<{width}}  {c.outcome:<8}  {c.detail}" for c in listed)]
     lines += ["\nDifferences in environment", *(f"  {text}" for text in environment or ["none"])]
     regressions = sum(change.regression for change in found.rows)
-    return "\n".join([*lines, f"\nRegressions: {regressions}" if regressions else "\nNo regression."])
+    unclear = sum(change.outcome == "unclear" for change in found.rows)
+    passed = f"No regression found. Unclear: {unclear}" if unclear else "No regression."
+    return "\n".join([*lines, f"\nRegressions: {regressions}" if regressions else f"\n{passed}"])

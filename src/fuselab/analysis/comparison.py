@@ -1,8 +1,9 @@
 """Holds each row of one sweep against the same row of another."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import geometric_mean
 from typing import Literal
 
 from fuselab.analysis.overview import CAUGHT
@@ -53,16 +54,21 @@ def _groups(rows: Iterable[Row]) -> dict[str, list[str]]:
     return {name: list(keys) for keys, name in names.items()}
 
 
+def _judge(shifts: Sequence[Shift], swing: float, threshold: float, one_cpu: bool) -> tuple[Outcome, str]:
+    effect = together(shifts, swing)
+    outcome, own = _outcome(effect, threshold), geometric_mean(shift.own for shift in shifts)
+    if one_cpu and outcome in ("slower", "faster") and _direction(own, threshold) != outcome:
+        return "unclear", f"{effect} the time, but it is mostly {BASELINE} that moved"
+    return outcome, f"{effect} the time"
+
+
 def _speed(key: str, shift: Shift, groups: Iterable[Change], swing: float, threshold: float, one_cpu: bool) -> Change:
-    effect = together([shift], swing)
-    outcome, detail = _outcome(effect, threshold), f"{effect} the time"
-    if one_cpu and outcome in ("slower", "faster") and _direction(shift.own, threshold) != outcome:
-        outcome, detail = "unclear", f"{detail}, but it is mostly {BASELINE} that moved"
-    direction = _direction(effect.value, threshold)
+    outcome, detail = _judge([shift], swing, threshold, one_cpu)
+    direction = _direction(shift.sampled.value, threshold)
     if outcome == "unclear" and direction != "same":
         for group in groups:
             if group.outcome == direction:
-                outcome, detail = direction, f"{effect} the time, borne out by {group.key}"
+                outcome, detail = direction, f"{together([shift], swing)} the time, borne out by {group.key}"
     return Change(key, outcome, detail, outcome == "slower")
 
 
@@ -99,15 +105,15 @@ def compare(old: Sweep, new: Sweep, threshold: float) -> Comparison:
         raise UsageError("the two folders have no row in common: no variant has the same workload and sizes in both")
     before, after = old.manifest.machine, new.manifest.machine
     cpu = "cpu" in (before.back_end, after.back_end)
+    one_cpu = cpu and before.name == after.name
     swing = swing_of(olds, news) if cpu else 1
     changes, shifts = _sort_out(olds, news, cpu)
 
     groups, groups_of = [], defaultdict(list)
     for name, keys in _groups(news[key] for key in shifts).items():
-        effect = together([shifts[key] for key in keys], swing)
-        groups.append(Change(name, _outcome(effect, threshold), f"{effect} the time, over {len(keys)} rows"))
+        outcome, detail = _judge([shifts[key] for key in keys], swing, threshold, one_cpu)
+        groups.append(Change(name, outcome, f"over {len(keys)} rows, {detail}"))
         for key in keys:
             groups_of[key].append(groups[-1])
-    one_cpu = cpu and before.name == after.name
     changes += [_speed(key, shift, groups_of[key], swing, threshold, one_cpu) for key, shift in shifts.items()]
     return Comparison(changes, groups, swing)
