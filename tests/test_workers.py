@@ -1,8 +1,13 @@
 """A failure costs its own row, is blamed on the right variant, and the sweep goes on."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import psutil
 import pytest
 
+from commands import eventually
 from fuselab import config, plan
 from fuselab.folder import SweepFolder
 from fuselab.prepare import prepare
@@ -61,6 +66,26 @@ def test_a_hang_is_ended_with_the_processes_that_it_started(run, after):
     rows = run(variant("hang", after), timeout_s=1)
     assert outcome(rows[f"hang_{after}"]) == "timeout: A call took longer than timeout_s=1."
     assert not [p for p in psutil.process_iter(["cmdline"]) if "fuselab-test-child" in (p.info["cmdline"] or [])]
+
+
+KILLED_WITH_AN_IDLE_WORKER = """
+import os, signal
+from fuselab.workers.pool import Pool
+from fuselab.workers.process import Limits
+with Pool(Limits(60, 60)) as pool:
+    pool.call("idle", "list_devices", "cpu")
+    for number in range(3000):  # so that removing them takes longer than the worker's exit
+        (pool.scratch / str(number)).touch()
+    print(pool.scratch, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_an_idle_worker_clears_up_after_a_parent_that_was_killed():
+    done = subprocess.run([sys.executable, "-c", KILLED_WITH_AN_IDLE_WORKER], stdout=subprocess.PIPE, text=True)
+    scratch = Path(done.stdout.strip())
+    assert scratch.name.startswith("fuselab-")
+    eventually(lambda: not scratch.exists(), 10)
 
 
 def test_after_a_crash_in_the_joint_timing_each_is_timed_alone(run):

@@ -109,8 +109,16 @@ def _serve(pipe: connection.Connection, board: watch.Board, log: Path, environme
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    threading.Thread(target=_end_with_parent, args=(log.parent,), daemon=True).start()
+    ending = threading.Thread(target=_end_with_parent, args=(log.parent,), daemon=True)
+    ending.start()
     watch.board = board
+    try:
+        _answer(pipe)
+    except (EOFError, ConnectionError):  # the parent is dead, and to exit now would cut the clearing up short
+        ending.join()
+
+
+def _answer(pipe: connection.Connection) -> None:
     tasks = importlib.import_module(TASKS)
     tasks.set_up()
     while True:
