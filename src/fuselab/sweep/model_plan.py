@@ -15,6 +15,7 @@ from fuselab.spec.sources import File, printable, top_level_names
 from fuselab.spec.workloads import Case, Outline, Workload
 from fuselab.store.records import Machine, Verdict
 from fuselab.sweep import plan
+from fuselab.sweep.memory import MemoryBudget
 from fuselab.sweep.prepare import jobs_for
 from fuselab.tasks import remote
 from fuselab.variants import Variant
@@ -76,20 +77,26 @@ def traced(
     pool: Pool, plans: Sequence[plan.CasePlan], machine: Machine, say: Callable[[str], None]
 ) -> tuple[list[plan.CasePlan], dict[str, Outline]]:
     """Runs and traces users' models at each shape. Returns the plans that follow, and each workload's last outline."""
+    budget = MemoryBudget(machine)
 
-    def outline(planned: plan.CasePlan) -> Outline | Verdict:
+    def outline(case: Case) -> Outline | Verdict:
         try:
-            return pool.call(f"build outline {threading.get_ident()}", remote.models.outline, planned.case)
+            with budget.room_for(case):
+                return pool.call(f"build outline {threading.get_ident()}", remote.models.outline, case)
         except Failure as failure:
-            return (
-                failure.verdict if failure.verdict.status == "skipped" else Outline(untraceable=failure.verdict.cause)
-            )
+            return failure.verdict
 
-    wanted = [p for p in plans if any(p.case.workload.swept or variant.traces for variant in p.variants)]
-    found = {}
-    for planned, result in pool.each(outline, wanted, min((jobs_for(p.case, machine) for p in wanted), default=1)):
-        found[planned.case] = result
+    wanted = [p.case for p in plans if any(p.case.workload.swept or variant.traces for variant in p.variants)]
+    found, jobs = {}, max((jobs_for(case, machine) for case in wanted), default=1)
+    for case, result in pool.each(outline, wanted, jobs):
+        found[case] = result
         say(f"tracing {len(found)}/{len(wanted)}")
+    for case, result in found.items():
+        if jobs > 1 and isinstance(result, Verdict) and result.status == "out_of_memory":  # it may fit alone
+            pool.retire("build outline")
+            found[case] = result = outline(case)
+        if isinstance(result, Verdict) and result.status != "skipped":
+            found[case] = Outline(untraceable=result.cause)
     pool.retire("build outline")
     plans = [_with_outline(p, found[p.case]) if p.case in found else p for p in plans]
     return plans, {p.case.workload.name: p.case.outline for p in plans if p.case.outline}

@@ -13,6 +13,7 @@ from fuselab.runtime.process import Failure
 from fuselab.spec.shapes import Shape
 from fuselab.spec.workloads import Case
 from fuselab.store.records import Evidence, Machine, Resources, Verdict
+from fuselab.sweep.memory import MemoryBudget
 from fuselab.sweep.plan import TRUTH_BYTES_PER_ELEMENT, CasePlan
 from fuselab.tasks.remote import building, timing
 from fuselab.variants import CandidateVariant, Variant
@@ -53,20 +54,31 @@ def _early(pool: Pool, name: str | None, task: Callable[P, None], *args: P.args,
     return step
 
 
-def _warm_up_steps(pool: Pool, cases: Sequence[CasePlan], trace: bool) -> list[Step]:
+def _warm_up_steps(pool: Pool, cases: Sequence[CasePlan], machine: Machine, trace: bool) -> list[Step]:
+    budget = MemoryBudget(machine)
+
+    def within_budget(case: Case, step: Step) -> None:
+        with budget.room_for(case):
+            step()
+
     pairs = [(planned.case, variant) for planned in cases for variant in planned.variants]
     dynamo = list({variant.name: variant for _, variant in pairs if variant.uses_dynamo}.values())
     plain, tiny = [v for v in dynamo if not v.autotunes][:1], replace(cases[0].case, shape=WARM_UP_SHAPE)
     tuning = {case.shape: (case, variant) for case, variant in pairs if variant.autotunes and case.device != "cpu"}
-    steps = [
-        _early(pool, f"build {shape}", building.autotune_dry_run, *pair, pool.scratch / f"autotune-{shape}")
-        for shape, pair in tuning.items()
-    ]
+    steps: list[Step] = []
+    for shape, (case, variant) in tuning.items():
+        folder = pool.scratch / f"autotune-{shape}"
+        dry_run = _early(pool, f"build {shape}", building.autotune_dry_run, case, variant, folder)
+        steps.append(partial(within_budget, case, dry_run))
     steps += [_early(pool, judge_of(variant), building.warm_up, tiny, [variant], False) for variant in dynamo]
     steps.append(_early(pool, "timing", building.warm_up, tiny, plain, False))
     if trace:
         steps.append(_early(pool, "trace", building.warm_up, tiny, plain, True))
-    return steps + [_early(pool, None, building.precompile, c, v) for c, v in pairs if v.compiles and not v.autotunes]
+    # The largest first, since they may have to wait for each other.
+    for case, variant in sorted(pairs, key=lambda pair: -pair[0].shape.elements):
+        if variant.compiles and not variant.autotunes:
+            steps.append(partial(within_budget, case, _early(pool, None, building.precompile, case, variant)))
+    return steps
 
 
 def _run_all(pool: Pool, steps: Sequence[Step], jobs: int, say: Callable[[str], None]) -> None:
@@ -143,9 +155,9 @@ def prepare(
             notes.append(f"ptxas gave no report on the {library} kernels. {failure.verdict.cause}")
 
     libraries = sorted({variant.library for planned in cases for variant in planned.variants if variant.library})
-    jobs = min(jobs_for(planned.case, machine) for planned in cases)
+    jobs = max(jobs_for(planned.case, machine) for planned in cases)
     steps: list[Step] = [partial(build, library) for library in libraries]
-    steps += _warm_up_steps(pool, cases, trace) if jobs > 1 else []
+    steps += _warm_up_steps(pool, cases, machine, trace) if jobs > 1 else []
     if machine.capability:
         steps += [partial(ask_compiler, name, machine.capability) for name in libraries if name in ("sound", "tuned")]
     _run_all(pool, steps, jobs + len(libraries) // 2, say)
