@@ -50,7 +50,9 @@ def results_of(model, call, x):
 
 def test_a_training_step_runs_every_product_on_ours_and_is_as_accurate_as_eager(device, our_kernels):
     model, x = Block().to(device), torch.randn(3, 50, 48, device=device)
-    exact, ours = copy.deepcopy(model).double(), torch.compile(model, backend=compiler.backend, fullgraph=True)
+    options = {"force_shape_pad": True}  # on a GPU, Inductor would otherwise pad the 150 rows or not by timing both
+    ours = torch.compile(model, backend=compiler.backend, fullgraph=True, options=options)
+    exact = copy.deepcopy(model).double()
     all_three = results_of(exact, exact, x.double()), results_of(model, model, x), results_of(model, ours, x)
     for truth, eager, got in zip(*all_three, strict=True):
         assert (got - truth).norm() <= 2 * (eager - truth).norm() + 1e-7 * truth.norm()

@@ -14,6 +14,7 @@ from torch._inductor import config, list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from fuselab.backends import KERNELS
 from fuselab.backends.epilogue import launch, nodes, rewrite
@@ -96,14 +97,22 @@ class _OntoTheTunedGemm(CustomGraphPass):
         return repr((_digest_of_sources(), sorted(kernels), epilogues, torch.get_num_threads(), theirs))
 
 
+def _pads_in_vain(graph: GraphModule, devices: set[torch.device]) -> bool:
+    """Inductor pads a product for cuBLAS's sake, which cuts it off from its epilogue. Only half types still gain."""
+    values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    has_halves = any(isinstance(v, Tensor) and v.dtype in (torch.float16, torch.bfloat16) for v in values)
+    return not has_halves and any(traced.is_faster(device, [traced.ANY_BATCH] * 3) for device in devices)
+
+
 def backend(
     graph: GraphModule, inputs: list[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`mode` and `options` are those of torch.compile, and mean what they do for Inductor."""
     settings = list_mode_options(mode or "default") | {key.replace("-", "_"): v for key, v in (options or {}).items()}
     devices = {given.device for given in inputs if isinstance(given, Tensor) and given.dtype == torch.float32}
+    devices = {device for device in devices if device.type in ("cpu", "cuda")}
+    if _pads_in_vain(graph, devices):
+        settings = {"shape_padding": False} | settings
     hook = "post_grad_custom_pre_pass"
-    ours = _OntoTheTunedGemm(
-        {d for d in devices if d.type in ("cpu", "cuda")}, settings.get(hook, getattr(config, hook))
-    )
+    ours = _OntoTheTunedGemm(devices, settings.get(hook, getattr(config, hook)))
     return compile_fx(graph, inputs, config_patches=settings | {hook: ours})  # type: ignore[return-value]
