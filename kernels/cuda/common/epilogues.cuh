@@ -2,7 +2,7 @@
 //
 // `epilogue.of(feature)` loads that feature's parameters and returns the function to apply to z and its Place. Where
 // kStatistics is set and `partials.mean` is not null, the GEMM also writes each feature's statistics over its tile
-// there. Where kGathersRows is, it calls `epilogue.gather` on each tile that it has stored; see traced/epilogue.h.
+// there. Where kGathersRows is, it gives the epilogue each finished tile or chunk; see traced/epilogue.h.
 #pragma once
 
 #include "cuda/common/batchnorm.cuh"
@@ -28,7 +28,7 @@ struct SigmoidResidual {
   static constexpr bool kStatistics = false, kGathersRows = false;
   float factor;
   __device__ SigmoidResidual of(int64_t) const { return *this; }
-  __device__ float operator()(float z, Place = {}) const { return fmaf(sigmoid(z), factor, z); }
+  __device__ float operator()(float z, Place) const { return fmaf(sigmoid(z), factor, z); }
 };
 
 // In eval mode this is the whole model. In training mode no tile knows the batch's statistics, so it only scales.
