@@ -72,7 +72,7 @@ def _compiled(stretch: Stretch) -> Forward:
 
 
 def _runs(fusions: Sequence[Fusion], library: str, gemm: str | None, placement: Epilogue) -> dict[Node, launch.Run]:
-    """By each fusion's node. All that take the same GEMM are one build."""
+    """By each fusion's node. All that take the same GEMM are built together."""
     by_kernel: dict[str | None, list[Fusion]] = {}
     for fusion in fusions:
         transposed = gemm == "tuned" and launch.reads_transposed(fusion.weight)

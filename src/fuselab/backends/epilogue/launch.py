@@ -2,7 +2,10 @@
 
 import ctypes
 import functools
+import itertools
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -23,13 +26,19 @@ Run = Callable[..., list[Tensor]]
 def _launchers(
     programs: tuple[Program, ...], gemm: str | None, library: str, device: torch.device
 ) -> dict[Program, int]:
-    """Their addresses, from one build."""
-    distinct = list(dict.fromkeys(programs))
+    """Their addresses, from one build. The tuned CUDA kernel takes 20 s for each, so those build side by side."""
+    distinct, cuda = list(dict.fromkeys(programs)), device.type == "cuda"
     if not distinct:
         return {}
-    loaded = ctypes.CDLL(str(build.generated(translation_unit(distinct, gemm, device.type == "cuda"), library, device)))
-    functions = (getattr(loaded, f"launch_{number}") for number in range(len(distinct)))
-    return {program: ctypes.cast(f, ctypes.c_void_p).value or 0 for program, f in zip(distinct, functions, strict=True)}
+    build.operators(library, device)
+
+    def addresses(group: list[Program]) -> list[int]:
+        loaded = ctypes.CDLL(str(build.generated(translation_unit(group, gemm, cuda), library, device)))
+        return [ctypes.cast(loaded[f"launch_{number}"], ctypes.c_void_p).value or 0 for number in range(len(group))]
+
+    groups = [[one] for one in distinct] if cuda and gemm in ("tuned", "transposed") else [distinct]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        return dict(zip(distinct, itertools.chain(*threads.map(addresses, groups)), strict=True))
 
 
 def _further_results(program: Program, y: Tensor) -> list[Tensor]:
