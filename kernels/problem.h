@@ -18,6 +18,8 @@ struct Place {
   bool inside;
 };
 
+struct Generated {};  // a base of every epilogue that was traced from a model
+
 // kTransposedWeight is kLinear with a weight that is stored [in, out].
 enum class Model { kLinear, kTransposedWeight, kSigmoidResidual, kScaleBatchNorm };
 

@@ -32,7 +32,7 @@ struct Rectangle {
 };
 
 template <int kOperands, int kSaved, int kWanted = kNothing, int kChunkFeatures = kWidestChunk>
-struct Traced {
+struct Traced : Generated {
   static constexpr int kChunk = kChunkFeatures;
   static constexpr bool kStatistics = kWanted == kBatchMoments, kGathersRows = kWanted && !kStatistics;
   static constexpr int kResults = kSaved + (kStatistics ? 2 : kBits<kWanted>);
@@ -75,13 +75,14 @@ struct Traced {
     for (int i = thread; i < rows * chunks; i += threads) {
       const int left = features - i % chunks * kChunk;
       const int64_t row = tile.row + i / chunks, chunk = tile.feature / kChunk + i % chunks;
-      left >= kChunk ? gather_chunk(y, row, chunk) : gather_chunk(y, row, chunk, left);
+      const float* values = y + row * out + chunk * kChunk;
+      left >= kChunk ? gather_chunk(values, row, chunk) : gather_chunk(values, row, chunk, left);
     }
   }
 
-  // With the whole `count` this is straight-line code, which a CPU can vectorise across neighbouring chunks.
-  FUSELAB_INLINE void gather_chunk(const float* matrix, int64_t row, int64_t chunk, int count = kChunk) const {
-    const float* y = matrix + row * out + chunk * kChunk;
+  // `y` has the chunk's values. With the whole `count` this is straight-line code, which a CPU can vectorise across
+  // neighbouring chunks.
+  FUSELAB_INLINE void gather_chunk(const float* y, int64_t row, int64_t chunk, int count = kChunk) const {
     const auto value = [=](int i) FUSELAB_LAMBDA { return y[i]; };
     const auto plus = [](float a, float b) FUSELAB_LAMBDA { return a + b; };
     const float sum = reduce(count, value, plus), mean = sum / count;

@@ -14,36 +14,47 @@
 
 // glibc has vector forms of these, good to 4 ulp, but declares them only under -ffast-math, which would break NaN.
 #if !defined(__CUDACC__) && !defined(__clang__) && defined(__x86_64__) && __GLIBC__ * 100 + __GLIBC_MINOR__ >= 235
-#define VECTORISED(name, ...) extern "C" __attribute__((simd("notinbranch"))) float name(__VA_ARGS__) noexcept;
+#define VECTORISED(name, ...) extern "C" __attribute__((simd("notinbranch"))) float name(__VA_ARGS__) noexcept
 // clang-format off
-VECTORISED(expf, float) VECTORISED(exp2f, float) VECTORISED(expm1f, float) VECTORISED(erff, float) VECTORISED(erfcf, float)
-VECTORISED(logf, float) VECTORISED(log2f, float) VECTORISED(log10f, float) VECTORISED(log1pf, float)
-VECTORISED(sinf, float) VECTORISED(cosf, float) VECTORISED(tanf, float)
-VECTORISED(asinf, float) VECTORISED(acosf, float) VECTORISED(atanf, float)
-VECTORISED(sinhf, float) VECTORISED(coshf, float) VECTORISED(tanhf, float)
-VECTORISED(asinhf, float) VECTORISED(acoshf, float) VECTORISED(atanhf, float)
-VECTORISED(powf, float, float) VECTORISED(atan2f, float, float) VECTORISED(hypotf, float, float)
+VECTORISED(expf, float); VECTORISED(exp2f, float); VECTORISED(expm1f, float); VECTORISED(erff, float); VECTORISED(erfcf, float);
+VECTORISED(logf, float); VECTORISED(log2f, float); VECTORISED(log10f, float); VECTORISED(log1pf, float);
+VECTORISED(sinf, float); VECTORISED(cosf, float); VECTORISED(tanf, float);
+VECTORISED(asinf, float); VECTORISED(acosf, float); VECTORISED(atanf, float);
+VECTORISED(sinhf, float); VECTORISED(coshf, float); VECTORISED(tanhf, float);
+VECTORISED(asinhf, float); VECTORISED(acoshf, float); VECTORISED(atanhf, float);
+VECTORISED(powf, float, float); VECTORISED(atan2f, float, float); VECTORISED(hypotf, float, float);
 // clang-format on
 #endif
 
-                        namespace fuselab::math {
+namespace fuselab::math {
 
-  // fmaxf and fminf would drop a NaN.
-  FUSELAB_INLINE float maximum(float a, float b) { return (a > b) | (a != a) ? a : b; }
-  FUSELAB_INLINE float minimum(float a, float b) { return (a < b) | (a != a) ? a : b; }
-  FUSELAB_INLINE float sigmoid(float a) { return 1.f / (1.f + expf(-a)); }
-  FUSELAB_INLINE float sign(float a) { return a > 0 ? 1.f : a < 0 ? -1.f : 0.f; }
+// CUDA's own division calls a subroutine for rare operands, and that branch keeps neighbouring values from
+// overlapping. div.full has none. It is good to 2 ulp over the whole range, and is what torch.compile uses.
+FUSELAB_INLINE float divide(float a, float b) {
+#ifdef __CUDACC__
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a / b;
+#endif
+}
 
-  // Python's %: the result has the sign of the divisor.
-  FUSELAB_INLINE float remainder(float a, float b) {
-    const float rest = fmodf(a, b);
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
-  }
+// fmaxf and fminf would drop a NaN.
+FUSELAB_INLINE float maximum(float a, float b) { return (a > b) | (a != a) ? a : b; }
+FUSELAB_INLINE float minimum(float a, float b) { return (a < b) | (a != a) ? a : b; }
+FUSELAB_INLINE float sigmoid(float a) { return divide(1.f, 1.f + expf(-a)); }
+FUSELAB_INLINE float sign(float a) { return a > 0 ? 1.f : a < 0 ? -1.f : 0.f; }
 
-  // Python's //. floorf(a / b) would be one too large where the quotient rounds up to a whole number.
-  FUSELAB_INLINE float floor_divide(float a, float b) {
-    const float rest = fmodf(a, b), quotient = rintf((a - rest) / b);
-    return b == 0 ? a / b : rest != 0 && (rest < 0) != (b < 0) ? quotient - 1 : quotient;
-  }
+// Python's %: the result has the sign of the divisor.
+FUSELAB_INLINE float remainder(float a, float b) {
+  const float rest = fmodf(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+// Python's //. floorf(a / b) would be one too large where the quotient rounds up to a whole number.
+FUSELAB_INLINE float floor_divide(float a, float b) {
+  const float rest = fmodf(a, b), quotient = rintf((a - rest) / b);
+  return b == 0 ? a / b : rest != 0 && (rest < 0) != (b < 0) ? quotient - 1 : quotient;
+}
 
 }  // namespace fuselab::math

@@ -6,14 +6,16 @@ import sys
 import torch
 from test_tuned import MORE_SHAPES, SHAPES, sparse
 
+from epilogues import Staged
 from fuselab.backends import build
 from fuselab.judge.trials import make_problem, trials_for
 from fuselab.spec.shapes import Gemm, Shape
 from fuselab.spec.workloads import WORKLOADS, Case
 from fuselab.sweep import plan
 from fuselab.tasks import machine
+from fuselab.variants import traced
 from fuselab.variants.instance import Instance
-from fuselab.variants.registry import VARIANTS
+from fuselab.variants.registry import GENERAL, VARIANTS
 
 FOR_ALL = [(37, 101, 53), (132, 64, 136), (2200, 9, 21), (1100, 8, 24)]
 
@@ -28,6 +30,15 @@ def sparse_and_transposed(device):
             library.linear("tuned", *pair, None, x.new_empty(batch, out))
             calls += 1
     return calls
+
+
+def traced_epilogues(device):
+    traced._compiled = lambda stretch: stretch.module.forward  # what Inductor writes is not ours to check
+    for batch, width, out in Staged.SHAPES:
+        with torch.device(device):
+            model, inputs = Staged(width, out), (torch.randn(batch, width), torch.randn(batch, out))
+        GENERAL["tuned"].make(model)(*inputs)
+    return len(Staged.SHAPES)
 
 
 def main(families):
@@ -52,7 +63,7 @@ def main(families):
                         Instance(variant, make_problem(case, trial), share=True)()
                         calls += 1
     if "tuned" in families and here.capability == 90:
-        calls += sparse_and_transposed(here.device)
+        calls += sparse_and_transposed(here.device) + traced_epilogues(here.device)
     print(f"{calls} calls")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from epilogues import BINARY, REDUCTIONS, UNARY, Many, random_epilogue
+from epilogues import BINARY, REDUCTIONS, UNARY, Many, Staged, random_epilogue
 from fuselab.backends import build
 from fuselab.backends.epilogue import operators, source
 from fuselab.backends.epilogue.export import export
@@ -43,7 +44,8 @@ def assert_as_accurate_as_eager(name, model, *inputs):
     )
     for number, (truth, eager, got) in enumerate(triples):
         assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
-        error, eagers = ((one - truth).double().norm() / truth.double().norm().clamp(1e-30) for one in (got, eager))
+        truth = truth.double()
+        error, eagers = ((one.double() - truth).norm() / truth.norm().clamp(1e-30) for one in (got, eager))
         assert error <= 4 * eagers + 2e-7, number
 
 
@@ -100,6 +102,26 @@ def test_a_nan_or_an_inf_reaches_just_the_reductions_that_it_reaches_in_pytorch(
         layer.weight[40, 0] = value
     for got, eager in zip(run("fused", copy.deepcopy(model), x), model(x), strict=True):
         torch.testing.assert_close(got, eager, equal_nan=True, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_tuned_kernel_stages_tiles_of_every_height():
+    torch.manual_seed(0)
+    with torch.device("cuda:0"):
+        cases = [(Staged(k, n), torch.randn(m, k), torch.randn(m, n)) for m, k, n in Staged.SHAPES]
+    outline = traced.outline(cases[0][0], cases[0][1:])
+    assert {"gt", "mish"} <= set(outline.inside) and outline.gathered == ("logsumexp", "var", "max_pool1d", "softmax")
+    with torch.profiler.profile() as profiler:
+        for case in cases:
+            assert_as_accurate_as_eager("tuned", *case)
+    found = re.findall(r"split_gemm<(\d+), fuselab::Epilogue", " ".join(event.name for event in profiler.events()))
+    assert set(found) == {"32", "64", "128", "256"} or torch.cuda.get_device_properties(0).multi_processor_count != 132
+
+    for model, x, matrix in cases:
+        x[0, -1], x[-1, 3], matrix[5, -1], matrix[6, 0] = math.nan, math.inf, math.inf, -math.inf
+        for got, eager in zip(run("tuned", model, x, matrix), model(x, matrix), strict=True):
+            torch.testing.assert_close(got, eager, equal_nan=True, rtol=1e-4, atol=1e-4)
 
 
 class Products(nn.Module):

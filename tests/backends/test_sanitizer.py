@@ -18,9 +18,10 @@ OURS = ["kns=fuselab", "kne=gemm", "kne=split_rows", "kne=merge", "kne=normalise
 def sanitize(tool, *families):
     filters = [part for name in OURS for part in ("--kernel-name", name)]
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no", *filters]
+    uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or an overrun would land in torch's own pool
     return subprocess.run(
         [*command, sys.executable, Path(__file__).with_name("every_kernel.py"), *families],
-        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # or an overrun would land in torch's own pool
+        env=os.environ | uncached | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
         timeout=900,

@@ -123,6 +123,15 @@ def test_inf_and_nan_land_where_eagers_do(library, operands):
     assert_fp32_accurate(linear(library, x, weight)[3:, 4:], x[3:], weight[4:])
 
 
+def test_the_bias_is_added_once_to_outputs_that_are_recomputed(library, operands):
+    """With split-K each split has its own fallback, and only the first has the bias."""
+    x, weight = operands
+    columns, bias = spread(x.shape[1], 12), torch.randn(len(weight))
+    x, weight = x * columns, weight / columns
+    with_ones, with_bias = torch.cat([x, torch.ones(len(x), 1)], 1), torch.cat([weight, bias[:, None]], 1)
+    assert_fp32_accurate(linear(library, x, weight, bias), with_ones, with_bias)
+
+
 def sparse(matrix, density):
     return matrix * (torch.rand_like(matrix) < density)
 

@@ -88,3 +88,22 @@ REDUCTIONS = {
     "max_pool1d": _pooled(F.max_pool1d, 2),
     "avg_pool1d": _pooled(F.avg_pool1d, 10),
 }
+
+
+class Staged(nn.Module):
+    """Each way through the tuned kernel's staged epilogue: a second matrix, a saved mask, long and short chunks, and
+    a transposed weight."""
+
+    # On a Hopper GPU of 132 multiprocessors: split-K, and tiles of each height. Most end in short tiles and chunks.
+    SHAPES = ((40, 4160, 300), (150, 333, 260), (1024, 256, 1024), (2000, 128, 1000), (2041, 192, 2036))
+
+    def __init__(self, depth, width):
+        super().__init__()
+        self.first, self.second = nn.Linear(depth, width), nn.Linear(depth, width)
+        self.weight = nn.Parameter(torch.randn(depth, width) / depth**0.5)
+
+    def forward(self, x, matrix):
+        z = self.first(x)
+        mask, gated = z + 1e3 * matrix.sign() > 0, F.mish(z) * matrix
+        pooled = F.max_pool1d(self.second(x)[:, None], 2)
+        return [gated, gated.logsumexp(-1), gated.var(-1), mask, pooled, (x @ self.weight).softmax(-1)]

@@ -22,12 +22,12 @@ void apply_traced(const Problem& p, const Tile& tile, const float* z, const Epil
 template <class Epilogue>
 void gather_rows(const Problem& p, const Tile& tile, const Epilogue epilogue) {
   constexpr int kChunk = Epilogue::kChunk;
-  const float* y = p.y;
   const int64_t first = tile.feature / kChunk, end = first + tile.features / kChunk, rest = tile.features % kChunk;
   for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
+    const float* y = p.y + row * p.out;
 #pragma GCC ivdep
-    for (int64_t chunk = first; chunk < end; ++chunk) epilogue.gather_chunk(y, row, chunk);
-    if (rest) epilogue.gather_chunk(y, row, end, rest);
+    for (int64_t chunk = first; chunk < end; ++chunk) epilogue.gather_chunk(y + chunk * kChunk, row, chunk);
+    if (rest) epilogue.gather_chunk(y + end * kChunk, row, end, rest);
   }
 }
 

@@ -4,6 +4,7 @@
 #include "cuda/common/epilogues.cuh"
 #include "cuda/tuned/fallback.cuh"
 #include "cuda/tuned/ptx.cuh"
+#include "cuda/tuned/split_k.cuh"
 
 namespace fuselab::tuned {
 
@@ -61,24 +62,34 @@ __device__ __forceinline__ void store(const Fragment<kRows>& f, const Operands& 
     });
 }
 
-template <int kRows, class Epilogue>
-__device__ __forceinline__ void run_epilogue(Fragment<kRows>& f, const Operands& a, const Fallback& fallback,
-                                             const Epilogue& epilogue, const Work& work) {
+// Turns the accumulators into z = x W^T + b. With split-K only the warp that gets the whole sums returns true.
+template <int kRows>
+__device__ __forceinline__ bool finish_z(Fragment<kRows>& f, const Operands& a, const Fallback& fallback,
+                                         const SplitKWorkspace& workspace, const Work& work) {
+  if constexpr (kRows > kTallestSplit) {
+    rescale_and_check(f, a, fallback, {work.row, work.feature, {0, int(a.in)}});
+    return true;
+  } else {
+    const Columns columns{work.first_step * kDepth, int(at_most((work.first_step + work.steps) * kDepth, a.in))};
+    rescale_and_check(f, a, fallback, {work.row, work.feature, columns});
+    return workspace.k_splits == 1 || reduce_split_k(f, workspace, work);
+  }
+}
+
+// It calls `finish_z` itself, so that the features' parameters load meanwhile.
+template <int kRows, class Epilogue, class FinishZ>
+__device__ __forceinline__ void apply_in_registers(Fragment<kRows>& f, const Operands& a, const Epilogue& epilogue,
+                                                   const Work& work, FinishZ finish_z) {
   using F = Fragment<kRows>;
   const int feature = work.feature + F::first_feature(threadIdx.x);
   const auto left = epilogue.of(at_most(feature, a.out - 1)), right = epilogue.of(at_most(feature + 1, a.out - 1));
-  rescale_and_check(f, a, fallback, work);
+  if (!finish_z()) return;
 #pragma unroll
   for (int i = 0; i < F::kCount; ++i) {
     const Place place = a.place(work.row + F::first_row(threadIdx.x) + F::row_of(i), feature + F::side_of(i));
     f.value[i] = F::side_of(i) ? right(f.value[i], place) : left(f.value[i], place);
   }
   store(f, a, work);
-  if constexpr (Epilogue::kGathersRows) {  // a warp has stored one chunk of each of the tile's rows
-    asm volatile("" ::: "memory");
-    __syncwarp();
-    epilogue.gather(a.y, {work.row, kRows, feature / kWidestChunk * kWidestChunk, kWidestChunk}, threadIdx.x % 32, 32);
-  }
   if constexpr (Epilogue::kStatistics) {
     if (!epilogue.partials.mean) return;
     work.row + kRows <= a.batch ? tile_statistics<true>(f, a, epilogue.partials, work)

@@ -6,6 +6,11 @@
 
 namespace fuselab::tuned {
 
+// The columns that a work item sums: all of them, or one split's.
+struct Columns {
+  int first, end;
+};
+
 // x or the weight, by rows of `in` values, however it lies in memory.
 struct Matrix {
   const float* data;
@@ -24,15 +29,15 @@ struct Matrix {
   __device__ const float* row(int number) const { return data + min(number, rows - 1) * row_stride; }
   __device__ float at(const float* row, int column) const { return __ldg(row + column * column_stride); }
 
-  // Four values from `column` on, with zeros past `in`.
+  // Four values from `column` on, with zeros from `end` on.
   template <bool kAligned>
-  __device__ Quad quad(const float* row, int column, int in) const {
+  __device__ Quad quad(const float* row, int column, int end) const {
     Quad quad;
     if constexpr (kAligned) {
-      quad = Quad::load<true>(row + column, in - column);
+      quad = Quad::load<true>(row + column, end - column);
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) quad.v[i] = column + i < in ? at(row, column + i) : 0.f;
+      for (int i = 0; i < 4; ++i) quad.v[i] = column + i < end ? at(row, column + i) : 0.f;
     }
     return quad;
   }
@@ -40,17 +45,17 @@ struct Matrix {
 
 // One dot product, by a whole warp. It gives up and returns false as soon as it meets a term larger than `enough`.
 template <bool kAligned>
-__device__ __forceinline__ bool fp64_dot(double& sum, const Matrix& x, const Matrix& weight, int in, int row,
+__device__ __forceinline__ bool fp64_dot(double& sum, const Matrix& x, const Matrix& weight, Columns columns, int row,
                                          int feature, float enough) {
   constexpr int kInFlight = kAligned ? 8 : 4;
   const float *x_row = x.row(row), *weight_row = weight.row(feature);
   sum = 0;
 #pragma unroll 1
-  for (int start = 0; start < in; start += 128 * kInFlight) {
+  for (int start = columns.first; start < columns.end; start += 128 * kInFlight) {
     Quad xs[kInFlight], weights[kInFlight];
 #pragma unroll
     for (int i = 0, k = start + threadIdx.x % 32 * 4; i < kInFlight; ++i, k += 128)
-      xs[i] = x.quad<kAligned>(x_row, k, in), weights[i] = weight.quad<kAligned>(weight_row, k, in);
+      xs[i] = x.quad<kAligned>(x_row, k, columns.end), weights[i] = weight.quad<kAligned>(weight_row, k, columns.end);
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < 4 * kInFlight; ++i)
@@ -77,15 +82,15 @@ __device__ __forceinline__ void dmma(double* d, const double (&a)[8], const Quad
 // `sums` comes out in wgmma's order. The operands come straight from global memory: each register is loaded again
 // as soon as it has been used, a whole iteration before it is needed. So the first iteration multiplies zeros.
 template <bool kAligned, int kCount>
-__device__ __forceinline__ void fp64_tile(double (&sums)[kCount], const Matrix& x, const Matrix& weight, int in,
-                                          int first_row, int feature) {
+__device__ __forceinline__ void fp64_tile(double (&sums)[kCount], const Matrix& x, const Matrix& weight,
+                                          Columns columns, int first_row, int feature) {
   constexpr int kGroups = kCount / 4, kAhead = kAligned ? 2 : 1;  // steps of 16 columns
   const float *x_rows[kGroups], *weight_rows[] = {weight.row(feature), weight.row(feature + 1)};
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) x_rows[group] = x.row(first_row + 8 * group + threadIdx.x % 32 / 4);
   Quad xs[kAhead][kGroups] = {}, weights[kAhead][2] = {};
 #pragma unroll 1
-  for (int start = 0; start < in + 16 * kAhead; start += 16 * kAhead)
+  for (int start = columns.first; start < columns.end + 16 * kAhead; start += 16 * kAhead)
 #pragma unroll
     for (int step = 0; step < kAhead; ++step) {
       const int column = start + 16 * step + threadIdx.x % 4 * 4;
@@ -93,11 +98,12 @@ __device__ __forceinline__ void fp64_tile(double (&sums)[kCount], const Matrix& 
 #pragma unroll
       for (int i = 0; i < 8; ++i) a[i] = weights[step][i % 2].v[i / 2];
 #pragma unroll
-      for (int side = 0; side < 2; ++side) weights[step][side] = weight.quad<kAligned>(weight_rows[side], column, in);
+      for (int side = 0; side < 2; ++side)
+        weights[step][side] = weight.quad<kAligned>(weight_rows[side], column, columns.end);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         dmma(sums + 4 * group, a, xs[step][group]);
-        xs[step][group] = x.quad<kAligned>(x_rows[group], column, in);
+        xs[step][group] = x.quad<kAligned>(x_rows[group], column, columns.end);
       }
     }
 }

@@ -13,13 +13,19 @@
 // mbarrier by every consumer warp that reads it, which for x includes those of the other block.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/tuned/epilogue.cuh"
-#include "cuda/tuned/split_k.cuh"
+#include "cuda/tuned/staged_epilogue.cuh"
 #include "cuda/tuned/weight.cuh"
 
 namespace fuselab::tuned {
 
 constexpr int kThreads = 384;
+
+// BatchNorm's statistics are gathered from the accumulators, and a hand-written epilogue is short.
+template <class Epilogue>
+constexpr bool kIsStaged = std::is_base_of_v<Generated, Epilogue> && !Epilogue::kStatistics;
 
 template <int kStages, int kStageBytes>
 struct Pipeline {
@@ -42,7 +48,7 @@ struct Pipeline {
 };
 
 // A tile of 256 rows is multiplied in two parts, so that each split of the weight serves twice.
-template <int kRows>
+template <int kRows, bool kStaged>
 struct Layout {
   static constexpr int kMmaRows = at_most(kRows, 128), kParts = kRows / kMmaRows, kHalfBytes = kMmaRows * kRowBytes;
   using WeightPipeline = Pipeline<kRows == 256   ? 2
@@ -50,9 +56,10 @@ struct Layout {
                                   : kRows == 64  ? 4
                                                  : 5,
                                   RowMajorWeight::kStageBytes>;
-  using XPipeline = Pipeline<kRows == 256 ? 4 : kRows == 128 ? 3 : 5, 2 * kHalfBytes>;  // hi, then lo
-  static constexpr int kBytes =
-      WeightPipeline::kBytes + XPipeline::kBytes + WeightPipeline::kBarrierBytes + XPipeline::kBarrierBytes;
+  using XPipeline = Pipeline<kRows == 256 ? 4 : kRows == 128 ? 3 : 5 - kStaged, 2 * kHalfBytes>;  // hi, then lo
+  static constexpr int kStagingAt = WeightPipeline::kBytes + XPipeline::kBytes;
+  static constexpr int kBarriersAt = kStagingAt + kStaged * Staging::kBytes;
+  static constexpr int kBytes = kBarriersAt + WeightPipeline::kBarrierBytes + XPipeline::kBarrierBytes;
   static_assert(kBytes <= 227 * 1024, "a block has 227 KiB of shared memory");
 };
 
@@ -106,7 +113,7 @@ __device__ __forceinline__ void produce_x(const Arguments<Weight>& args, typenam
   });
 }
 
-// d = w x^T for one step. The small products go first: added to a large sum, they would be truncated.
+// Starts d = w x^T for one step. The small products go first: added to a large sum, they would be truncated.
 template <class L>
 __device__ __forceinline__ void multiply(float (&d)[L::kMmaRows / 2], const SplitWeight& w, uint32_t x) {
   const uint32_t x_hi = ptx::descriptor_of(x), x_lo = x_hi + L::kHalfBytes / 16;
@@ -118,7 +125,7 @@ __device__ __forceinline__ void multiply(float (&d)[L::kMmaRows / 2], const Spli
   for (int j = 0; j < 4; ++j) ptx::wgmma<true>(d, w.hi[j], x_lo + 2 * j);
 #pragma unroll
   for (int j = 0; j < 4; ++j) ptx::wgmma<true>(d, w.hi[j], x_hi + 2 * j);
-  ptx::wgmma_commit_and_wait(d);
+  ptx::wgmma_commit();
 }
 
 // Hides where a value came from. The compiler would otherwise work `places` out again in every step,
@@ -128,15 +135,29 @@ __device__ T opaque(T value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);
 }
 
-template <int kRows, class Epilogue, class Weight>
+// Ping-pong: a warpgroup has the tensor cores for both parts of a step, while the other splits its next weights.
+// Left to themselves the two take the parts by turns, and then both split at once.
+template <bool kUsed>
+struct PingPong {
+  int group = kUsed ? opaque(threadIdx.x / 128, 0) : 0;
+
+  __device__ void wait() const {
+    if (kUsed) ptx::wait_at(1 + group);
+  }
+  __device__ void pass() const {
+    if (kUsed) ptx::arrive_at(2 - group);
+  }
+};
+
+template <int kRows, class L, class Epilogue, class Weight>
 __device__ __forceinline__ void consume(const Arguments<Weight>& args, const Epilogue& epilogue,
-                                        typename Layout<kRows>::WeightPipeline weight,
-                                        typename Layout<kRows>::XPipeline x) {
-  using L = Layout<kRows>;
+                                        typename L::WeightPipeline weight, typename L::XPipeline x, Staging staging) {
   constexpr int kCount = L::kMmaRows / 2;
   const int lane = threadIdx.x % 32, feature = Fragment<kRows>::first_feature(threadIdx.x);
   const uint32_t places[] = {opaque(args.weight.place_of(feature, 0), lane),
                              opaque(args.weight.place_of(feature, 1), lane)};
+  const PingPong<L::kParts == 2> turn;
+  if (turn.group == 1) turn.pass();
   for (int item = blockIdx.x; item < args.schedule.work_items(); item += gridDim.x) {
     Fragment<kRows> f{};
 #pragma unroll 1
@@ -155,7 +176,10 @@ __device__ __forceinline__ void consume(const Arguments<Weight>& args, const Epi
       for (int first = 0; first < f.kCount; first += kCount) {
         float d[kCount];
         x.wait_full();
+        if (first == 0) turn.wait();
         multiply<L>(d, w, x.buffer());
+        if (first + kCount == f.kCount) turn.pass();
+        ptx::wgmma_wait(d);
         if (lane < args.schedule.cluster) x.empty().arrive_in_block(lane);
         x.advance();
 #pragma unroll
@@ -164,19 +188,21 @@ __device__ __forceinline__ void consume(const Arguments<Weight>& args, const Epi
     }
     wait_for_prior_grid();  // for the row scales and the counters
     const Work work = args.schedule[opaque(item, 0)];
-    if constexpr (L::kParts == 1)
-      if (args.schedule.k_splits > 1 && !reduce_split_k(f, args.workspace, work, args.schedule.k_splits)) continue;
-    run_epilogue(f, args.operands, args.fallback, epilogue, work);
+    const auto finish_sums = [&] { return finish_z(f, args.operands, args.fallback, args.workspace, work); };
+    if constexpr (!kIsStaged<Epilogue>)
+      apply_in_registers(f, args.operands, epilogue, work, finish_sums);
+    else if (finish_sums())
+      apply_staged(f, args.operands, epilogue, work, staging);
   }
+  if (turn.group == 0) turn.wait();  // for the other's last pass
 }
 
 template <int kRows, class Epilogue, class Weight>
 __global__ __launch_bounds__(kThreads, 1) void split_gemm(const __grid_constant__ Arguments<Weight> args,
                                                           const __grid_constant__ Epilogue epilogue) {
-  using L = Layout<kRows>;
+  using L = Layout<kRows, kIsStaged<Epilogue>>;
   extern __shared__ __align__(1024) char memory[];
-  const uint32_t base = __cvta_generic_to_shared(memory),
-                 barriers = base + L::WeightPipeline::kBytes + L::XPipeline::kBytes;
+  const uint32_t base = __cvta_generic_to_shared(memory), barriers = base + L::kBarriersAt;
   const typename L::WeightPipeline weight{base, barriers};
   const typename L::XPipeline x{base + weight.kBytes, barriers + weight.kBarrierBytes};
   if (threadIdx.x == 0) {
@@ -193,7 +219,7 @@ __global__ __launch_bounds__(kThreads, 1) void split_gemm(const __grid_constant_
     ptx::sync_cluster();
   } else {
     ptx::grow_registers<240>();
-    consume<kRows>(args, epilogue, weight, x);
+    consume<kRows, L>(args, epilogue, weight, x, {base + L::kStagingAt});
     ptx::sync_cluster();  // a block must outlive the other's signals to it
   }
 }

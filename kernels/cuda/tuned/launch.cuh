@@ -28,16 +28,17 @@ struct SplitGemm {
 
   template <int kRows, class Epilogue>
   void launch_with(const Problem& p, Epilogue epilogue) const {
-    using L = Layout<kRows>;
-    const int counters = schedule.k_splits > 1 ? schedule.tiles() * kConsumerWarps : 0;
-    const int64_t cleared = p.out + ceil_div(counters, 4);  // a list for each feature, then split-K's counters
+    using L = Layout<kRows, kIsStaged<Epilogue>>;
+    const bool splits = schedule.k_splits > 1;
+    // Split-K's counters, or else a list for each feature.
+    const int64_t cleared = splits ? ceil_div(schedule.tiles() * kConsumerWarps, 4) : p.out;
     const ToClear clear{p.scratch<int4>(cleared), cleared};
-    SplitKWorkspace workspace{nullptr, reinterpret_cast<int*>(clear.memory + p.out)};
-    if (counters) workspace.sums = p.scratch<float>(schedule.work_items() * SplitKWorkspace::floats_each(kRows));
+    SplitKWorkspace workspace{nullptr, reinterpret_cast<int*>(clear.memory), schedule.k_splits};
+    if (splits) workspace.sums = p.scratch<float>(schedule.work_items() * SplitKWorkspace::floats_each(kRows));
     const SplitX x = split_x(p, tile_rows, clear);
     const Fallback fallback{Matrix(p.x, p.batch, p.in, p.x_transposed),
                             Matrix(p.weight, p.out, p.in, p.weight_transposed), x.scales,
-                            reinterpret_cast<SmallList*>(clear.memory)};
+                            splits ? nullptr : reinterpret_cast<SmallList*>(clear.memory)};
     const auto map_half = [&](const __half* half) {
       return map_of(half, p.batch, x.pitch, x.pitch, L::kMmaRows, kDepth);
     };

@@ -37,6 +37,10 @@ struct Barrier {
 __device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// A named barrier for two warpgroups: one waits at it until the other has arrived.
+__device__ inline void wait_at(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier)); }
+__device__ inline void arrive_at(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier)); }
+
 // Programmatic dependent launch: lets the next kernel start now, and not only as this one ends.
 __device__ inline void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
@@ -92,6 +96,13 @@ __device__ inline float4 load_shared(uint32_t from) {
   return v;
 }
 
+__device__ inline void store_shared(uint32_t to, float v) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(v) : "memory");
+}
+__device__ inline void store_shared(uint32_t to, float2 v) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(v.x), "f"(v.y) : "memory");
+}
+
 // Predicated stores. Given an `if`, the compiler branches around each store and its address arithmetic.
 __device__ inline void store_if(bool wanted, float* to, float v) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(int{wanted}), "l"(to), "f"(v));
@@ -103,9 +114,11 @@ __device__ inline void store_if(bool wanted, float* to, float2 v) {
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
 template <int kCount>
-__device__ __forceinline__ void wgmma_commit_and_wait(float (&d)[kCount]) {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+__device__ __forceinline__ void wgmma_wait(float (&d)[kCount]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
   for (float& value : d) asm volatile("" : "+f"(value)::"memory");  // no read of d may move above the wait
 }

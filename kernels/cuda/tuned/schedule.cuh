@@ -8,6 +8,7 @@ namespace fuselab::tuned {
 constexpr int kFeatures = 128;  // of a tile: its N
 constexpr int kDepth = 64;      // columns of x and the weight in one step of the main loop: a tile's K
 constexpr int kConsumerWarps = 8;
+constexpr int kTallestSplit = 128;  // rows of the tallest tile that split-K is used for
 
 struct Work {
   int tile, k_split;  // `tile` numbers the tiles in any fixed order

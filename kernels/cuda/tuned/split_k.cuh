@@ -9,17 +9,16 @@ namespace fuselab::tuned {
 struct SplitKWorkspace {
   float* sums;    // [tile, k_split, value, thread]
   int* counters;  // [tile, warp]
+  int k_splits;
 
-  __host__ __device__ static constexpr int floats_each(int tile_rows) {
-    return (tile_rows / 2 + 2) * 32 * kConsumerWarps;
-  }
+  __host__ __device__ static constexpr int floats_each(int tile_rows) { return tile_rows / 2 * 32 * kConsumerWarps; }
 };
 
 // Stores this split's sums. The warp that arrives last adds up all splits and returns true. It adds them in a fixed
 // order, so the result is deterministic.
 template <int kRows>
-__device__ __forceinline__ bool reduce_split_k(Fragment<kRows>& f, const SplitKWorkspace& workspace, const Work& work,
-                                               int k_splits) {
+__device__ __forceinline__ bool reduce_split_k(Fragment<kRows>& f, const SplitKWorkspace& workspace, const Work& work) {
+  const int k_splits = workspace.k_splits;
   constexpr int kThreads = 32 * kConsumerWarps, kCount = Fragment<kRows>::kCount;
   const auto sums_of = [&](int k_split) {
     return reinterpret_cast<float2*>(workspace.sums +
@@ -29,7 +28,6 @@ __device__ __forceinline__ bool reduce_split_k(Fragment<kRows>& f, const SplitKW
   float2* mine = sums_of(work.k_split);
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) __stcg(mine + i / 2 * kThreads, make_float2(f.value[i], f.value[i + 1]));
-  __stcg(mine + kCount / 2 * kThreads, make_float2(f.largest_weight[0], f.largest_weight[1]));
   __threadfence();
   __syncwarp();
   int earlier = 0;
@@ -46,9 +44,6 @@ __device__ __forceinline__ bool reduce_split_k(Fragment<kRows>& f, const SplitKW
       const float2 two = __ldcg(theirs + i / 2 * kThreads);
       f.value[i] += two.x, f.value[i + 1] += two.y;
     }
-    const float2 largest = __ldcg(theirs + kCount / 2 * kThreads);
-    f.largest_weight[0] = fmaxf(f.largest_weight[0], largest.x),
-    f.largest_weight[1] = fmaxf(f.largest_weight[1], largest.y);
   }
   return true;
 }

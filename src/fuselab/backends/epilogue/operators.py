@@ -44,7 +44,8 @@ def _clamp(a: str, min: str | None = None, max: str | None = None) -> str:
 
 
 def _divide(a: str, b: str, rounding_mode: str | None = None) -> str:
-    return {None: f"{a} / {b}", "trunc": f"truncf({a} / {b})", "floor": f"math::floor_divide({a}, {b})"}[rounding_mode]
+    forms = {None: "math::divide({}, {})", "trunc": "truncf({} / {})", "floor": "math::floor_divide({}, {})"}
+    return forms[rounding_mode].format(a, b)
 
 
 # Each takes its operator's arguments, with names or literals for tensors and numbers. Every value is a float or a bool.
@@ -64,7 +65,7 @@ EXPRESSIONS: dict[str, Callable[..., str]] = {
     "mul": "{} * {}".format,
     "div": _divide,
     "neg": "-{}".format,
-    "reciprocal": "1.f / {}".format,
+    "reciprocal": "math::divide(1.f, {})".format,
     "rsqrt": "1.f / sqrtf({})".format,
     "square": "{0} * {0}".format,
     "pow": lambda a, b: _POWERS.get(b, "powf({0}, {1})").format(a, b),
