@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import corpus
 import pytest
+import torch
 from rate import ATTEMPTS, grade, verdict_on
 
 from fuselab.diagnosis import Kind, operators, search
@@ -42,6 +43,7 @@ UNKNOWN = (
     "fast_exponential",
     "race_on_shared_memory",
     "median_for_mean",
+    "nan_from_a_root",
     "variance_of_large_inputs_is_doubled",
     "nearly_the_tanh_form",
 )
@@ -113,9 +115,20 @@ def test_the_scale_of_fused_attention_is_given_as_a_kernel_has_it(folder):
     assert "are scaled by 1, and not by 0.25" in verdict.cause
 
 
-def test_a_cause_that_rests_only_on_nan_is_called_probable(folder):
-    attempt = ATTEMPTS["nan_from_a_root"]
-    assert verdict_on(attempt.problem, attempt.source, folder).cause.startswith("The cause is probably")
+def test_an_overflow_is_certain_only_where_large_values_show_its_pattern(folder):
+    softmax = verdict_on(corpus.SOFTMAX, corpus.SOFTMAX.candidate("return x.exp() / x.exp().sum(1, True)"), folder)
+    logarithm = verdict_on(corpus.LOG_SOFTMAX, ATTEMPTS["log_softmax_has_no_maximum"].source, folder)  # all is -inf
+    assert softmax.cause.startswith("The cause is that exp in softmax does not subtract")
+    assert logarithm.cause.startswith("The cause is probably that exp in log_softmax does not subtract")
+
+
+def test_a_mutant_with_other_channels_never_reaches_batch_norm():
+    """PyTorch's operator would write past the running statistics."""
+    args = torch.rand(2, 8, 3), None, None, torch.zeros(6), torch.ones(6), True, 0.1, 1e-5
+    operation = operators.Operation((), torch.ops.aten.native_batch_norm.default, args, {}, id)
+    for call in (operation, operation.as_call({})):
+        with pytest.raises(ValueError, match="channels"):
+            call()
 
 
 def test_the_search_stops_when_its_time_is_up(folder, monkeypatch):

@@ -13,7 +13,7 @@ from fuselab.diagnosis.operators import Address, Call
 
 Kind = Literal[
     "precision", "cancellation", "overflow", "omission", "operation", "order", "constant", "layout", "indexing",
-    "mask", "boundary", "reduction", "scan", "statistics", "mode", "unwritten",
+    "mask", "boundary", "reduction", "scan", "statistics", "mode", "recurrence", "unwritten",
 ]  # fmt: skip
 Change = Callable[[Call], Any]  # runs an operator another way
 

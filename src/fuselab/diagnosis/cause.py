@@ -10,6 +10,7 @@ from fuselab.diagnosis.search import Explanation, Search
 from fuselab.judge import Truth, WrongResult
 from fuselab.judge.comparison import in_words
 from fuselab.judge.distance import load
+from fuselab.judge.trials import LARGE_VALUES
 from fuselab.reference.tensors import is_output
 from fuselab.spec.terms import Precision
 from fuselab.spec.workloads import Case
@@ -50,7 +51,7 @@ def _explain(case: Case, targets: Sequence[Target], wrong: WrongResult, name: st
         more = [unwritten.counter(name)] * any(target.name == name for target in counters)
     wanted = [target for target in targets if target not in counters or target.name == name]
     try:
-        return Search(case, wanted, more).run()
+        return Search(case, wanted, more, wrong.later.get(LARGE_VALUES.name, {})).run()
     finally:
         on_device.cache_clear()
 

@@ -14,7 +14,8 @@ from fuselab.judge.distance import chunks, load
 from fuselab.store.records import Check, Loss
 
 LEEWAY = 4  # on the limits where the variant passed: the truth then stands in for its result, which was not kept
-SAMPLE = 2**14
+SAMPLE = 2**11  # values that are kept of each mutant's result
+MOST_ROWS = 2**14
 
 
 @functools.lru_cache(1)
@@ -91,7 +92,7 @@ class Target:
         a, b, whole = map(rows_of, ((mine - usual).nan_to_num(0, 0, 0), (mutated - usual).nan_to_num(0, 0, 0), usual))
         if a is None or b is None or whole is None or (rows := (a != 0).any(1) & (b != 0).any(1)).sum() < 2:
             return None
-        sizes = (a.norm(dim=1) / whole.norm(dim=1))[rows][:SAMPLE]
+        sizes = (a.norm(dim=1) / whole.norm(dim=1))[rows][:MOST_ROWS]
         parallel = torch.cosine_similarity(a, b, eps=1e-150)[rows].abs().median() > 0.7
         return bool(parallel and sizes.quantile(0.75) > 1.5 * sizes.quantile(0.25))
 

@@ -12,13 +12,17 @@ from fuselab.diagnosis.operators import Address, Call, Operation
 from fuselab.reference.tensors import Problem, cast, copy_of, leaves, mapped, share_memory, state_of
 
 Results = dict[str, Tensor]
-CANNOT_RUN = (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError)
+# Once a mistake has changed a decomposition, the address of another may lead to an operator with other arguments.
+CANNOT_RUN = (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError, AttributeError)
 
 
 def _changed(change: Change, call: Call, results: int, /, **args: Any) -> Any:
-    """A change may give only the first of an operator's results."""
+    """A change may give only the first of an operator's results. Finding the rest must not update a buffer."""
     result = change(call := Call(call.function, args, call.kept))
-    return (result, *call()[1:]) if isinstance(result, Tensor) and results > 1 else result
+    if not isinstance(result, Tensor) or results == 1:
+        return result
+    buffers = {key: mapped(Tensor.clone, value) for key, value in args.items() if key.startswith("running_")}
+    return (result, *call(**buffers)[1:])
 
 
 def _as_usual(result: Any, operation: Operation) -> Any:
@@ -27,8 +31,8 @@ def _as_usual(result: Any, operation: Operation) -> Any:
         return operation.args[0].copy_(result)
     if not isinstance(result, Tensor):
         return result
-    if operation.operator.is_view:
-        return torch.empty_like(operation()).copy_(result)
+    if operation.operator.is_view and (usual := operation()).shape == result.shape:
+        return torch.empty_like(usual).copy_(result)
     shared = any(share_memory(result, operand) for operand in leaves(operation.args))
     return result.clone(memory_format=torch.contiguous_format) if shared else result.contiguous()
 
@@ -61,7 +65,7 @@ class Reference:
 
 
 def mutant(reference: Reference, hypotheses: Sequence[Hypothesis], *, rounded: bool = False) -> Results | None:
-    """None if it cannot run. With `rounded`, each operator's result is rounded to fp32."""
+    """None if it cannot run. With `rounded`, each operator's result is rounded to fp32, inside fused ones too."""
     problem = reference.restored()
     changes: dict[Address, list[Change]] = {}
     for hypothesis in sorted(hypotheses, key=lambda one: not one.approximate):  # a later change wraps an earlier one
@@ -71,8 +75,9 @@ def mutant(reference: Reference, hypotheses: Sequence[Hypothesis], *, rounded: b
     kept: dict[Any, Any] = {}
 
     def take(operation: Operation) -> Any:
-        if operation.address in changes or operation.address in opened:
-            call = operation.as_call(kept, opened=operation.address in opened)
+        opens = operation.address in opened or (rounded and operation.can_be_opened)
+        if opens or operation.address in changes:
+            call = operation.as_call(kept, opened=opens)
             for change in changes.get(operation.address, ()):
                 call = Call(partial(_changed, change, call, len(operation.operator._schema.returns)), call.args, kept)
             result = _as_usual(call(), operation)

@@ -72,6 +72,13 @@ def _decomposition(operator: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(operator) if FUSED.search(name_of(operator)) else None
 
 
+def _checked(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A mistake can change a tensor's channels. BatchNorm's operator would then write past its running statistics."""
+    if name_of(operator) == "native_batch_norm" and any(len(x) != args[0].shape[1] for x in leaves(args[1:5])):
+        raise ValueError("the channels do not fit")
+    return operator(*args, **kwargs)
+
+
 @dataclass(frozen=True)
 class Operation:
     """One operator, as a run meets it."""
@@ -83,7 +90,7 @@ class Operation:
     take: Callable[["Operation"], Any]
 
     def __call__(self) -> Any:
-        return self.operator(*self.args, **self.kwargs)
+        return _checked(self.operator, *self.args, **self.kwargs)
 
     @property
     def in_place(self) -> bool:
@@ -103,7 +110,7 @@ class Operation:
         def by_name(**args: Any) -> Any:
             named = {key: args[key] for key in list(defaults)[positional:] if args[key] is not None}
             with _Dispatching(self.take, self.address) if function else nullcontext():
-                return (function or operator)(*list(args.values())[:positional], **named)
+                return (function or functools.partial(_checked, operator))(*list(args.values())[:positional], **named)
 
         return Call(by_name, defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs, kept)
 

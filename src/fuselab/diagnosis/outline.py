@@ -26,6 +26,7 @@ class Operand:
     shape: torch.Size
     dtype: torch.dtype
     origin: "Node | str | None"  # what computed it, through any views; or INPUT, or a tensor of the model by name
+    contiguous: bool
 
     @property
     def age(self) -> int | None:
@@ -110,11 +111,15 @@ class _Recorder:
     def enter(self, step: steps.Step) -> None:
         origins = (self.origins.get(tensor.data_ptr()) for tensor in leaves((step.args, step.kwargs)))
         layer = next(filter(None, (name.rpartition(".")[0] for name in origins if isinstance(name, str))), None)
-        self.step, self.repeated = step.name.removesuffix("_forward"), {}
+        self.step = "transpose" if step.name == "get" else step.name.removesuffix("_forward")  # `get` reads .T or .mT
+        self.repeated = {}
         self.calls.append((f"{self.step} ({layer})" if layer else self.step, []))
 
+    def _operand(self, x: Tensor) -> Operand:
+        return Operand(x.shape, x.dtype, self.origins.get(x.data_ptr()), x.is_contiguous())
+
     def _node(self, operation: Operation, given: Mapping[str, Any]) -> Node:
-        args = tree_map_only(Tensor, lambda x: Operand(x.shape, x.dtype, self.origins.get(x.data_ptr())), given)
+        args = tree_map_only(Tensor, self._operand, given)
         tensors, name = leaves(given), operation.address[-1][0]
         origins = [self.origins.get(tensor.data_ptr()) for tensor in tensors]
         key: Hashable = operation.address

@@ -3,17 +3,19 @@
 import functools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from fuselab.diagnosis import Fit, Hypothesis, mistakes
-from fuselab.diagnosis.evidence import Gap, Target
+from fuselab.diagnosis.evidence import FAR, Gap, Target
 from fuselab.diagnosis.mutant import Reference, Results, mutant
 from fuselab.diagnosis.outline import outline
-from fuselab.judge import Trial
-from fuselab.judge.trials import SECOND, TIMED, make_problem
+from fuselab.diagnosis.pairs import Trying, closest, likely_pairs
+from fuselab.judge import StoredTensor, Trial
+from fuselab.judge.distance import load
+from fuselab.judge.trials import LARGE_VALUES, SECOND, TIMED, make_problem
 from fuselab.reference.tensors import is_output
 from fuselab.spec.workloads import Case
 from fuselab.store.records import Loss
@@ -39,16 +41,13 @@ class Explanation(NamedTuple):
     tried: int = 0
 
 
-class Trying(NamedTuple):
-    mistakes: Mistakes
-    gap: Gap
-
-
 class Search:
     """`chosen` grows by the mistakes that reproduce the first target which is not yet reproduced."""
 
-    def __init__(self, case: Case, targets: Sequence[Target], more: Sequence[Hypothesis] = ()) -> None:
-        self.targets, self.more = list(targets), more
+    def __init__(
+        self, case: Case, targets: Sequence[Target], more: Sequence[Hypothesis], on_large: Mapping[str, StoredTensor]
+    ) -> None:
+        self.targets, self.more, self.on_large = list(targets), more, on_large
         cached = functools.lru_cache(None if case.shape.elements < LARGE else 1)
         self.reference_of = cached(lambda trial: Reference(make_problem(case, trial)))
         self.chosen: Mistakes = ()
@@ -63,6 +62,12 @@ class Search:
 
     def _gap(self, target: Target, added: Mistakes) -> Gap:
         return target.gap(self._run(target.trial, added))
+
+    def _try(self, target: Target, added: Mistakes) -> Trying | None:
+        results = self._run(target.trial, added)
+        if results is None or (gap := target.gap(results)) is FAR:
+            return None
+        return Trying(added, gap, target.sample(results[target.name]))
 
     def _hypotheses(self, target: Target) -> list[Hypothesis | Fit]:
         if target.trial.training not in self.derived:
@@ -108,15 +113,28 @@ class Search:
             return None
         return left if values.isfinite().any() or added[0].kind == "overflow" else None
 
+    def _overflows_alike(self, target: Target, added: Mistakes) -> bool | None:
+        """Whether the same values are lost on the input of large values. None if that shows no pattern."""
+        if target.name not in self.on_large or (results := self._run(LARGE_VALUES, added)) is None:
+            return None
+        finite = target.sample(load(self.on_large[target.name])).isfinite()
+        if (finite != target.sample(results[target.name]).float().isfinite()).double().mean() > NEARLY_SHARE:
+            return False
+        return True if finite.any() and not finite.all() else None
+
+    def _disturbed(self, left: Sequence[Target], given: Mistakes, added: Mistakes) -> int:
+        """How many of the targets that stay open it takes further from the variant's values."""
+        return sum(self._gap(other, added).norm > 1.01 * self._gap(other, given).norm for other in left)
+
     def _fitted(self, target: Target, given: Mistakes, start: Results, fit: Fit) -> Trying | None:
         """By the secant method on the squared error. It gives up as soon as the error stops falling fast."""
         wanted, last, there = target.sample(), fit.right, target.sample(start[target.name])
         value, error, best = 0.99 * last or 0.01, math.inf, None
         for step in range(FITTING_STEPS):
-            results = self._run(target.trial, added := (*given, fit.at(value)))
-            if results is None or (gap := target.gap(results)).norm >= error * (0.9 if step > 2 else math.inf):
+            trying = self._try(target, (*given, fit.at(value)))
+            if trying is None or trying.gap.norm >= error * (0.9 if step > 2 else math.inf):
                 break
-            here, error, best = target.sample(results[target.name]), gap.norm, Trying(added, gap)
+            here, error, best = trying.sample, trying.gap.norm, trying
             slope, missing = ((here - there) / (value - last)).nan_to_num(0, 0, 0), (wanted - here).nan_to_num(0, 0, 0)
             if not torch.cosine_similarity(slope, missing, 0, 1e-150).abs() > 0.3:
                 break
@@ -148,15 +166,23 @@ class Search:
         self.probable |= alike is None
         return alike is not False
 
-    def _one_more(self, target: Target, given: Mistakes) -> tuple[Mistakes | None, list[Trying]]:
-        """`given` and a mistake, if they reproduce the target; otherwise those that come closer to it."""
+    def _is_ruled_out(self, target: Target, before: Gap, mistake: Hypothesis) -> bool:
+        if mistake.approximate:
+            return target.size < MANY or before.norm > LARGEST_ROUNDING or before.within(target.limit)
+        only_nan = mistake.kind == "overflow" and not target.sample().isfinite().any()
+        return only_nan and self._overflows_alike(target, (mistake,)) is False
+
+    def _one_more(
+        self, target: Target, given: Mistakes, hypotheses: Sequence[Hypothesis | Fit]
+    ) -> tuple[Mistakes | None, list[Trying]]:
+        """`given` and a mistake, if they reproduce the target; otherwise those that change the result."""
         if (start := self._run(target.trial, given)) is None:
             return None, []
         before, misses = target.gap(start), []
-        fitting: list[tuple[int, Mistakes]] = []
+        fitting: list[tuple[tuple[int, int], Mistakes]] = []
         roundings: list[Trying] = []
         cancelling = []
-        for hypothesis in self._hypotheses(target):
+        for hypothesis in hypotheses:
             if time.monotonic() > self.until:
                 break
             if hypothesis in (*self.chosen, *given):
@@ -166,10 +192,10 @@ class Search:
             elif hypothesis.kind == "cancellation":
                 cancelling.append(hypothesis)
                 continue
-            elif hypothesis.approximate and (target.size < MANY or before.norm > LARGEST_ROUNDING):
+            elif self._is_ruled_out(target, before, hypothesis):
                 continue
             else:
-                trying = Trying((*given, hypothesis), self._gap(target, (*given, hypothesis)))
+                trying = self._try(target, (*given, hypothesis))
             self.tried += 1
             if trying is None:
                 continue
@@ -184,8 +210,8 @@ class Search:
             if closer and near and (left := self._left_open(target, trying.mistakes, fitted)) is not None:
                 if not left:
                     return trying.mistakes, []
-                fitting.append((len(left), trying.mistakes))
-            elif not fitted:
+                fitting.append(((len(left), self._disturbed(left, given, trying.mistakes)), trying.mistakes))
+            elif not fitted and not math.isclose(gap.norm, before.norm, rel_tol=1e-12):
                 misses.append(trying)
         if fitting:
             return min(fitting, key=lambda one: one[0])[1], []
@@ -194,7 +220,7 @@ class Search:
         for mistake in cancelling:
             if time.monotonic() <= self.until and self._cancels_alike(target, given, start, mistake):
                 return (*given, mistake), []
-        return None, _closest(misses, before)
+        return None, misses
 
     def _nearly(self, target: Target, trying: Trying) -> bool:
         """Whether it leaves next to nothing of the error in this tensor, on every trial of this mode."""
@@ -204,17 +230,31 @@ class Search:
                 return False
         return target.size >= MANY
 
-    def _explain(self, target: Target) -> Mistakes | None:
-        found, misses = self._one_more(target, ())
-        for miss in misses:
-            while not found and len(miss.mistakes) < MOST_AT_ONCE and time.monotonic() <= self.until:
-                found, further = self._one_more(target, miss.mistakes)
-                if not further or further[0].gap.norm > miss.gap.norm / 2:
+    def _combined(self, target: Target, misses: Sequence[Trying], nearest: Sequence[Trying]) -> Mistakes | None:
+        """First the pairs that are predicted to fit. Then the nearest misses, with every mistake that has an effect."""
+        usual = self._try(target, ())
+        pairs = likely_pairs(misses, usual.sample, target.sample()) if usual else []
+        for first, partners in pairs:
+            if found := self._one_more(target, first.mistakes, partners)[0]:
+                return found
+        missed = {miss.mistakes[0] for miss in misses}
+        useful = [one for one in self._hypotheses(target) if isinstance(one, Fit) or one.approximate or one in missed]
+        for miss in {miss.mistakes: miss for miss in (*nearest, *(first for first, _ in pairs[:2]))}.values():
+            while len(miss.mistakes) < MOST_AT_ONCE and time.monotonic() <= self.until:
+                found, further = self._one_more(target, miss.mistakes, useful)
+                if found:
+                    return found
+                if not (further := closest(further, miss.gap)) or further[0].gap.norm > miss.gap.norm / 2:
                     break
                 miss = further[0]
-        if found:
+        return None
+
+    def _explain(self, target: Target) -> Mistakes | None:
+        found, misses = self._one_more(target, (), self._hypotheses(target))
+        nearest = closest(misses, self._gap(target, ()))
+        if found := found or self._combined(target, misses, nearest):
             return self._needed(target, found)
-        return misses[0].mistakes if misses and self._nearly(target, misses[0]) else None
+        return nearest[0].mistakes if nearest and self._nearly(target, nearest[0]) else None
 
     def _needed(self, target: Target, found: Mistakes) -> Mistakes:
         for mistake in found[:-1]:
@@ -249,19 +289,9 @@ class Search:
             if not (target := next((target for target in self.open if sort_of(target) not in failed), None)):
                 break
             if found := self._explain(target):
-                self.probable |= found[-1].kind == "overflow" and not target.sample().isfinite().any()
+                if found[-1].kind == "overflow" and not target.sample().isfinite().any():
+                    self.probable |= not self._overflows_alike(target, found)
                 self._choose(found)
             if target in self.open:
                 failed.add(sort_of(target))
         return Explanation(self.chosen, self.open, self.probable, self.tried)
-
-
-def _closest(misses: Sequence[Trying], before: Gap) -> list[Trying]:
-    """One of two mistakes may show as a smaller error, a result that is right but for a factor, or right elements."""
-    closest: dict[float, Trying] = {}
-    for measure, count in (("norm", 2), ("angle", 1), ("differing", 1)):
-        better = (miss for miss in misses if getattr(miss.gap, measure) < 0.95 * getattr(before, measure))
-        distinct = {float(f"{miss.gap.norm:.6g}"): miss for miss in reversed(list(better))}
-        for key in sorted(distinct, key=lambda key: getattr(distinct[key].gap, measure))[:count]:
-            closest.setdefault(key, distinct[key])
-    return list(closest.values())

@@ -23,6 +23,7 @@ class Trial:
     name: str
     signed: bool = False
     offset: float = 0.0
+    scale: float = 1.0
     spread: float = 1.0  # x's columns are scaled over this range, and the weight's undo it
     training: bool = True  # unless the workload is only ever in eval mode
     draw: int = 0  # another gives other inputs for the same parameters
@@ -67,7 +68,7 @@ class WrongResult:
     symptom: str
     ambiguity: str = ""  # in the weight mapping. If no mistake reproduces the result, the row is `unjudged` for this
     renamed: dict[str, str] = field(default_factory=dict)  # the reference's name: the candidate's, where we paired them
-    later: dict[str, dict[str, StoredTensor]] = field(default_factory=dict)  # other failing trials' results, by trial
+    later: dict[str, dict[str, StoredTensor]] = field(default_factory=dict)  # further results, by their trial's name
     besides: bool = False  # the verdict already names another fault, which the diagnosis may only add to
 
     def discard(self) -> None:

@@ -23,6 +23,8 @@ TIMED = Trial("timed")
 SECOND = Trial("second", draw=1)
 OFFSET, SIGNED = Trial("offset", offset=100.0), Trial("signed", signed=True)
 EVAL = Trial("signed (eval mode)", signed=True, training=False)
+# It has no truth. On it exp overflows for some values only, which tells an overflow from other causes of NaN.
+LARGE_VALUES = Trial("large values", signed=True, scale=60.0)
 WIDE = Trial("wide 1e4", signed=True, spread=1e4), Trial("wide 1e20", signed=True, spread=1e20)
 
 
@@ -120,7 +122,7 @@ def _varied(x: Tensor, trial: Trial) -> Tensor:
     if trial.signed or trial.offset:
         zeros, (spread, mean) = x == 0, torch.std_mean(x)
         x = x.sub_(mean).div_(spread) if trial.signed and spread > 0 else x.add_(trial.offset)
-        x.masked_fill_(zeros, 0)
+        x.masked_fill_(zeros, 0).mul_(trial.scale)
     # get_inputs need not be random, so each draw has a factor of its own: 0.75, and then spread between a half and 1.
     return x.mul_(1 - (0.5 + (trial.draw - 1) * GOLDEN_RATIO) % 1 / 2) if trial.draw else x
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from fuselab.judge import Fault, StoredTensor, Truth, WrongResult, ambiguity, ca
 from fuselab.judge.comparison import call_and_compare
 from fuselab.judge.distance import store
 from fuselab.judge.kernelbench import passes_allclose
-from fuselab.judge.trials import SECOND, TIMED, make_problem
+from fuselab.judge.trials import LARGE_VALUES, OFFSET, SECOND, TIMED, make_problem
 from fuselab.judge.truth import ROUNDOFF
-from fuselab.reference.tensors import Problem, is_output
+from fuselab.reference.tensors import Problem, is_output, outputs_of
 from fuselab.spec.terms import Precision
 from fuselab.spec.workloads import Case
 from fuselab.store.records import Check, Verdict
@@ -63,6 +64,13 @@ def _on_trials(case: Case, variant: Variant, truths: Sequence[Truth]) -> _Findin
         elif found.wrong and comparison.inaccuracy and _size(comparison.results) <= MOST_KEPT_LATER:
             found.wrong.later[truth.trial.name] = _kept(comparison.results, truth)
         del comparison
+    if (wrong := found.wrong) and any(check.non_finite for check in found.checks if check.trial == OFFSET.name):
+        with suppress(Exception):  # the verdict does not rest on this input
+            if (
+                _size(outputs := outputs_of(instance_of(variant, make_problem(case, LARGE_VALUES))()))
+                <= MOST_KEPT_LATER
+            ):
+                wrong.later[LARGE_VALUES.name] = _kept(outputs, wrong.truth)
     return found
 
 

@@ -9,28 +9,58 @@ from typing import NamedTuple
 from torch import nn
 
 from fuselab.diagnosis import Fit, Hypothesis
-from fuselab.diagnosis.mistakes import constants, dataflow, indexing, parameters, precision, reductions, statistics
+from fuselab.diagnosis.mistakes import (
+    constants,
+    dataflow,
+    layouts,
+    masks,
+    order,
+    parameters,
+    precision,
+    recurrent,
+    reductions,
+    scans,
+    statistics,
+    tiles,
+    windows,
+)
 from fuselab.diagnosis.outline import Node
 
-REDUCTIONS = "reduction in"
+# In a fused kernel these go through one piece of code: the maximum and the sum of a softmax, or a norm's channel index.
+SHARED: dict[object, str] = {
+    reductions.terms: "reduction in",
+    reductions.threads: "reduction in",
+    layouts.broadcasts: "step in",
+}
 FEW = 3  # places; a mistake that could be made in more is tried in each alone only after everything else
 
 # If two mistakes give one result, the first is named, so the more telling rules come first.
 RULES: tuple[Callable[[Node], Iterable[Hypothesis]], ...] = (
     statistics.of_a_norm,
+    statistics.of_a_batch_norm,
     statistics.of_a_variance,
     statistics.overflows,
-    indexing.masks,
-    indexing.windows,
+    masks.masks,
+    masks.of_a_softmax,
+    windows.windows,
     reductions.counts,
+    constants.scales,
+    scans.scans,
 )
 LATER_RULES: tuple[Callable[[Node], Iterable[Hypothesis]], ...] = (
-    indexing.layouts,
-    indexing.broadcasts,
-    reductions.scans,
+    layouts.transposes,
+    layouts.views,
+    layouts.broadcasts,
+    layouts.operands,
+    layouts.results,
+    layouts.parts,
+    layouts.indices,
     reductions.axes,
     reductions.terms,
     reductions.threads,
+    reductions.divisors,
+    tiles.k_loop,
+    tiles.softmaxes,
     dataflow.replaced,
     dataflow.added,
 )
@@ -73,7 +103,7 @@ def _spread(found: Iterable[Found]) -> Iterator[tuple[bool, Hypothesis | Fit]]:
         for group in dict.fromkeys(one.groups):
             alike.setdefault((text, group), []).append(one)
     seen: set[tuple[int, ...]] = set()
-    for (_, group), members in sorted(alike.items(), key=lambda item: item[0][1].startswith(REDUCTIONS)):
+    for (_, group), members in sorted(alike.items(), key=lambda item: item[0][1].startswith(tuple(SHARED.values()))):
         for one in members:
             if (id(one),) not in seen:
                 seen.add((id(one),))
@@ -85,8 +115,7 @@ def _spread(found: Iterable[Found]) -> Iterator[tuple[bool, Hypothesis | Fit]]:
 
 def _at_nodes(rule: Callable[[Node], Iterable[Hypothesis | Fit]], nodes: Iterable[Node]) -> Iterator[Found]:
     for node in nodes:
-        # The maximum and the sum of a softmax go through one piece of code.
-        wider = (f"{REDUCTIONS} {node.step}",) if rule in (reductions.terms, reductions.threads) and node.inner else ()
+        wider = (f"{SHARED[rule]} {node.step}",) if rule in SHARED and node.inner else ()
         yield from (Found(mistake, node.title, (*node.groups, *wider)) for mistake in rule(node))
 
 
@@ -97,14 +126,17 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
     families = [
         _at_nodes(dataflow.left_out, outer),
         (Found(*one) for one in parameters.of_each(model)),
-        _at_nodes(partial(indexing.fills, fills), nodes),
+        (Found(*one) for one in recurrent.of_each(model)),
+        _at_nodes(partial(masks.fills, fills), nodes),
         *(_at_nodes(rule, nodes) for rule in RULES),
         _at_nodes(dataflow.left_out, [node for node in nodes if node.inner]),
         *(_at_nodes(rule, nodes) for rule in LATER_RULES),
-        (Found(mistake, "", (mistake.text,)) for mistake in dataflow.misplaced(nodes)),
+        (Found(mistake, "", (mistake.text,)) for mistake in order.misplaced(nodes)),
         (Found(mistake, "", (mistake.text,)) for mistake in parameters.swaps(model)),
         _at_nodes(constants.arguments, nodes),
         _at_nodes(constants.factors, nodes[::-1]),  # a factor commutes with linear steps, and is named at the last
+        _at_nodes(constants.operands, nodes),
+        _at_nodes(tiles.short_grids, nodes),
     ]
     spread = sorted((one for family in families for one in _spread(family)), key=lambda one: one[0])
     return [*precision.derive(nodes), *statistics.modes(nodes), *(mistake for _, mistake in spread)]

@@ -7,8 +7,11 @@ from functools import partial
 from torch import Tensor
 
 from fuselab.diagnosis import Fit, Hypothesis
+from fuselab.diagnosis.mistakes.changes import BIASES, has_bias, on_argument
+from fuselab.diagnosis.mistakes.dataflow import ACTIVATIONS, OTHER_ACTIVATIONS
 from fuselab.diagnosis.mistakes.precision import FACTORS
 from fuselab.diagnosis.mistakes.reductions import SUMS, count_of
+from fuselab.diagnosis.mistakes.windows import each_axis
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node
 from fuselab.reference.tensors import leaves
@@ -49,9 +52,29 @@ def _scaled(node: Node, factor: float) -> Hypothesis:
     text = f"the result of {{}} is multiplied by {factor:.5g}"
     if scale := _shared_scale(node):
         text = f"the scores of {{}} are scaled by {factor * scale:.5g}, and not by {scale:.5g}"
-    elif node.name == "mean" and factor:
-        text = f"{{}} divides by {count_of(node) / factor:.5g}, and not by {count_of(node)}"
+    elif factor and (node.name == "mean" or node.name.startswith("avg_pool")):
+        count = count_of(node) or math.prod(each_axis(node, "kernel_size"))
+        text = f"{{}} divides by {count / factor:.5g}, and not by {count}"
     return node.mistake("constant", text, partial(_times, factor))
+
+
+def scales(node: Node) -> Iterator[Hypothesis]:
+    """The usual wrong scales of attention need no fitting, and so can be found beside another mistake."""
+    if node.name == "bmm" and (scale := _shared_scale(node)):
+        yield from (_scaled(node, factor) for factor in (1 / scale, scale))
+
+
+def _argument_scaled(node: Node, key: str, text: str, factor: float) -> Hypothesis:
+    return node.mistake(
+        "constant", f"{text} is multiplied by {factor:.5g}", partial(on_argument, key, lambda x: x * factor)
+    )
+
+
+def operands(node: Node) -> Iterator[Fit]:
+    if node.live and not node.inner and node.name in (*ACTIVATIONS, *OTHER_ACTIVATIONS, "softmax", "log_softmax"):
+        yield Fit(1.0, partial(_argument_scaled, node, "self", "the argument of {}"))
+    if has_bias(node):
+        yield Fit(1.0, partial(_argument_scaled, node, BIASES[node.name], "the bias of {}"))
 
 
 def factors(node: Node) -> Iterator[Fit]:

@@ -1,6 +1,7 @@
-"""Steps that are left out, added, replaced by others, or taken in another order."""
+"""Steps that are left out, added, or replaced by others."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fuselab.diagnosis import Change, Hypothesis
+from fuselab.diagnosis.mistakes.changes import on_result
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node, Operand
 from fuselab.reference.tensors import leaves
@@ -37,16 +39,31 @@ MISTAKEN_FOR: dict[str, dict[str, Change]] = {
         "takes no square root": lambda call: 1 / call.first,
         "takes no reciprocal": lambda call: call.first.sqrt(),
     },
-    "exp": {"is to the base 2": lambda call: call.first.exp2()},
-    "log": {"is to the base 2": lambda call: call.first.log2()},
+    "sqrt": {"takes the reciprocal too": lambda call: call.first.rsqrt()},
+    "abs": {"squares, and does not take the magnitude": lambda call: call.first.square()},
+    "pow": {"takes the magnitude, and no power": lambda call: call.first.abs()},
+    "exp": {
+        "has the wrong sign in its exponent": lambda call: call(-call.first),
+        "is to the base 2": lambda call: call.first.exp2(),
+    },
+    "log": {"is to the base 2": lambda call: call.first.log2(), "is to the base 10": lambda call: call.first.log10()},
+    "where": {"has its branches swapped": lambda call: call(~call.first)},
+    "softmax": {"takes a logarithm too": lambda call: call().log()},
     "sigmoid": {"gives its complement, 1 - sigmoid(x)": lambda call: call(-call.first)},
     "log_softmax": {"takes no logarithm": lambda call: call().exp()},
 }
-NEARBY = 4  # steps back, within which an operand may be mistaken for another
+ROOT, CUBIC = math.sqrt(2 / math.pi), 0.044715
+TANH_FORMS: dict[str, Callable[[Tensor], Tensor]] = {
+    "without the cubic term": lambda x: ROOT * x,
+    "with a square for the cube": lambda x: ROOT * (x + CUBIC * x**2),
+    "without the factor sqrt(2 / pi)": lambda x: x + CUBIC * x**3,
+    "whose factor sqrt(2 / pi) misses the cubic term": lambda x: ROOT * x + CUBIC * x**3,
+    "with 2 / pi for its square root": lambda x: ROOT**2 * (x + CUBIC * x**3),
+}
 MOST_PARTS = 4  # of a cat or a split, for each two to be tried in one another's place
 
 
-def _operand_in_words(node: Node, key: str) -> str:
+def operand_in_words(node: Node, key: str) -> str:
     value = node.args[key]
     if not isinstance(value, Operand):
         return f"{value:g}"
@@ -56,17 +73,17 @@ def _operand_in_words(node: Node, key: str) -> str:
     return f"the result of {value.origin.title}" if isinstance(value.origin, Node) else value.origin or "a constant"
 
 
-def _in_words(node: Node, kept: str, title: str) -> str:
+def in_words(node: Node, kept: str, title: str) -> str:
     """`kept` is the argument that the step is applied to."""
     if node.name == "pow" and node.args.get("exponent") == 0.5:
         return f"the square root ({title})"
     if node.name not in ARITHMETIC:
         return f"the step {title}"
-    words = f"{ARITHMETIC[node.name]} {_operand_in_words(node, 'other' if kept == 'self' else 'self')}"
+    words = f"{ARITHMETIC[node.name]} {operand_in_words(node, 'other' if kept == 'self' else 'self')}"
     return words if node.groups == (node.title,) else f"{words} ({title})"
 
 
-def _carried(node: Node) -> list[str]:
+def carried(node: Node) -> list[str]:
     """The arguments that could stand in for the operator's result."""
     if node.is_view or not node.dtype.is_floating_point:
         return []
@@ -86,8 +103,8 @@ def left_out(node: Node) -> Iterator[Hypothesis]:
             change = partial(lambda key, call: call(self=call.args[key], other=call.args[key]), key)
             yield node.mistake("omission", f"{{}} always takes its {which} branch", change)
         return
-    for key in _carried(node):
-        yield node.mistake("omission", f"{_in_words(node, key, '{}')} is left out", partial(_argument, key))
+    for key in carried(node):
+        yield node.mistake("omission", f"{in_words(node, key, '{}')} is left out", partial(_argument, key))
 
 
 def _exchanged(parts: Sequence[Tensor], one: int, other: int) -> list[Tensor]:
@@ -108,6 +125,10 @@ def _number_of_parts(node: Node) -> int:
     return node.first.shape[node.args["dim"]] // node.args["split_size"] if "split_size" in node.args else 0
 
 
+def _tanh_form(inner: Callable[[Tensor], Tensor], call: Call) -> Tensor:
+    return 0.5 * call.first * (1 + inner(call.first).tanh())
+
+
 def replaced(node: Node) -> Iterator[Hypothesis]:
     if not node.live:
         return
@@ -118,6 +139,8 @@ def replaced(node: Node) -> Iterator[Hypothesis]:
         yield node.mistake("operation", f"{{}} uses the {form} form of GELU", lambda call: call(approximate=other))
         text = "{} uses the sigmoid form of GELU, x * sigmoid(1.702 x)"
         yield node.mistake("operation", text, lambda call: call.first * (1.702 * call.first).sigmoid())
+        for text, inner in TANH_FORMS.items():
+            yield node.mistake("operation", f"{{}} uses a tanh form of GELU {text}", partial(_tanh_form, inner))
     if node.name in (*ACTIVATIONS, *OTHER_ACTIVATIONS):
         for name in (name for name in ACTIVATIONS if name != node.name):
             change = partial(lambda name, call: ACTIVATIONS[name](call.first), name)
@@ -132,55 +155,12 @@ def replaced(node: Node) -> Iterator[Hypothesis]:
         yield node.mistake("order", text, partial(_parts_exchanged, one, other_part))
 
 
-def _followed_by(function: Callable[[Tensor], Tensor], call: Call) -> Tensor:
-    return function(leaves(call())[0])
-
-
 def added(node: Node) -> Iterator[Hypothesis]:
     if node.inner or node.is_view or not (node.live and node.dtype.is_floating_point):
         return
     for name in ("relu", "sigmoid", "tanh"):
         text = f"it applies a {name} after {{}}, which the model does not"
-        yield node.mistake("operation", text, partial(_followed_by, ACTIVATIONS[name]))
-    for key in _carried(node)[:1]:
-        text = f"{_in_words(node, key, '{}')} is done twice"
+        yield node.mistake("operation", text, partial(on_result, ACTIVATIONS[name]))
+    for key in carried(node)[:1]:
+        text = f"{in_words(node, key, '{}')} is done twice"
         yield node.mistake("operation", text, partial(lambda key, call: call(**{key: leaves(call())[0]}), key))
-
-
-def _keep_result(node: Node, call: Call) -> Any:
-    result = call()
-    call.kept[node] = leaves(result)[0].clone()
-    return result
-
-
-def _other_operand(key: str, earlier: Node, call: Call) -> Any:
-    return call(**{key: call.kept[earlier]})
-
-
-def _put_off(node: Node, key: str, call: Call) -> Any:
-    call.kept[node, "call"] = call
-    return call.args[key]
-
-
-def _catch_up(first: Node, key: str, call: Call) -> Any:
-    return leaves(call.kept[first, "call"](**{key: leaves(call())[0]}))[0]
-
-
-def misplaced(outline: Sequence[Node]) -> Iterator[Hypothesis]:
-    nodes = [node for node in outline if not (node.is_view or node.inner)]
-    for turn, node in enumerate(nodes):
-        for key in _carried(node):
-            origin = node.args[key].origin
-            for earlier in nodes[max(0, turn - NEARBY) : turn] if node.name in ARITHMETIC else ():
-                if earlier.shape == node.shape and earlier is not origin:
-                    text = (
-                        f"{node.title} takes the result of {earlier.title} in place of {_operand_in_words(node, key)}"
-                    )
-                    changes = earlier.changed(partial(_keep_result, earlier))
-                    yield Hypothesis("order", text, changes | node.changed(partial(_other_operand, key, earlier)))
-            if isinstance(origin, Node) and origin.shape == node.shape:
-                for inner in _carried(origin)[:1]:
-                    moved, passed = _in_words(origin, inner, origin.title), _in_words(node, key, node.title)
-                    changes = origin.changed(partial(_put_off, origin, inner))
-                    changes |= node.changed(partial(_catch_up, origin, inner))
-                    yield Hypothesis("order", f"{moved} comes after {passed}, and not before", changes)

@@ -1,16 +1,16 @@
 """Parameters that are ignored, read in another layout, or taken for one another."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from fuselab.diagnosis import Hypothesis, Kind
+from fuselab.diagnosis.mistakes.changes import Rewrite, read_channels_last, strided
 from fuselab.reference.tensors import state_of
 
 NEARBY = 4  # later tensors of one shape, any of which a tensor may be swapped with
-Rewrite = Callable[[Tensor], Tensor]
 
 
 def _rewritten(rewrites: Mapping[str, Rewrite], model: nn.Module) -> None:
@@ -22,6 +22,10 @@ def _rewritten(rewrites: Mapping[str, Rewrite], model: nn.Module) -> None:
 def _read_transposed(tensor: Tensor) -> Tensor:
     """What a kernel sees that takes a matrix's two, or a filter's first two, dimensions to be the other way round."""
     return tensor.reshape(tensor.shape[1], tensor.shape[0], *tensor.shape[2:]).transpose(0, 1)
+
+
+def _square_rows(tensor: Tensor) -> Tensor:
+    return strided(tensor.shape, [len(tensor) * tensor.stride(1), *tensor.stride()[1:]], tensor)
 
 
 def _of_a_tensor(name: str, tensor: Tensor) -> Iterator[tuple[Kind, str, Rewrite]]:
@@ -38,6 +42,14 @@ def _of_a_tensor(name: str, tensor: Tensor) -> Iterator[tuple[Kind, str, Rewrite
         if tensor.shape[0] != tensor.shape[1]:
             text = "{} is transposed in memory, and then read as if it were not"
             yield "layout", text, lambda w: w.transpose(0, 1).reshape(w.shape)
+            text = f"{{}} is read as if each of its rows had {len(tensor):,} entries, and not {tensor.shape[1]:,}"
+            yield "layout", text, _square_rows
+        yield "indexing", "{} has no offset for its second index, so the first serves all", lambda w: w[:, :1]
+    if tensor.dim() >= 2 and len(tensor) > 1:
+        yield "indexing", "{} has no offset for its first index, so the first serves all", lambda w: w[:1]
+    if tensor.dim() > 2 and min(tensor.shape[1], tensor.shape[2:].numel()) > 1:
+        text = "the filter {} is read as channels-last"
+        yield "layout", text, read_channels_last
     if tensor.dim() > 2 and tensor.shape[2:].numel() > 1:
         yield "layout", "the filter {} is mirrored", lambda w: w.flip(*range(2, w.dim()))
     if tensor.dim() > 3 and tensor.shape[2:].numel() > 1:
@@ -56,10 +68,32 @@ def _of_a_norm(layer: nn.Module) -> Iterator[tuple[Kind, str, Rewrite, Rewrite]]
         yield "indexing", "the affine step, {}, is indexed by group, and not by channel", by_group, by_group
 
 
+def _set(name: str, settings: Mapping[str, object], model: nn.Module) -> None:
+    vars(model.get_submodule(name)).update(settings)
+
+
+def _of_settings(layer: nn.Module) -> Iterator[tuple[Kind, str, dict[str, object]]]:
+    if isinstance(layer, nn.MultiheadAttention):
+        yield "indexing", "{} has one head of the whole width", {"num_heads": 1}
+        yield (
+            "layout",
+            "{} attends across the batch, and not along the sequence",
+            {"batch_first": not layer.batch_first},
+        )
+    if isinstance(layer, nn.TransformerEncoderLayer):
+        text = f"{{}} normalises {'after' if layer.norm_first else 'before'} each block"
+        yield "order", text, {"norm_first": not layer.norm_first}
+    if isinstance(layer, nn.GroupNorm):
+        for groups in {layer.num_channels // layer.num_groups} - {layer.num_groups}:
+            yield "indexing", f"{{}} has {groups} groups, and not {layer.num_groups}", {"num_groups": groups}
+
+
 def of_each(model: nn.Module) -> Iterator[tuple[Hypothesis, str, tuple[str, ...]]]:
     """Each mistake, with the name of its tensor and that of the same tensor in every layer of the kind."""
     for prefix, layer in model.named_modules():
         own, kind_of_layer = dict(layer.named_parameters(prefix, recurse=False)), type(layer).__name__
+        for kind, text, settings in _of_settings(layer):
+            yield Hypothesis(kind, text, before=partial(_set, prefix, settings)), prefix, (kind_of_layer,)
         for name, tensor in own.items():
             for kind, text, rewrite in _of_a_tensor(name, tensor):
                 square = rewrite is _read_transposed and tensor.shape[0] == tensor.shape[1]
@@ -80,6 +114,26 @@ def _exchanged(one: str, other: str, model: nn.Module) -> None:
     b.copy_(first.reshape(b.shape))
 
 
+def _copied(source: str, target: str, model: nn.Module) -> None:
+    state = state_of(model)
+    state[target].copy_(state[source].reshape(state[target].shape))
+
+
+def _layer_copied(source: str, target: str, model: nn.Module) -> None:
+    for name, _ in model.get_submodule(target).named_parameters():
+        _copied(f"{source}.{name}", f"{target}.{name}", model)
+
+
+def _layers_reused(model: nn.Module) -> Iterator[Hypothesis]:
+    last: dict[tuple[object, ...], str] = {}
+    for name, layer in model.named_modules():
+        shapes = tuple((key, tensor.shape) for key, tensor in layer.named_parameters())
+        if len(shapes) > 1 and shapes in last:
+            text = f"{name} uses the parameters of {last[shapes]}"
+            yield Hypothesis("indexing", text, before=partial(_layer_copied, last[shapes], name))
+        last[shapes] = name
+
+
 def swaps(model: nn.Module) -> Iterator[Hypothesis]:
     by_shape: dict[torch.Size, list[str]] = {}
     for name, tensor in state_of(model).items():
@@ -90,3 +144,7 @@ def swaps(model: nn.Module) -> Iterator[Hypothesis]:
             for other in names[place + 1 : place + 1 + NEARBY]:
                 before = partial(_exchanged, one, other)
                 yield Hypothesis("indexing", f"{one} and {other} are swapped", before=before, confusable=(one, other))
+                for source, target in ((one, other), (other, one)):
+                    text = f"{source} is read in place of {target}"
+                    yield Hypothesis("indexing", text, before=partial(_copied, source, target))
+    yield from _layers_reused(model)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fuselab.diagnosis import Change, Hypothesis
 from fuselab.diagnosis.operators import Address, Call
-from fuselab.diagnosis.outline import Node
-from fuselab.reference.tensors import mapped
+from fuselab.diagnosis.outline import INPUT, Node
+from fuselab.reference.tensors import is_output, mapped
 
 # The two factors of each operator that multiplies matrices.
 FACTORS = {
@@ -47,6 +47,10 @@ def _all_rounded(shorten: Shorten, call: Call) -> Any:
     return _rounded(shorten, _operands_rounded(shorten, operands, call))
 
 
+def _outputs_rounded(shorten: Shorten, results: dict[str, Tensor]) -> None:
+    results.update({name: _rounded(shorten, tensor) for name, tensor in results.items() if is_output(name)})
+
+
 def derive(outline: Sequence[Node]) -> Iterator[Hypothesis]:
     nodes = [node for node in outline if not (node.is_view or node.inner) and node.dtype.is_floating_point]
     products = [node for node in nodes if node.name in FACTORS]
@@ -67,6 +71,14 @@ def derive(outline: Sequence[Node]) -> Iterator[Hypothesis]:
             if addresses := [address for node in some for address in node.addresses]:
                 changes = dict.fromkeys(addresses, partial(_all_rounded, shorten))
                 yield Hypothesis("precision", f"it {text} in the lower precision {name}", changes)
+        loads: dict[Address, Change] = {}
+        for node in nodes:
+            keys = [key for key, operand in node.operands.items() if operand.origin == INPUT]
+            loads |= node.changed(partial(_operands_rounded, shorten, keys)) if keys else {}
+        if loads:
+            yield Hypothesis("precision", f"its inputs are rounded to the lower precision {name}", loads)
+            text = f"its inputs and outputs are rounded to the lower precision {name}"
+            yield Hypothesis("precision", text, loads, after=partial(_outputs_rounded, shorten))
         for node in nodes[-LAST_STEPS:]:
             text = f"the result of {node.title} is rounded to the lower precision {name}"
             yield node.mistake("precision", text, partial(_result_rounded, shorten))

@@ -1,4 +1,4 @@
-"""Sums, maxima, products of matrices and scans that miss terms, or that threads do not share properly."""
+"""Sums, maxima and products of matrices that miss terms, or that threads do not share properly."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,21 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fuselab.diagnosis import Change, Hypothesis
+from fuselab.diagnosis import Hypothesis
+from fuselab.diagnosis.mistakes.changes import given, on_result
 from fuselab.diagnosis.mistakes.precision import FACTORS
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node
-from fuselab.reference.tensors import leaves
+from fuselab.reference.tensors import leaves, mapped
 
 WARP = 32
 TILES = (4, 8, 16, 32, 64, 128)
 BLOCKS = (32, 64, 128, 256, 512, 1024)
 SUMS, VARIANCES = ("sum", "mean"), ("var_mean", "var")
 MAXIMA, MINIMA = ("amax", "max", "argmax"), ("amin", "min", "argmin")
-SCANS: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], float]] = {
-    "cumsum": (torch.add, 0.0),
-    "cumprod": (torch.mul, 1.0),
-}
 
 Fold = Callable[..., Tensor]  # torch.sum, amax or amin
 Total = Callable[[Fold, Tensor], Tensor]  # reduces each row to one value, or to one for each of its elements
@@ -104,7 +101,13 @@ def _with_total(node: Node, text: str, total: Total) -> Iterator[Hypothesis]:
         yield node.mistake("reduction", f"{what} {text}", partial(_moments, node.name, of_values, of_squares, one_pass))
 
 
-def _ranges(count: int) -> dict[tuple[int, int], str]:
+def padded_counts(count: int) -> list[int]:
+    """Up to a multiple of a tile or a block, or to a power of two."""
+    sizes = (*TILES[1:], *BLOCKS, 1 << (count - 1).bit_length())
+    return sorted({count + -count % size for size in sizes} - {count})
+
+
+def _ranges(count: int, *, tiled: bool) -> dict[tuple[int, int], str]:
     """The terms that a loop with a wrong bound takes. Where two mistakes take the same, the later text is kept."""
     found = {(1, count): f"leaves out the first of its {count:,} terms"}
     for tile in (tile for tile in (*TILES, *BLOCKS) if tile < count):
@@ -113,7 +116,12 @@ def _ranges(count: int) -> dict[tuple[int, int], str]:
         found[(count - 1) // tile * tile, count] = text
     for tile in (tile for tile in sorted({*TILES, *BLOCKS}) if 2 * tile < count and count % tile):
         text = f"takes only whole tiles of {tile}, and drops the last {count % tile} of its {count:,} terms"
-        found[0, count // tile * tile] = text
+        if tiled or count // tile * tile not in BLOCKS:  # a plain reduction is likelier to have one block and no loop
+            found[0, count // tile * tile] = text
+    for tile in (tile for tile in TILES if 2 * tile < count and count % tile == 0):
+        found.setdefault((0, count - tile), f"leaves out the last tile of {tile} of its {count:,} terms")
+    found[0, 1] = f"takes only the first of its {count:,} terms"
+    found[count - 1, count] = f"keeps only the last of its {count:,} terms, and overwrites the earlier ones"
     found[0, count - 1] = f"leaves out the last term of its {count:,}"
     return found if count > 1 else {}
 
@@ -137,7 +145,8 @@ def terms(node: Node) -> Iterator[Hypothesis]:
         key, dims = "self", dims_of(node.args.get("dim"), len(node.first.shape))
     else:
         return
-    for (start, stop), text in _ranges(math.prod(node.args[key].shape[dim] for dim in dims)).items():
+    count = math.prod(node.args[key].shape[dim] for dim in dims)
+    for (start, stop), text in _ranges(count, tiled=node.name in FACTORS).items():
         if node.name in VARIANCES:
             yield from _with_total(node, text, partial(_some_terms, start, stop))
         else:
@@ -196,8 +205,12 @@ def _pooled(size: int, fold: Fold, rows: Tensor) -> Tensor:
     return torch.cat([part.mean(0).expand_as(part) for part in _whole(fold, rows).split(size)])
 
 
-def _not_rescaled(size: int, fold: Fold, rows: Tensor) -> Tensor:
-    return fold(_tiled(fold, rows, size), 2).cummax(1).values.repeat_interleave(size, 1)[:, : rows.shape[1]]
+def _mean_of_means(size: int, fold: Fold, rows: Tensor) -> Tensor:
+    return torch.stack([part.mean(1, True) for part in rows.split(size, 1)]).mean(0) * rows.shape[1]
+
+
+def _roots_added(size: int, fold: Fold, rows: Tensor) -> Tensor:
+    return _whole(fold, fold(_tiled(fold, rows, size), 2).sqrt()) ** 2
 
 
 def _totals(node: Node, count: int) -> Iterator[tuple[str, Total]]:
@@ -214,9 +227,8 @@ def _totals(node: Node, count: int) -> Iterator[tuple[str, Total]]:
             yield f"stays within each block of {size} elements", partial(_each_block, size)
             if size > WARP:
                 yield f"stays within each warp, in a block of {size} threads", partial(_each_warp, size)
-    for size in (size for size in (*TILES[2:], 256) if size < count and node.name == "amax" and node.inner):
-        text = f"is a running maximum over tiles of {size}, and earlier tiles are not rescaled when it grows"
-        yield text, partial(_not_rescaled, size)
+        if node.name in SUMS and size < count and count % size:
+            yield f"averages the means of blocks of {size}, though the last is shorter", partial(_mean_of_means, size)
     if node.name in VARIANCES:
         results, what = node.shape.numel(), "features" if node.step == "batch_norm" else "groups"
         for size in (*(size for size in sorted({*TILES, *BLOCKS}) if size < results), results):
@@ -227,6 +239,17 @@ def threads(node: Node) -> Iterator[Hypothesis]:
     if (count := count_of(node)) > 1 and node.dtype.is_floating_point:
         for text, total in _totals(node, count):
             yield from _with_total(node, text, total)
+    origin, is_root = node.first.origin, node.name in ("sqrt", "rsqrt") or node.args.get("exponent") == 0.5
+    if is_root and isinstance(origin, Node) and origin.name == "sum":
+        for size in (size for size in BLOCKS if size < count_of(origin)):
+            text = f"{{}} takes the root of each block of {size} terms, before their sums are added"
+            yield origin.mistake("reduction", text, partial(_reduced, "sum", partial(_roots_added, size)))
+    if node.name.startswith("arg"):
+        for size in (size for size in BLOCKS if size < count_of(node)):
+            text = f"{{}} gives the index within a block of {size}, without the block's offset"
+            yield node.mistake("indexing", text, partial(on_result, partial(torch.remainder, other=size)))
+            text = f"{{}} gives the number of a block of {size}, and not the index"
+            yield node.mistake("indexing", text, partial(on_result, partial(torch.floor_divide, other=size)))
 
 
 def _opposite(name: str, call: Call) -> Tensor:
@@ -255,45 +278,48 @@ def counts(node: Node) -> Iterator[Hypothesis]:
         yield node.mistake("reduction", text, lambda call: call(call.first.clamp(**{bound: 0})))
 
 
+def _scaled_total(factor: float, fold: Fold, rows: Tensor) -> Tensor:
+    return _whole(fold, rows) * factor
+
+
+def _other_counts(node: Node) -> list[int]:
+    """Only some of a reduction's sizes, or its count with the padding."""
+    count, shape = count_of(node), node.first.shape
+    sizes = [shape[dim] for dim in dims_of(node.args.get("dim"), len(shape))]
+    return sorted({count, *sizes, *(count // size for size in sizes), *padded_counts(count)[:4]} - {1})
+
+
+def divisors(node: Node) -> Iterator[Hypothesis]:
+    origin, right, text = node.first.origin, node.args.get("other"), "divides by {:,}, and not by {:,}"
+    if node.name in ("mean", *VARIANCES) and (count := count_of(node)) > 1:
+        for divisor in (divisor for divisor in _other_counts(node) if divisor != count):
+            yield from _with_total(node, text.format(divisor, count), partial(_scaled_total, count / divisor))
+    if node.name == "div" and isinstance(right, int) and isinstance(origin, Node) and count_of(origin) > 1:
+        for divisor in _other_counts(origin):
+            yield node.mistake("reduction", f"{{}} {text.format(divisor, right)}", given(other=divisor))
+
+
+def _neighbours(node: Node, count: int, broadcast: bool, call: Call) -> Any:
+    x = call.first
+    result = call(x.reshape(-1, count), dim=1 if isinstance(call.args["dim"], int) else [1])
+    if broadcast:
+        return mapped(lambda rows: rows.view(len(rows), -1).expand(-1, count).reshape(x.shape), result)
+    return mapped(lambda rows: rows.reshape(node.shape), result)
+
+
 def axes(node: Node) -> Iterator[Hypothesis]:
-    dim = node.args.get("dim")
-    if node.is_view or node.inner or dim is None or len(node.operands) != 1:
+    dim, rank = node.args.get("dim"), len(node.first.shape)
+    if node.is_view or dim is None or len(node.operands) != 1 or not rank:
         return
-    rank = len(node.first.shape)
-    for other in range(rank):
-        if [other] != dims_of(dim, rank):
-            change: Change = partial(lambda value, call: call(dim=value), other if isinstance(dim, int) else [other])
-            yield node.mistake("indexing", f"{{}} runs along dimension {other}", change)
-
-
-def _in_blocks(name: str, size: int, from_end: bool, carries: bool, call: Call) -> Tensor:
-    (combine, identity), x = SCANS[name], call.first.movedim(call.args["dim"], -1)
-    spare, length = -x.shape[-1] % size, x.shape[-1]
-    blocks = call(pad(x, (spare, 0) if from_end else (0, spare), value=identity).unflatten(-1, (-1, size)), -1)
-    if carries:
-        blocks = combine(blocks, pad(blocks[..., :-1, -1:], (0, 0, 1, 0), value=identity))
-    return blocks.flatten(-2).narrow(-1, spare * from_end, length).movedim(-1, call.args["dim"])
-
-
-def _exclusive(identity: float, call: Call) -> Tensor:
-    return pad(call().movedim(call.args["dim"], -1), (1, -1), value=identity).movedim(-1, call.args["dim"])
-
-
-def _backwards(call: Call) -> Tensor:
-    return call(call.first.flip(call.args["dim"])).flip(call.args["dim"])
-
-
-def scans(node: Node) -> Iterator[Hypothesis]:
-    if node.name not in SCANS or not node.shape:
-        return
-    yield node.mistake(
-        "scan", "{} is exclusive: each result lacks its own term", partial(_exclusive, SCANS[node.name][1])
-    )
-    yield node.mistake("scan", "{} runs in the other direction", _backwards)
-    for size in (size for size in (*BLOCKS, 2048, 4096) if size < node.shape[node.args["dim"]]):
-        for from_end in (False, True):  # a reverse scan's blocks are counted from its last term
-            blocks = f"block of {size}" + ", counted from the end" * from_end
-            text = f"{{}} loses its carry, and starts again in each {blocks}"
-            yield node.mistake("scan", text, partial(_in_blocks, node.name, size, from_end, False))
-            text = f"{{}} carries only the total of the previous {blocks}, and not of all earlier ones"
-            yield node.mistake("scan", text, partial(_in_blocks, node.name, size, from_end, True))
+    right = dims_of(dim, rank)
+    others = [] if node.inner and len(right) == 1 else [[other] for other in range(rank)]
+    if not isinstance(dim, int):
+        others += [sorted({*right} ^ {other}) for other in range(rank)] + [list(range(rank))]
+    for dims in dict.fromkeys(tuple(dims) for dims in others if dims and dims != right):
+        text = f"{{}} runs along dimension{'s' * (len(dims) > 1)} {', '.join(map(str, dims))}"
+        yield node.mistake("indexing", text, given(dim=dims[0] if isinstance(dim, int) else list(dims)))
+    if right[0] != rank - len(right):
+        count = math.prod(node.first.shape[dim] for dim in right)
+        text = f"{{}} takes {count:,} neighbours in memory, as if its dimension were the last"
+        for broadcast in (False, True) if node.args.get("keepdim") else (False,):  # to the terms' own places
+            yield node.mistake("indexing", text, partial(_neighbours, node, count, broadcast))

@@ -9,9 +9,19 @@ import torch
 from torch import Tensor
 
 from fuselab.diagnosis import Change, Hypothesis
-from fuselab.diagnosis.mistakes.reductions import VARIANCES, as_rows, count_of, degrees_of_freedom, dims_of, from_rows
+from fuselab.diagnosis.mistakes.changes import along, index_in_words
+from fuselab.diagnosis.mistakes.reductions import (
+    VARIANCES,
+    as_rows,
+    count_of,
+    degrees_of_freedom,
+    dims_of,
+    from_rows,
+    padded_counts,
+)
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node
+from fuselab.reference.tensors import leaves
 
 TEXTBOOK: dict[str, Callable[[Tensor], Tensor]] = {  # of e = exp(x)
     "sigmoid": lambda e: e / (1 + e),
@@ -48,6 +58,34 @@ def _stores_biased(call: Call) -> Any:
     if call.args["training"]:
         stored.lerp_(old, call.first.shape[1] / call.first.numel())
     return result
+
+
+def _batch_norm(call: Call, *, dims: tuple[int, ...], samples: int | None = None, channel: int = 1) -> Tensor:
+    """By hand, since the decomposition stores its statistics, and has other operators in each mode."""
+    call()  # for the running statistics
+    x, args = call.first, call.args
+    variance, mean = args["running_var"], args["running_mean"]
+    if args["training"]:
+        variance, mean = torch.var_mean(x[:samples], dims or 1, correction=0, keepdim=True)
+    by_channel = partial(along, channel, x.shape)
+    if not args["training"] or channel != 1:
+        variance, mean = by_channel(variance), by_channel(mean)
+    y = (x - mean) * (variance + args["eps"]).rsqrt()
+    return y if args["weight"] is None else y * by_channel(args["weight"]) + by_channel(args["bias"])
+
+
+def of_a_batch_norm(node: Node) -> Iterator[Hypothesis]:
+    if not node.name.endswith("batch_norm") or node.step != "batch_norm":
+        return
+    rest = tuple(range(2, len(node.shape)))
+    for text, dims in {"each sample": rest, "each position": (0,), "all channels together": (0, 1, *rest)}.items():
+        yield node.mistake("statistics", f"{{}} takes its statistics over {text}", partial(_batch_norm, dims=dims))
+    usual = partial(_batch_norm, dims=(0, *rest))
+    yield node.mistake("statistics", "{} takes its statistics from the first sample", partial(usual, samples=1))
+    for dim in (-1, 0, *rest):
+        yield node.mistake(
+            "indexing", f"{{}} takes its channel from {index_in_words(dim)}", partial(usual, channel=dim)
+        )
 
 
 def of_a_norm(node: Node) -> Iterator[Hypothesis]:
@@ -92,12 +130,25 @@ def _rows_of(node: Node, output: Tensor) -> Tensor | None:
     return as_rows(output.reshape(shape), dims_of(node.args["dim"], len(shape))) if fits else None
 
 
+def _about_zero(without_mean: bool, call: Call, share: float = 1) -> Any:
+    """Adds a share of the squared mean to the variance."""
+    result, mean = call(), call.first.mean(call.args["dim"], call.args["keepdim"])
+    variance = leaves(result)[0] + share * mean * mean
+    return variance if isinstance(result, Tensor) else (variance, 0 * mean if without_mean else result[1])
+
+
 def of_a_variance(node: Node) -> Iterator[Hypothesis]:
     if node.name not in VARIANCES or count_of(node) < 2:
         return
     biased = node.args["correction"] == 0
     text = "unbiased variance, dividing by n - 1 and not by n" if biased else "biased variance, dividing by n"
     yield node.mistake("statistics", f"{{}} takes the {text}", lambda call: call(correction=int(biased)))
+    yield node.mistake("statistics", "{} takes the mean square, and not the variance", partial(_about_zero, False))
+    text = "{} leaves the mean out altogether, as RMSNorm does"
+    yield node.mistake("statistics", text, partial(_about_zero, True))
+    for padded in padded_counts(count := count_of(node)):
+        text = f"{{}} counts the squared mean for the masked lanes that pad its {count:,} terms to {padded:,}"
+        yield node.mistake("mask", text, partial(_about_zero, False, share=padded / count - 1))
     text = "{} takes its variance as E[z^2] - E[z]^2, which cancels when the mean dwarfs the spread"
     yield replace(node.mistake("cancellation", text, partial(_one_pass, node.name)), rows=partial(_rows_of, node))
 

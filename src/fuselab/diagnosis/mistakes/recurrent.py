@@ -1,0 +1,135 @@
+"""Mistakes in the loop of an RNN, an LSTM or a GRU. Those within one time step are found in its operators."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fuselab.diagnosis import Hypothesis, Kind
+
+State = tuple[Tensor, Tensor]  # only an LSTM uses the second
+GATES = {"LSTM": "ifgo", "GRU": "rzn"}
+
+
+class Slip(Enum):
+    """The kind, the text, and the layers that can have it."""
+
+    FROZEN = "recurrence", "never updates its hidden state, so each step reads the initial one", "any"
+    FROZEN_BOTH = "recurrence", "never updates its states, so each step reads the initial ones", "LSTM"
+    FROZEN_CELL = "recurrence", "never updates its cell state, so each step reads the initial one", "LSTM"
+    ZERO_START = "omission", "ignores the initial state, and starts from zeros", "any"
+    ZERO_CELL = "omission", "ignores the initial cell state, and starts it from zeros", "LSTM"
+    STATES_SWAPPED = "order", "has its initial hidden and cell states swapped", "LSTM"
+    SHARED_START = "indexing", "starts every layer and direction from the first one's initial state", "several"
+    CARRIED_OVER = "recurrence", "starts each layer or direction from the final state of the one before", "several"
+    OLD_CELL = "recurrence", "computes its hidden state from the cell state of the step before", "LSTM"
+    LATE = "recurrence", "stores each state before its update, so the outputs are a step late", "any"
+    NO_LAST_STEP = "recurrence", "leaves out the last time step", "any"
+    NO_FIRST_STEP = "recurrence", "leaves out the first time step", "any"
+    BIAS_OUTSIDE = "order", "adds the candidate's hidden bias after the reset gate, and not before", "GRU"
+    EARLY_RESET = "order", "applies its reset gate to the hidden state, and not to the product with it", "GRU"
+    WIDE_RESET = "order", "applies its reset gate to the input's part of the candidate too", "GRU"
+    OTHER_UPDATE = "operation", "has its update gate z and 1 - z the other way round", "GRU"
+    NOT_REVERSED = "recurrence", "stores the backward direction's outputs in reverse order of time", "bidirectional"
+    FORWARD_TWICE = "recurrence", "runs its backward direction forward in time", "bidirectional"
+    FORWARD_WEIGHTS = "indexing", "uses the forward direction's weights in the backward one", "bidirectional"
+
+    def __init__(self, kind: Kind, text: str, layers: str) -> None:
+        self.kind, self.text, self.layers = kind, text, layers
+
+
+def _step(mode: str, slips: set[Slip], weights: Sequence[Tensor], x: Tensor, state: State) -> State:
+    (h, c), (w_x, w_h, *biases) = state, weights
+    b_x, b_h = biases or (w_h.new_zeros(len(w_h)),) * 2
+    of_x, of_h = linear(x, w_x, b_x), linear(h, w_h, b_h)
+    if mode == "LSTM":
+        i, f, g, o = (of_x + of_h).chunk(4, -1)
+        new = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        return o.sigmoid() * (c if Slip.OLD_CELL in slips else new).tanh(), new
+    if mode != "GRU":
+        return (torch.tanh if mode == "RNN_TANH" else torch.relu)(of_x + of_h), c
+    r, z, _ = (of_x + of_h).sigmoid().chunk(3, -1)
+    n_x, n_h, bias = (part.chunk(3, -1)[2] for part in (of_x, of_h, b_h))
+    gated = linear(r * h, w_h.chunk(3)[2], bias) if Slip.EARLY_RESET in slips else r * n_h
+    gated = r * (n_h - bias) + bias if Slip.BIAS_OUTSIDE in slips else gated
+    n = ((r * n_x if Slip.WIDE_RESET in slips else n_x) + gated).tanh()
+    return torch.lerp(n, h, 1 - z if Slip.OTHER_UPDATE in slips else z), c
+
+
+def _scan(step: Callable[[Tensor, State], State], slips: set[Slip], xs: Tensor, start: State) -> tuple[Tensor, State]:
+    frozen = bool(slips & {Slip.FROZEN, Slip.FROZEN_BOTH}), bool(slips & {Slip.FROZEN_CELL, Slip.FROZEN_BOTH})
+    skipped = {0: Slip.NO_FIRST_STEP, len(xs) - 1: Slip.NO_LAST_STEP}
+    states = [start]
+    for time, x in enumerate(xs):
+        h, c = ((start if stays else states[-1])[part] for part, stays in enumerate(frozen))
+        states.append(states[-1] if skipped.get(time) in slips else step(x, (h, c)))
+    return torch.stack([h for h, _ in (states[:-1] if Slip.LATE in slips else states[1:])]), states[-1]
+
+
+def _initial(slips: set[Slip], given: Any, zeros: Tensor) -> list[State]:
+    h, c = given if isinstance(given, tuple | list) else (given, None)
+    h = zeros if h is None or Slip.ZERO_START in slips else h
+    c = zeros if c is None or slips & {Slip.ZERO_START, Slip.ZERO_CELL} else c
+    states = list(zip(*((c, h) if Slip.STATES_SWAPPED in slips else (h, c)), strict=True))
+    return states[:1] * len(states) if Slip.SHARED_START in slips else states
+
+
+def _forward(layer: Any, slips: set[Slip], x: Tensor, hx: Any = None) -> Any:
+    # The layer's own operators run too, and these unseen, so that every later operator keeps its address.
+    _, usual = type(layer).forward(layer, x, hx)
+    with _disable_current_modes():
+        x, directions = x.transpose(0, 1) if layer.batch_first else x, 1 + layer.bidirectional
+        starts = _initial(slips, hx, torch.zeros_like(usual[0] if layer.mode == "LSTM" else usual))
+        ends: list[State] = []
+        for first in range(0, len(starts), directions):
+            outputs = []
+            for place in range(first, first + directions):
+                weights = layer.all_weights[first if Slip.FORWARD_WEIGHTS in slips else place]
+                start = ends[-1] if ends and Slip.CARRIED_OVER in slips else starts[place]
+                back = place > first and Slip.FORWARD_TWICE not in slips
+                y, end = _scan(partial(_step, layer.mode, slips, weights), slips, x.flip(0) if back else x, start)
+                outputs.append(y.flip(0) if back and Slip.NOT_REVERSED not in slips else y)
+                ends.append(end)
+            x = torch.cat(outputs, -1)
+        h, c = map(torch.stack, zip(*ends, strict=True))
+        return x.transpose(0, 1) if layer.batch_first else x, (h, c) if layer.mode == "LSTM" else h
+
+
+def _make(name: str, slip: Slip, model: nn.Module) -> None:
+    layer = model.get_submodule(name)
+    earlier = layer.forward.args[1] if isinstance(layer.forward, partial) else set()
+    layer.forward = partial(_forward, layer, earlier | {slip})
+
+
+def _reorder_gates(name: str, order: Sequence[int], model: nn.Module) -> None:
+    for tensor in model.get_submodule(name).parameters():
+        tensor.copy_(tensor.unflatten(0, (len(order), -1))[list(order)].flatten(0, 1))
+
+
+def _of_a_layer(name: str, layer: nn.RNNBase) -> Iterator[Hypothesis]:
+    traits = {
+        "any": True,
+        layer.mode: True,
+        "several": len(layer.all_weights) > 1,
+        "bidirectional": layer.bidirectional,
+    }
+    for slip in (slip for slip in Slip if traits.get(slip.layers)):
+        yield Hypothesis(slip.kind, f"{{}} {slip.text}", before=partial(_make, name, slip))
+    gates = GATES.get(layer.mode, "")
+    for own in list(itertools.permutations(gates))[1:]:
+        text = f"{{}} takes its gates in the order {', '.join(own)}, and not {', '.join(gates)}"
+        yield Hypothesis("order", text, before=partial(_reorder_gates, name, [own.index(gate) for gate in gates]))
+
+
+def of_each(model: nn.Module) -> Iterator[tuple[Hypothesis, str, tuple[str, ...]]]:
+    """Each mistake, with the name of its layer and that of the layer's kind."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.RNNBase) and not layer.proj_size:
+            kind = type(layer).__name__
+            yield from ((mistake, f"{kind.lower()} ({name})", (kind,)) for mistake in _of_a_layer(name, layer))
