@@ -27,6 +27,7 @@ class Operand:
     dtype: torch.dtype
     origin: "Node | str | None"  # what computed it, through any views; or INPUT, or a tensor of the model by name
     contiguous: bool
+    transposed: bool  # it is the transpose of contiguous matrices
 
     @property
     def age(self) -> int | None:
@@ -77,6 +78,10 @@ class Node:
         return Hypothesis(kind, text, self.changed(change))
 
 
+def is_transposed(x: Tensor) -> bool:
+    return not x.is_contiguous() and x.dim() > 1 and x.mT.is_contiguous()
+
+
 def _numbered(names: list[str]) -> list[str]:
     totals, seen = Counter(names), Counter[str]()
     numbered = []
@@ -116,7 +121,7 @@ class _Recorder:
         self.calls.append((f"{self.step} ({layer})" if layer else self.step, []))
 
     def _operand(self, x: Tensor) -> Operand:
-        return Operand(x.shape, x.dtype, self.origins.get(x.data_ptr()), x.is_contiguous())
+        return Operand(x.shape, x.dtype, self.origins.get(x.data_ptr()), x.is_contiguous(), is_transposed(x))
 
     def _node(self, operation: Operation, given: Mapping[str, Any]) -> Node:
         args = tree_map_only(Tensor, self._operand, given)

@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -99,7 +100,7 @@ class Search:
 
     def _left_open(self, target: Target, added: Mistakes, fitted: bool) -> list[Target] | None:
         """What the mistakes, which reproduce the target, do not. None if the other trials speak against them."""
-        left, tailored = [], fitted or any(mistake.after for mistake in added)  # made from the target's own values
+        left, tailored = [], fitted or len(added) > 1 or added[0].after  # chosen by the target's own values
         for other, results in self._by_trial(added):
             if not self._reproduces(other, added, results):
                 twin = {other.trial, target.trial} == {TIMED, SECOND} and other.name == target.name
@@ -232,21 +233,24 @@ class Search:
 
     def _combined(self, target: Target, misses: Sequence[Trying], nearest: Sequence[Trying]) -> Mistakes | None:
         """First the pairs that are predicted to fit. Then the nearest misses, with every mistake that has an effect."""
-        usual = self._try(target, ())
+        usual, hypotheses = self._try(target, ()), self._hypotheses(target)
         pairs = likely_pairs(misses, usual.sample, target.sample()) if usual else []
+        # A step such as a clamp may have no effect until another mistake gives it one.
+        omissions = [one for one in hypotheses if isinstance(one, Hypothesis) and one.kind == "omission"]
+        if target.size < MANY:  # so few values predict nothing
+            pairs += [(miss, omissions) for miss in misses if miss.mistakes[0].kind == "omission"]
         for first, partners in pairs:
             if found := self._one_more(target, first.mistakes, partners)[0]:
                 return found
-        missed = {miss.mistakes[0] for miss in misses}
-        useful = [one for one in self._hypotheses(target) if isinstance(one, Fit) or one.approximate or one in missed]
-        for miss in {miss.mistakes: miss for miss in (*nearest, *(first for first, _ in pairs[:2]))}.values():
-            while len(miss.mistakes) < MOST_AT_ONCE and time.monotonic() <= self.until:
-                found, further = self._one_more(target, miss.mistakes, useful)
-                if found:
-                    return found
-                if not (further := closest(further, miss.gap)) or further[0].gap.norm > miss.gap.norm / 2:
-                    break
-                miss = further[0]
+        kept = {*omissions, *(miss.mistakes[0] for miss in misses)}
+        useful = [one for one in hypotheses if isinstance(one, Fit) or one.approximate or one in kept]
+        waiting = deque({miss.mistakes: miss for miss in (*nearest, *(first for first, _ in pairs[:2]))}.values())
+        while waiting and time.monotonic() <= self.until:  # breadth first, so that the fewest mistakes are named
+            found, further = self._one_more(target, (miss := waiting.popleft()).mistakes, useful)
+            if found:
+                return found
+            if len(miss.mistakes) + 1 < MOST_AT_ONCE:
+                waiting += [one for one in closest(further, miss.gap)[:1] if one.gap.norm <= miss.gap.norm / 2]
         return None
 
     def _explain(self, target: Target) -> Mistakes | None:

@@ -131,12 +131,12 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
         *(_at_nodes(rule, nodes) for rule in RULES),
         _at_nodes(dataflow.left_out, [node for node in nodes if node.inner]),
         *(_at_nodes(rule, nodes) for rule in LATER_RULES),
-        (Found(mistake, "", (mistake.text,)) for mistake in order.misplaced(nodes)),
         (Found(mistake, "", (mistake.text,)) for mistake in parameters.swaps(model)),
         _at_nodes(constants.arguments, nodes),
         _at_nodes(constants.factors, nodes[::-1]),  # a factor commutes with linear steps, and is named at the last
         _at_nodes(constants.operands, nodes),
-        _at_nodes(tiles.short_grids, nodes),
     ]
     spread = sorted((one for family in families for one in _spread(family)), key=lambda one: one[0])
-    return [*precision.derive(nodes), *statistics.modes(nodes), *(mistake for _, mistake in spread)]
+    # These are many, and some of them have the same effect as a simpler mistake.
+    last = [*order.misplaced(nodes), *(mistake for _, mistake in _spread(_at_nodes(tiles.short_grids, nodes)))]
+    return [*precision.derive(nodes), *statistics.modes(nodes), *(mistake for _, mistake in spread), *last]

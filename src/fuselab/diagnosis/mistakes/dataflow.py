@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fuselab.diagnosis import Change, Hypothesis
-from fuselab.diagnosis.mistakes.changes import on_result
+from fuselab.diagnosis.mistakes.changes import on_argument, on_result
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node, Operand
 from fuselab.reference.tensors import leaves
@@ -105,6 +105,10 @@ def left_out(node: Node) -> Iterator[Hypothesis]:
         return
     for key in carried(node):
         yield node.mistake("omission", f"{in_words(node, key, '{}')} is left out", partial(_argument, key))
+    for key, other in (("self", "other"), ("other", "self")) if node.name == "mul" and len(node.operands) == 2 else ():
+        if node.args[key].age is not None and other not in carried(node):
+            change = partial(on_argument, key, torch.ones_like)
+            yield node.mistake("omission", f"{in_words(node, other, '{}')} is left out", change)
 
 
 def _exchanged(parts: Sequence[Tensor], one: int, other: int) -> list[Tensor]:

@@ -25,7 +25,7 @@ from fuselab.diagnosis.mistakes.changes import (
 )
 from fuselab.diagnosis.mistakes.precision import FACTORS
 from fuselab.diagnosis.operators import Call
-from fuselab.diagnosis.outline import Node, Operand
+from fuselab.diagnosis.outline import Node, Operand, is_transposed
 from fuselab.reference.tensors import leaves
 
 Rewrites = Iterator[tuple[Kind, str, Rewrite]]
@@ -51,22 +51,21 @@ def _shifted(step: int, x: Tensor) -> Tensor:
     return pad(x, (-step, step))
 
 
-def _strides(node: Node, shape: torch.Size) -> Rewrites:
+def _with_row_stride(stride: int, x: Tensor) -> Tensor:
+    return _with_stride(-2, stride, x.mT).mT if is_transposed(x) else _with_stride(-2, stride, x)
+
+
+def _strides(node: Node, operand: Operand) -> Rewrites:
     """Another size of the problem stands in for the right one."""
-    others = [operand.shape for operand in node.operands.values() if len(operand.shape) == len(shape)] + [node.shape]
-    widths = {
-        size
-        for other in (others if node.name in FACTORS and node.name != "convolution" else [shape])
-        for size in other[-2:]
-    }
-    for width in sorted(widths - {shape[-1], 1}) if shape[-2] > 1 else ():
-        yield "layout", f"has a row stride of {width:,}, and not {shape[-1]:,}", partial(_with_stride, -2, width)
+    shape, is_product = operand.shape, node.name in FACTORS and node.name != "convolution"
+    shapes = [node.shape, *(other.shape for other in node.operands.values())]
+    right = shape[-1 - operand.transposed]
+    for width in sorted({size for other in (shapes if is_product else [shape]) for size in other[-2:]} - {right, 1}):
+        yield "layout", f"has a row stride of {width:,}, and not {right:,}", partial(_with_row_stride, width)
     if len(shape) > 2 and shape[0] > 1:
         yield "indexing", "has no batch offset, so the first sample serves all", partial(_with_stride, 0, 0)
-        right = shape[1:].numel()
-        for stride in sorted(
-            {shape[2:].numel(), *(other[1:].numel() for other in others if other[:1] == shape[:1])} - {right}
-        ):
+        right, batched = shape[1:].numel(), [other for other in shapes if other[:1] == shape[:1] and other[2:]]
+        for stride in sorted({shape[2:].numel(), *(other[1:].numel() for other in batched)} - {right}):
             yield "layout", f"has a batch stride of {stride:,}, and not {right:,}", partial(_with_stride, 0, stride)
     if len(shape) > 2 and shape[1] > 1:
         yield "indexing", "has no offset along dimension 1, so the first index serves all", partial(_with_stride, 1, 0)
@@ -80,7 +79,7 @@ def _of_an_operand(node: Node, operand: Operand) -> Rewrites:
         yield "layout", "is read as channels-last", read_channels_last
         yield "layout", "is read with its first two dimensions swapped", partial(_read_transposed, 0, 1)
     if rank >= 2:
-        yield from _strides(node, operand.shape)
+        yield from _strides(node, operand)
     for step in (1, -1):
         yield "indexing", f"is read at an index that is off by {step:+}", partial(_shifted, step)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fuselab.diagnosis import Hypothesis
-from fuselab.diagnosis.mistakes.changes import Rewrite, on_argument
+from fuselab.diagnosis.mistakes.changes import Rewrite, on_argument, strided
 from fuselab.diagnosis.mistakes.dataflow import carried
 from fuselab.diagnosis.mistakes.precision import FACTORS
 from fuselab.diagnosis.mistakes.reductions import BLOCKS, TILES, WARP, padded_counts
@@ -30,6 +30,14 @@ def _along_k(node: Node, first: list[int], second: list[int], call: Call) -> Any
     a, b = (call.args[key] for key in FACTORS[node.name])
     factors = a[..., first], b[..., second, :] if b.dim() > 1 else b[second]
     return call(**dict(zip(FACTORS[node.name], factors, strict=True)))
+
+
+def _running_on(node: Node, spare: int, call: Call) -> Any:
+    """K is the last dimension of both factors in memory, as in a Linear layer."""
+    keys = FACTORS[node.name]
+    a, b = call.args[keys[0]].contiguous(), call.args[keys[1]].mT.contiguous()
+    a, b = (strided([*x.shape[:-1], x.shape[-1] + spare], x.stride(), x) for x in (a, b))
+    return call(**{keys[0]: a, keys[1]: b.mT})
 
 
 def _loops(count: int) -> Iterator[tuple[str, list[int], list[int]]]:
@@ -55,8 +63,12 @@ def _loops(count: int) -> Iterator[tuple[str, list[int], list[int]]]:
 def k_loop(node: Node) -> Iterator[Hypothesis]:
     if node.name not in FACTORS or node.name == "convolution":
         return
-    for text, first, second in _loops(node.args[FACTORS[node.name][0]].shape[-1]):
+    a, b = (node.args[key] for key in FACTORS[node.name])
+    for text, first, second in _loops(count := a.shape[-1]):
         yield node.mistake("reduction", f"{{}} {text}", partial(_along_k, node, first, second))
+    for size in (size for size in TILES if b.transposed and count % size):
+        text = f"{{}} does not mask its last tile of {size} along K, and so runs on into the next rows"
+        yield node.mistake("mask", text, partial(_running_on, node, -count % size))
     for key, place in zip(FACTORS[node.name], ("first", "second"), strict=True):
         operand = node.args[key]
         if len(operand.shape) > 1 and operand.shape[-1] == operand.shape[-2] and operand.age is not None:
