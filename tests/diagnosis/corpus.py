@@ -1,11 +1,10 @@
-"""Wrong attempts with their true causes, to measure the search by. docs/causes.md says how they were made.
+"""Wrong attempts with their true causes, that the search's rules were developed on.
 
 Each imitates in plain torch what a faulty kernel computes. They are model-written and model-labelled.
 """
 
 # ruff: noqa: E501
 
-import random
 from typing import NamedTuple
 
 from attempts import Problem
@@ -37,10 +36,11 @@ class Attempt(NamedTuple):
     forward: str | None
     faults: tuple[str, ...] = ()
     more: str = ""  # for the constructor
+    top: str = TOP
 
     @property
     def source(self):
-        return self.problem.candidate(self.forward, more=self.more, top=TOP)
+        return self.problem.candidate(self.forward, more=self.more, top=self.top)
 
 
 def problem(forward, *shapes, setup="pass", takes="x"):
@@ -188,7 +188,6 @@ WRONG = {
     "gru_mixes_the_other_way_round": wrong(GRU, gru("z * n + (1 - z) * h"), "1 - |other way|complement"),
     "lenet_flattens_channels_last": wrong(LENET, "return self.fc(F.max_pool2d(self.conv(x).relu(), 2).permute(0, 2, 3, 1).flatten(1))", "channels.last|layout"),
 }
-HELD_OUT = frozenset(random.Random(15).sample(sorted(WRONG), len(WRONG) // 3))
 
 # These must be `correct`.
 RIGHT = {

@@ -11,8 +11,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import blind
 import torch
-from corpus import HELD_OUT, RIGHT, TRAPS, WRONG
+from corpus import RIGHT, TRAPS, WRONG
 
 from attempts import write
 from fuselab.diagnosis.cause import diagnose
@@ -25,10 +26,10 @@ from fuselab.spec.errors import EarlyVerdict
 from fuselab.spec.workloads import Case, Workload
 from fuselab.variants import CandidateVariant
 
-ATTEMPTS = WRONG | TRAPS | RIGHT
+ATTEMPTS = WRONG | TRAPS | RIGHT | blind.HELD_OUT | blind.OTHERS
 PARTS = {
-    "development": [name for name in WRONG if name not in HELD_OUT],
-    "held_out": [name for name in WRONG if name in HELD_OUT],
+    "development": [*WRONG, *blind.OTHERS],
+    "held_out": list(blind.HELD_OUT),
     "traps": list(TRAPS),
     "right": list(RIGHT),
 }

@@ -36,6 +36,34 @@ KINDS = {
     "shuffle_is_left_out": "layout",
     "lstm_has_its_gates_in_another_order": "order",
     "gru_mixes_the_other_way_round": "operation",
+    "matmul_half_accumulator": "precision",
+    "matmul_nt_k_loads_unmasked": "mask",
+    "matmul_tn_wrong_leading_dimension": "layout",
+    "matvec_only_first_warp": "reduction",
+    "log_softmax_masked_lanes_zero": "mask",
+    "log_softmax_max_not_added_back": "order",
+    "rms_norm_channels_assumed_contiguous": "indexing",
+    "layer_norm_last_axis_only": "indexing",
+    "frobenius_root_per_block": "reduction",
+    "kl_mean_over_elements": "reduction",
+    "l1_norm_no_abs": "omission",  # its sums cancel, and no fitted factor may stand in for that error
+    "conv_2d_columns_unchecked": "boundary",
+    "conv_2d_padding_swapped_bias_per_channel": "indexing+constant",
+    "group_norm_count_and_no_affine": "omission+reduction",
+    "up_1d_padding_sign": "boundary",
+    "up_2d_no_divisibility_check": "indexing",
+    "vgg_tile_halo_missing": "boundary",
+    "fire_padding_reads_bias": "boundary",
+    "fire_concat_ignores_batch": "layout",
+    "mlp_k_tail_dropped": "reduction",
+    "mlp_bias_after_relu": "order",
+    "shuffle_inverse_permutation": "layout",
+    "stage_norm_per_sample": "statistics",
+    "causal_mask_by_block": "mask",
+    "vision_attention_strided_residual": "layout",
+    "rnn_state_not_carried": "recurrence",
+    "bi_gru_backward_outputs_reversed": "recurrence",
+    "gru_bias_outside_reset": "order",
 }
 UNKNOWN = (
     "slight_noise",
@@ -72,7 +100,8 @@ def folder(tmp_path_factory):
 def test_a_fault_gets_its_true_cause_and_kind(folder, name):
     attempt = ATTEMPTS[name]
     verdict = verdict_on(attempt.problem, attempt.source, folder)
-    assert (grade(attempt, verdict), verdict.cause_kind) == ("true", KINDS[name]), verdict.cause
+    assert grade(attempt, verdict) == "true", verdict.cause
+    assert set(verdict.cause_kind.split("+")) == set(KINDS[name].split("+")), verdict.cause
 
 
 @pytest.mark.parametrize("name", UNKNOWN)

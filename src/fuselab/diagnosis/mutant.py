@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fuselab.diagnosis import Change, Hypothesis, operators
 from fuselab.diagnosis.operators import Address, Call, Operation
+from fuselab.judge.trials import is_continuous
 from fuselab.reference.tensors import Problem, cast, copy_of, leaves, mapped, share_memory, state_of
 
 Results = dict[str, Tensor]
@@ -17,12 +18,11 @@ CANNOT_RUN = (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError,
 
 
 def _changed(change: Change, call: Call, results: int, /, **args: Any) -> Any:
-    """A change may give only the first of an operator's results. Finding the rest must not update a buffer."""
+    """A change may give only the first of an operator's results."""
     result = change(call := Call(call.function, args, call.kept))
     if not isinstance(result, Tensor) or results == 1:
         return result
-    buffers = {key: mapped(Tensor.clone, value) for key, value in args.items() if key.startswith("running_")}
-    return (result, *call(**buffers)[1:])
+    return (result, *call.again()[1:])
 
 
 def _as_usual(result: Any, operation: Operation) -> Any:
@@ -39,6 +39,12 @@ def _as_usual(result: Any, operation: Operation) -> Any:
 
 def _in_fp32(values: Tensor) -> Tensor:
     return values.copy_(values.float()) if values.dtype == torch.float64 else values
+
+
+def _nudge(x: Tensor) -> None:
+    """By fp32's rounding error, up or down. That shows how far a sum whose terms cancel can be off."""
+    signs = torch.empty_like(x).bernoulli_(generator=torch.Generator(x.device).manual_seed(0)) - 0.5
+    x.addcmul_(x, signs, value=torch.finfo(torch.float32).eps)
 
 
 class Reference:
@@ -65,8 +71,10 @@ class Reference:
 
 
 def mutant(reference: Reference, hypotheses: Sequence[Hypothesis], *, rounded: bool = False) -> Results | None:
-    """None if it cannot run. With `rounded`, each operator's result is rounded to fp32, inside fused ones too."""
+    """None if it cannot run. With `rounded`, the inputs and all operators' results have fp32's rounding errors."""
     problem = reference.restored()
+    for x in filter(is_continuous, leaves(problem.inputs)) if rounded else ():
+        _nudge(x)
     changes: dict[Address, list[Change]] = {}
     for hypothesis in sorted(hypotheses, key=lambda one: not one.approximate):  # a later change wraps an earlier one
         for address, change in hypothesis.changes.items():

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuselab.reference import steps
-from fuselab.reference.tensors import Problem, leaves
+from fuselab.reference.tensors import Problem, leaves, mapped
 
 aten = torch.ops.aten
 
@@ -45,6 +45,11 @@ class Call:
     def __call__(self, /, *first: Any, **changed: Any) -> Any:
         """Makes the call, with other values for its first arguments or for named ones."""
         return self.function(**self.args | dict(zip(self.args, first, strict=False)) | changed)
+
+    def again(self, /, *first: Any) -> Any:
+        """Makes the call without updating running statistics."""
+        buffers = {key: value for key, value in self.args.items() if key.startswith("running_")}
+        return self(*first, **mapped(Tensor.clone, buffers))
 
 
 @functools.cache

@@ -77,6 +77,8 @@ def in_words(node: Node, kept: str, title: str) -> str:
     """`kept` is the argument that the step is applied to."""
     if node.name == "pow" and node.args.get("exponent") == 0.5:
         return f"the square root ({title})"
+    if (node.name, node.step) == ("add", "scaled_dot_product_attention"):
+        return f"the mask ({title})"
     if node.name not in ARITHMETIC:
         return f"the step {title}"
     words = f"{ARITHMETIC[node.name]} {operand_in_words(node, 'other' if kept == 'self' else 'self')}"

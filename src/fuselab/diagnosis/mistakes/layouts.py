@@ -97,13 +97,13 @@ def operands(node: Node) -> Iterator[Hypothesis]:
     keys = FACTORS.get(node.name, node.operands)
     for key, place in zip(keys, ("first", "second", "third"), strict=False):
         operand, what = node.args[key], f"the {place} operand" if len(keys) > 1 else "the operand"
-        if operand.age is None:
-            continue
-        if not operand.contiguous:
+        if not operand.contiguous and (operand.age is not None or not operand.transposed):  # or it is a plain weight
             text = f"{what} of {{}} is a strided view, and is read as if it were contiguous"
             raw = partial(on_argument, key, lambda x: x.as_strided(x.shape, _contiguous_strides(x.shape)))
             yield node.mistake("layout", text, raw)
-        for kind, text, rewrite in _of_an_operand(node, operand) if _mixes_elements(node) else ():
+        for kind, text, rewrite in (
+            _of_an_operand(node, operand) if operand.age is not None and _mixes_elements(node) else ()
+        ):
             yield node.mistake(kind, f"{what} of {{}} {text}", partial(on_argument, key, rewrite))
 
 

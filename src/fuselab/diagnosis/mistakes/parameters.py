@@ -1,5 +1,6 @@
 """Parameters that are ignored, read in another layout, or taken for one another."""
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 
@@ -100,7 +101,8 @@ def of_each(model: nn.Module) -> Iterator[tuple[Hypothesis, str, tuple[str, ...]
                 mistake = Hypothesis(
                     kind, text, before=partial(_rewritten, {name: rewrite}), confusable=(name,) * square
                 )
-                yield mistake, name, (f"{kind_of_layer}'s {name.rpartition('.')[2]}",)
+                role = re.sub(r"_l\d+(_reverse)?$", "", name.rpartition(".")[2])  # in all of a recurrent stack
+                yield mistake, name, (f"{kind_of_layer}'s {role}",)
         if "Norm" in kind_of_layer and [name.rpartition(".")[2] for name in own] == ["weight", "bias"]:
             for kind, text, *rewrites in _of_a_norm(layer):
                 mistake = Hypothesis(kind, text, before=partial(_rewritten, dict(zip(own, rewrites, strict=True))))

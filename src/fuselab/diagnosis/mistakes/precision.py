@@ -23,6 +23,7 @@ FACTORS = {
     "convolution": ("input", "weight"),
 }
 LAST_STEPS = 6  # of which each alone is tried in lower precision
+ACCUMULATED_TILES, MOST_TILES = (1, 8, 16, 32, 64, 128), 512
 Shorten = Callable[[Tensor], Tensor]
 
 
@@ -45,6 +46,14 @@ def _result_rounded(shorten: Shorten, call: Call) -> Any:
 def _all_rounded(shorten: Shorten, call: Call) -> Any:
     operands = [key for key in call.args if not key.startswith("running_")]  # those are updated in place
     return _rounded(shorten, _operands_rounded(shorten, operands, call))
+
+
+def _short_accumulator(shorten: Shorten, size: int, keys: Sequence[str], call: Call) -> Tensor:
+    a, b = (call.args[key] for key in keys)
+    total = torch.zeros((), dtype=a.dtype, device=a.device)
+    for one, other in zip(a.split(size, -1), b.split(size, max(0, b.dim() - 2)), strict=True):
+        total = shorten(total + one @ other).double()
+    return total + call(**{keys[0]: 0 * a})  # the bias
 
 
 def _outputs_rounded(shorten: Shorten, results: dict[str, Tensor]) -> None:
@@ -71,6 +80,13 @@ def derive(outline: Sequence[Node]) -> Iterator[Hypothesis]:
             if addresses := [address for node in some for address in node.addresses]:
                 changes = dict.fromkeys(addresses, partial(_all_rounded, shorten))
                 yield Hypothesis("precision", f"it {text} in the lower precision {name}", changes)
+        for size in ACCUMULATED_TILES:
+            sums: dict[Address, Change] = {}
+            for node in (node for node in products if node.name != "convolution"):
+                if node.args[(factors := FACTORS[node.name])[0]].shape[-1] <= size * MOST_TILES:
+                    sums |= node.changed(partial(_short_accumulator, shorten, size, factors))
+            text = f"it accumulates in the lower precision {name}, rounding after each tile of {size} along K"
+            yield from [Hypothesis("precision", text, sums)] * bool(sums)
         loads: dict[Address, Change] = {}
         for node in nodes:
             keys = [key for key, operand in node.operands.items() if operand.origin == INPUT]

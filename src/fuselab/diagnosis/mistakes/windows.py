@@ -232,18 +232,30 @@ def _groups(node: Node) -> Changes:
         yield "indexing", text, partial(_groups_in_turn, groups)
 
 
-def _wider(widths: Sequence[int], first: Node, call: Call) -> Any:
-    own = zip(each_axis(first, "padding"), _times(widths, each_axis(first, "stride")), strict=True)
-    return call(padding=[one + other for one, other in own])
+def _keep_call(node: Node, call: Call) -> Any:
+    call.kept[node, "call"] = call
+    return call()
+
+
+def _with_computed_halo(chain: Sequence[Node], widths: Sequence[int], call: Call) -> Any:
+    first, *rest = (call.kept[node, "call"] for node in chain)
+    own = zip(each_axis(chain[0], "padding"), _times(widths, each_axis(chain[0], "stride")), strict=True)
+    x = first(padding=[one + other for one, other in own])
+    for step in rest:
+        x = leaves(step.again(x))[0]
+    return call(x, padding=[0] * len(widths))
 
 
 def _fused_halo(node: Node) -> Iterator[Hypothesis]:
     """Of a convolution that is fused with an earlier one, through elementwise steps."""
-    first, widths = node.first.origin, each_axis(node, "padding")
-    while isinstance(first, Node) and first.name != "convolution" and first.shape == first.first.shape:
-        first = first.first.origin
-    if any(widths) and isinstance(first, Node) and first.name == "convolution" and _axes(first) == _axes(node):
-        changes = first.changed(partial(_wider, widths, first)) | node.changed(given(padding=[0] * len(widths)))
+    chain: list[Node] = []
+    origin, widths = node.first.origin, each_axis(node, "padding")
+    while isinstance(origin, Node) and origin.name != "convolution" and origin.shape == origin.first.shape:
+        chain, origin = [origin, *chain], origin.first.origin
+    if any(widths) and isinstance(origin, Node) and origin.name == "convolution" and _axes(origin) == _axes(node):
+        changes = node.changed(partial(_with_computed_halo, [origin, *chain], widths))
+        for step in (origin, *chain):
+            changes |= step.changed(partial(_keep_call, step))
         text = "{} pads with what the convolution before it gives outside the image, and not with 0"
         yield Hypothesis("boundary", text, changes)
 
