@@ -10,7 +10,9 @@ import pytest
 import torch
 from rate import ATTEMPTS, grade, verdict_on
 
-from fuselab.diagnosis import Kind, operators, search
+from fuselab.diagnosis import Kind, mistakes, operators, search
+from fuselab.diagnosis.outline import outline
+from fuselab.reference.tensors import Problem
 from fuselab.store.records import Status
 
 pytestmark = pytest.mark.slow  # the first decomposition imports torch._dynamo
@@ -158,6 +160,15 @@ def test_a_mutant_with_other_channels_never_reaches_batch_norm():
     for call in (operation, operation.as_call({})):
         with pytest.raises(ValueError, match="channels"):
             call()
+
+
+@pytest.mark.parametrize("layer", [torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM])
+@torch.no_grad()
+def test_a_longer_sequence_has_no_more_hypotheses(layer):
+    model = torch.nn.Sequential(layer(6, 10, 2)).double()
+    outlines = (outline(Problem(model, (torch.rand(steps, 3, 6).double(),), (), None)) for steps in (11, 47))
+    short, long = (len(mistakes.derive(model, nodes, [0.0])) for nodes in outlines)
+    assert long < 1.1 * short
 
 
 def test_the_search_stops_when_its_time_is_up(folder, monkeypatch):

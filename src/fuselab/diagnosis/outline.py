@@ -128,10 +128,11 @@ class _Recorder:
         tensors, name = leaves(given), operation.address[-1][0]
         origins = [self.origins.get(tensor.data_ptr()) for tensor in tensors]
         key: Hashable = operation.address
-        if self.step in RECURRENT and tensors[0].dim() > 1:  # the gates are told apart by their columns
-            width = max(tensors[0].stride(-2), 1)
+        matrix = next((tensor for tensor in tensors if tensor.dim() > 1), None)
+        if self.step in RECURRENT and matrix is not None:  # the gates are told apart by their columns
+            width = max(matrix.stride(-2), 1)
             weights = tuple(origin for origin in origins if isinstance(origin, str) and origin != INPUT)
-            key = name, width, tensors[0].storage_offset() % width, tensors[0].shape, weights
+            key = name, width, matrix.storage_offset() % width, matrix.shape, weights
         if node := self.repeated.get(key):
             node.addresses.append(operation.address)
             return node

@@ -138,5 +138,6 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
     ]
     spread = sorted((one for family in families for one in _spread(family)), key=lambda one: one[0])
     # These are many, and some of them have the same effect as a simpler mistake.
-    last = [*order.misplaced(nodes), *(mistake for _, mistake in _spread(_at_nodes(tiles.short_grids, nodes)))]
+    once = [node for node in nodes if len(node.addresses) == 1]  # not those of each time step
+    last = [*order.misplaced(once), *(mistake for _, mistake in _spread(_at_nodes(tiles.short_grids, once)))]
     return [*precision.derive(nodes), *statistics.modes(nodes), *(mistake for _, mistake in spread), *last]
