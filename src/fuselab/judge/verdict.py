@@ -66,10 +66,8 @@ def _on_trials(case: Case, variant: Variant, truths: Sequence[Truth]) -> _Findin
         del comparison
     if (wrong := found.wrong) and any(check.non_finite for check in found.checks if check.trial == OFFSET.name):
         with suppress(Exception):  # the verdict does not rest on this input
-            if (
-                _size(outputs := outputs_of(instance_of(variant, make_problem(case, LARGE_VALUES))()))
-                <= MOST_KEPT_LATER
-            ):
+            outputs = outputs_of(instance_of(variant, make_problem(case, LARGE_VALUES))())
+            if _size(outputs) <= MOST_KEPT_LATER:
                 wrong.later[LARGE_VALUES.name] = _kept(outputs, wrong.truth)
     return found
 
