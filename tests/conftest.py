@@ -31,3 +31,11 @@ def device(request):
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def threads():
+    """Sets the number of CPU threads until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/tuned/partition.h"
+
 namespace fuselab::nn {
 
 struct Product {
@@ -48,11 +50,14 @@ inline bool cpu_can_be_faster() {
 #endif
 }
 
-// Threads take blocks of 128 features, and a register tile has 6 rows. Too much of either must not be padding.
+// A thread needs 128 features to repay reading x. Uneven shares, packing the same weight in several threads, and
+// padding to a register tile of 6 rows and a vector of features must together waste under a tenth of the time.
 inline bool cpu_is_faster(const Product& p, int threads) {
-  const auto used = [](double size, double unit) { return size / (std::ceil(size / unit) * unit); };
-  return p.flops() >= 1e7 * threads && p.in >= 128 && p.batch >= 24 &&
-         used(p.out, 128 * threads) * used(p.batch, 6) >= 0.9 && repays_its_copies(p) && cpu_can_be_faster();
+  if (p.flops() < 1e7 * threads || p.in < 128 || p.batch < 24 || !repays_its_copies(p)) return false;
+  const Share each = share_of_each(p.batch, p.out, threads);
+  const double least = (p.batch + Share::kPackingRows) * p.out / threads;
+  const double spent = (std::ceil(each.rows / 6.) * 6 + Share::kPackingRows) * each.features;
+  return each.features >= 128 && least >= 0.9 * spent && cpu_can_be_faster();
 }
 
 }  // namespace fuselab::nn

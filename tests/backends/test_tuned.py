@@ -204,6 +204,25 @@ def test_every_edge_of_the_cpu_tiles_is_stored_and_nothing_beyond():
         assert memory.isnan().sum() == 128
 
 
+@pytest.mark.parametrize("count", [2, 3, 6, 16])
+@pytest.mark.parametrize("shape", [(500, 300, 576), (770, 70, 330), (50, 260, 1100), (1000, 260, 20)], ids=str)
+def test_the_cpu_gives_the_same_bits_however_threads_divide_the_output(threads, count, shape):
+    """These divide the features, the rows or both. BatchNorm ends in another way where they divide the rows."""
+    library, (batch, width, out) = build.operators("tuned", torch.device("cpu")), shape
+    torch.manual_seed(0)
+    x, weight, scale = torch.randn(batch, width), torch.randn(out, width), torch.randn(out)
+
+    def results(count):
+        threads(count)
+        y, state = torch.full((batch, out), math.nan), (torch.zeros(out), torch.ones(out), torch.tensor(0))
+        library.scale_batchnorm("tuned", x, weight, None, y, scale, scale, scale, *state, 0.1, 1e-5, True)
+        return linear(library, x, weight), y, *state
+
+    alone, shared = results(1), results(count)
+    assert_fp32_accurate(shared[0], x, weight)
+    torch.testing.assert_close(shared, alone, rtol=0, atol=0)
+
+
 @pytest.mark.gpu
 def test_the_shapes_reach_every_kernel():
     if torch.cuda.get_device_capability() != (9, 0) or torch.cuda.get_device_properties(0).multi_processor_count != 132:

@@ -46,10 +46,31 @@ def test_small_and_skinny_shapes_go_to_pytorch(device, shape, no_grad):
     assert launches(lambda: layer(x)) == 0
 
 
+def cpu_is_one_of_ours():
+    about = Path("/proc/cpuinfo").read_text()
+    return "AuthenticAMD" in about and "avx512f" in about
+
+
+@pytest.mark.parametrize(
+    ("count", "shape", "even"),
+    [
+        (2, (512, 576, 576), True),
+        (2, (1500, 384, 384), True),
+        (2, (4096, 256, 128), True),
+        (16, (4608, 768, 768), True),
+        (16, (512, 768, 768), False),
+        (2, (25, 4096, 130), False),
+    ],
+    ids=str,
+)
+def test_a_shape_is_ours_on_the_cpu_if_the_threads_can_share_it_evenly(threads, count, shape, even):
+    threads(count)
+    assert dispatch.load().is_faster(torch.device("cpu"), *shape, False, False) == (even and cpu_is_one_of_ours())
+
+
 def test_a_large_shape_is_ours_on_the_devices_where_we_are_faster(device, no_grad):
     if device == "cpu":
-        about = Path("/proc/cpuinfo").read_text()
-        faster, out = "AuthenticAMD" in about and "avx512f" in about, 256 * torch.get_num_threads()
+        faster, out = cpu_is_one_of_ours(), 256 * torch.get_num_threads()
     else:
         faster, out = torch.cuda.get_device_capability() in ((8, 0), (9, 0), (10, 0), (10, 3)), 8192
     layer, x = fuselab.nn.Linear(1024, out, device=device), torch.ones(1024, 1024, device=device)

@@ -6,6 +6,7 @@
 
 #include "cpu/tuned/microkernel.h"
 #include "cpu/tuned/packing.h"
+#include "cpu/tuned/partition.h"
 #include "cpu/tuned/skinny.h"
 
 namespace fuselab {
@@ -16,6 +17,8 @@ constexpr int64_t kDepth = 256;            // also the length of a sequential su
 constexpr int64_t kBlockFloats = 1 << 16;  // 256 KiB of packed weight
 // An x of up to kSmallX floats stays in cache, so blocks can be small. One on the stack saves an allocation.
 constexpr int64_t kSmallX = 1 << 16, kStackFloats = 1 << 14;
+
+static_assert(Share::kRowStep == kTileRows && Share::kFeatureStep % kWidestChunk == 0);
 
 using Callback = TunedGemm::Callback;
 
@@ -66,19 +69,20 @@ void TunedGemm::multiply(const Problem& p, const Callback& epilogue, const Callb
   if (!shared && panels * kPanelWidth * deepest <= kStackFloats)
     return multiply_block(p, Tile{0, p.batch, 0, p.out}, nullptr, epilogue, after_block);
 
-  // Threads divide the features first, because dividing the rows means packing the same block more than once.
-  // In a tall output that costs little, and threads that write to the same short rows slow each other down.
+  // A thread takes its share in blocks of about equal width, each as wide as the cache allows.
   const int64_t threads = shared ? omp_get_max_threads() : 1;
-  const bool tall = p.batch >= std::max(2 * p.out, 4 * kTileRows * threads);
+  const Share each = share_of_each(p.batch, p.out, threads);
   const int64_t block_floats = p.batch * p.in <= kSmallX ? kStackFloats : kBlockFloats;
-  const int64_t fewest = ceil_div(panels, block_floats / deepest / kPanelWidth);
-  const int64_t share = ceil_div(panels, tall ? fewest : ceil_div(fewest, threads) * threads) * kPanelWidth;
-  const int64_t width = ceil_div(share, kWidestChunk) * kWidestChunk, floats_each = width * deepest;
-  const int64_t down = tall ? threads : std::max<int64_t>(1, threads / ceil_div(p.out, width));
-  const int64_t height = ceil_div(ceil_div(p.batch, kTileRows), down) * kTileRows;
+  const int64_t panels_each = ceil_div(each.features, kPanelWidth);
+  const int64_t blocks_each = ceil_div(panels_each, block_floats / deepest / kPanelWidth);
+  const int64_t width = ceil_div(ceil_div(panels_each, blocks_each) * kPanelWidth, kWidestChunk) * kWidestChunk;
+  const int64_t floats_each = width * deepest;
   float* memory = floats_each > kStackFloats ? p.scratch<float>(threads * floats_each) : nullptr;
-  for_each_tile(p, height, width, cost, [&](const Tile& block) {
-    multiply_block(p, block, memory ? memory + omp_get_thread_num() * floats_each : nullptr, epilogue, after_block);
+  for_each_tile(p, each.rows, each.features, cost, [&](const Tile& share) {
+    for (int64_t f = 0; f < share.features; f += width) {
+      const Tile block{share.row, share.rows, share.feature + f, std::min(width, share.features - f)};
+      multiply_block(p, block, memory ? memory + omp_get_thread_num() * floats_each : nullptr, epilogue, after_block);
+    }
   });
 }
 

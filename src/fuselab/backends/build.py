@@ -171,10 +171,14 @@ def generated(text: str, library: str, device: torch.device) -> Path:
     return binary
 
 
+def dispatcher_sources() -> list[Path]:
+    return [*KERNELS.glob("nn/*.*"), KERNELS / "cpu/tuned/partition.h"]
+
+
 def dispatcher() -> ModuleType:
     """The Python extension of kernels/nn."""
     units, flags = [KERNELS / "nn/dispatch.cpp"], ["-O2", "-fvisibility=hidden"]
-    file = _built(_folder("dispatch", units, (flags, sys.version)), units, extra_cflags=flags)
+    file = _built(_folder("dispatch", dispatcher_sources(), (flags, sys.version)), units, extra_cflags=flags)
     loader = ExtensionFileLoader(file.stem, str(file))
     module = module_from_spec(ModuleSpec(file.stem, loader, origin=str(file)))
     loader.exec_module(module)

@@ -16,7 +16,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from fuselab.backends import KERNELS
+from fuselab.backends import build
 from fuselab.backends.epilogue import launch, nodes, rewrite
 from fuselab.backends.epilogue.program import Program, decoded
 from fuselab.nn import dispatch, ops, traced
@@ -65,7 +65,7 @@ def _builds(fusions: Sequence[rewrite.Fusion]) -> bool:
 
 @functools.cache
 def _digest_of_sources() -> str:
-    files = [Path(__file__), *Path(rewrite.__file__).parent.glob("*.py"), *KERNELS.glob("nn/*")]
+    files = [Path(__file__), *Path(rewrite.__file__).parent.glob("*.py"), *build.dispatcher_sources()]
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
