@@ -41,7 +41,7 @@ inline bool triton_is_faster(const Product& p) {
   return p.flops() >= 10e9 && p.shortest_side() >= (p.x_transposed || p.weight_transposed ? 1024 : 256);
 }
 
-// Fitted on an AMD Zen 4. On Intel's processors MKL wins at most shapes, and with AVX2 alone at too many.
+// Measured on AMD's Zen 4 and Zen 5. On Intel's processors MKL wins at most shapes, and with AVX2 alone at too many.
 inline bool cpu_can_be_faster() {
 #if defined(__x86_64__)
   return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
