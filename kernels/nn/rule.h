@@ -53,11 +53,12 @@ inline bool cpu_can_be_faster() {
 // A thread needs 128 features to repay reading x. Uneven shares, packing the same weight in several threads, and
 // padding to a register tile of 6 rows and a vector of features must together waste under a tenth of the time.
 inline bool cpu_is_faster(const Product& p, int threads) {
-  if (p.flops() < 1e7 * threads || p.in < 128 || p.batch < 24 || !repays_its_copies(p)) return false;
+  if (!cpu_can_be_faster() || p.flops() < 1e7 * threads || p.in < 128 || p.batch < 24 || !repays_its_copies(p))
+    return false;
   const Share each = share_of_each(p.batch, p.out, threads);
   const double least = (p.batch + Share::kPackingRows) * p.out / threads;
   const double spent = (std::ceil(each.rows / 6.) * 6 + Share::kPackingRows) * each.features;
-  return each.features >= 128 && least >= 0.9 * spent && cpu_can_be_faster();
+  return each.features >= 128 && least >= 0.9 * spent;
 }
 
 }  // namespace fuselab::nn

@@ -9,9 +9,8 @@ namespace fuselab {
 // The rectangle of the output that one thread computes. Those at the edges may be smaller.
 struct Share {
   static constexpr int64_t kRowStep = 48, kFeatureStep = 16;
-  // Packing the weight of its features takes a thread about as long as that many more rows, and reading x for its rows
-  // as long as that many more features.
-  static constexpr int64_t kPackingRows = 32, kReadingFeatures = 40;
+  static constexpr int64_t kPackingRows = 32;      // packing the weight takes as long as computing this many rows
+  static constexpr int64_t kReadingFeatures = 40;  // reading x takes as long as computing this many features
 
   int64_t rows, features;
 
