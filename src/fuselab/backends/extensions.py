@@ -2,12 +2,15 @@
 
 import functools
 import os
+import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import torch
 from filelock import FileLock
 
-from fuselab.backends import build, cache
+from fuselab.backends import KERNELS, build, cache, slim_nvcc
 from fuselab.backends.gpu import capability_of
 from fuselab.spec.sources import digest
 
@@ -24,6 +27,11 @@ def build_folder(path: str, device: torch.device) -> Path:
 _use_until_exit = functools.cache(cache.use)
 
 
+def wrapped(nvcc: str) -> str:
+    """The command for torch's build.ninja, where a dollar sign is written twice."""
+    return shlex.join([sys.executable, "-IS", slim_nvcc.__file__, str(KERNELS / "slim"), nvcc]).replace("$", "$$")
+
+
 def move_into(folder: Path) -> FileLock:
     """Makes this process work and build there. Hold the lock that it returns while the candidate is set up."""
     _use_until_exit(folder)
@@ -32,5 +40,7 @@ def move_into(folder: Path) -> FileLock:
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
     if LINE_NUMBERS not in (flags := os.environ.get("NVCC_APPEND_FLAGS", "")):
         os.environ["NVCC_APPEND_FLAGS"] = f"{flags} {LINE_NUMBERS}".strip()
+    if nvcc := shutil.which(build.nvcc() or ""):
+        os.environ.setdefault("PYTORCH_NVCC", wrapped(nvcc))
     build.make_tools_findable()
     return FileLock(folder / "building")
