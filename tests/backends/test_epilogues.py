@@ -179,6 +179,12 @@ def test_a_product_whose_size_depends_on_the_data_is_left_to_inductor():
     assert outline.gemms == ((6, 5, 12),) and "matmul" in outline.left
 
 
+def test_a_number_in_a_tensor_on_the_cpu_joins_the_epilogue_on_another_device():
+    model = Many([lambda z, _: torch.minimum(z * torch.tensor(3), torch.tensor(0.25))], 5, 12).to("meta")
+    outline = traced.outline(model, (torch.randn(6, 5, device="meta"),))
+    assert outline.left == () and "z * 3" in outline.source and "0.25f" in outline.source
+
+
 def test_two_models_of_one_class_that_differ_in_a_setting_are_traced_apart():
     sources = {
         traced.outline(nn.Sequential(nn.Linear(5, 4), nn.LeakyReLU(n)), (torch.ones(2, 5),)).source for n in (0.1, 0.2)

@@ -95,6 +95,17 @@ def _write_back(program: torch.export.ExportedProgram) -> None:
     end.args = (tuple(value for spec, value in returned if spec.kind is OutputKind.USER_OUTPUT),)
 
 
+def _inline_numbers(program: torch.export.ExportedProgram, model: nn.Module) -> None:
+    """torch.tensor(3.0) in `forward` lies on the CPU, where a GPU's epilogue could not read it."""
+    for placeholder, name in program.graph_signature.inputs_to_lifted_tensor_constants.items():
+        value = program.constants[name]
+        if isinstance(value, torch.Tensor) and value.is_cpu and not value.dim() and _held(model, name) is None:
+            for user in program.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
+                if user.all_input_nodes[0].name == placeholder:
+                    user.target, user.args = torch.ops.aten.full.default, ([], value.item())
+                    user.kwargs = {"dtype": value.dtype, "device": value.device}
+
+
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
     """Those that torch.compile applies, so that one matcher serves both: composite operators', and Inductor's."""
@@ -109,6 +120,7 @@ def export(model: nn.Module, inputs: tuple[Any, ...]) -> Exported:
     for check in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         graph.erase_node(check)
     _write_back(program)
+    _inline_numbers(program, model)
     # A size that depends on the data cannot pass from one stretch to the next, so all that follows one is Inductor's.
     static = set(itertools.takewhile(lambda node: not free_symbols(node.meta.get("val")), graph.nodes))
     ours = {fusion.call: fusion for fusion in rewrite(graph, static.__contains__)}
