@@ -162,6 +162,15 @@ def test_a_mutant_with_other_channels_never_reaches_batch_norm():
             call()
 
 
+def test_a_mistake_along_k_is_refused_where_another_has_shortened_k():
+    with torch.no_grad():
+        model = torch.nn.Linear(40, 3, bias=False).double()
+        node = next(n for n in outline(Problem(model, (torch.rand(2, 40).double(),), (), None)) if n.name == "mm")
+    (change,) = next(mistakes.tiles.k_loop(node)).changes.values()
+    with pytest.raises(ValueError, match="changed K"):
+        change(operators.Call(id, {"self": torch.rand(2, 40), "mat2": torch.rand(30, 3)}))
+
+
 @pytest.mark.parametrize("layer", [torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM])
 @torch.no_grad()
 def test_a_longer_sequence_has_no_more_hypotheses(layer):

@@ -89,7 +89,7 @@ def test_each_fault_is_caught_at_its_witness_and_named_without_its_declaration(d
         case = Case(WORKLOADS[workload], Shape.of_gemm(*variant.witness), device, seed)
         truths = [compute_truth(case, trial, ["fp32"], tmp_path) for trial in trials_for(case)]
         verdict = diagnose(case, "fp32", *judge(case, variant, truths), truths)
-        assert verdict.status == "wrong" and MISTAKES[name] in verdict.cause
+        assert verdict.status == "wrong" and MISTAKES[name] in verdict.cause and "unknown" not in verdict.cause_kind
         assert verdict.autopsy.approximate == (name == "faulty_one_pass_variance")
 
 

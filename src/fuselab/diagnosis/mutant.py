@@ -1,5 +1,6 @@
 """Runs the reference in float64 with some mistakes in it."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -37,8 +38,10 @@ def _as_usual(result: Any, operation: Operation) -> Any:
     return result.clone(memory_format=torch.contiguous_format) if shared else result.contiguous()
 
 
-def _in_fp32(values: Tensor) -> Tensor:
-    return values.copy_(values.float()) if values.dtype == torch.float64 else values
+def _in_fp32(largest: float, values: Tensor) -> Tensor:
+    if values.dtype != torch.float64:
+        return values
+    return values.copy_(torch.where(values.abs() > largest, values * math.inf, values).float())
 
 
 def _nudge(x: Tensor) -> None:
@@ -70,8 +73,13 @@ class Reference:
         return {name: x.clone() if id(x.untyped_storage()) in own else x for name, x in results.items()}
 
 
-def mutant(reference: Reference, hypotheses: Sequence[Hypothesis], *, rounded: bool = False) -> Results | None:
-    """None if it cannot run. With `rounded`, the inputs and all operators' results have fp32's rounding errors."""
+def mutant(
+    reference: Reference, hypotheses: Sequence[Hypothesis], *, rounded: bool = False, largest: float = math.inf
+) -> Results | None:
+    """None if it cannot run.
+
+    With `rounded`, the inputs and all operators' results have fp32's rounding errors, and overflow beyond `largest`.
+    """
     problem = reference.restored()
     for x in filter(is_continuous, leaves(problem.inputs)) if rounded else ():
         _nudge(x)
@@ -91,7 +99,7 @@ def mutant(reference: Reference, hypotheses: Sequence[Hypothesis], *, rounded: b
             result = _as_usual(call(), operation)
         else:
             result = operation()
-        return mapped(_in_fp32, result) if rounded and not operation.operator.is_view else result
+        return mapped(partial(_in_fp32, largest), result) if rounded and not operation.operator.is_view else result
 
     try:
         for hypothesis in hypotheses:

@@ -14,6 +14,7 @@ from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fuselab.diagnosis import bounds
 from fuselab.reference import steps
 from fuselab.reference.tensors import Problem, leaves, mapped
 
@@ -78,9 +79,7 @@ def _decomposition(operator: Any) -> Callable[..., Any] | None:
 
 
 def _checked(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A mistake can change a tensor's channels. BatchNorm's operator would then write past its running statistics."""
-    if name_of(operator) == "native_batch_norm" and any(len(x) != args[0].shape[1] for x in leaves(args[1:5])):
-        raise ValueError("the channels do not fit")
+    bounds.check(name_of(operator), args)
     return operator(*args, **kwargs)
 
 

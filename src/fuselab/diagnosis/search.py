@@ -14,7 +14,7 @@ from fuselab.diagnosis.evidence import FAR, Gap, Target
 from fuselab.diagnosis.mutant import Reference, Results, mutant
 from fuselab.diagnosis.outline import outline
 from fuselab.diagnosis.pairs import Trying, closest, likely_pairs
-from fuselab.judge import StoredTensor, Trial
+from fuselab.judge import ILL_CONDITIONED, StoredTensor, Trial
 from fuselab.judge.distance import load
 from fuselab.judge.trials import LARGE_VALUES, SECOND, TIMED, make_problem
 from fuselab.reference.tensors import is_output
@@ -30,6 +30,7 @@ FEWEST = 3  # different values that must be reproduced, where a number was fitte
 ALIKE = 30  # rounding error depends on the order of a sum, by up to this factor
 MOST_AT_ONCE = 3  # mistakes that show in one tensor on one trial
 FITTING_STEPS = 12
+SAFE_TO_SQUARE = 1e15  # fp32 holds the sum of many such squares
 LARGE = 2**22  # elements of a problem, from which only one trial's is kept in memory
 
 Mistakes = tuple[Hypothesis, ...]
@@ -57,9 +58,11 @@ class Search:
         self.derived: dict[bool, list[Hypothesis | Fit]] = {}
         self.tried, self.probable, self.until = 0, False, math.inf  # the clock starts once there is an outline
 
-    def _run(self, trial: Trial, added: Mistakes = (), *, rounded: bool = False) -> Results | None:
+    def _run(
+        self, trial: Trial, added: Mistakes = (), *, rounded: bool = False, largest: float = math.inf
+    ) -> Results | None:
         exact = [mistake for mistake in self.chosen if not mistake.approximate]
-        return mutant(self.reference_of(trial), [*exact, *added], rounded=rounded)
+        return mutant(self.reference_of(trial), [*exact, *added], rounded=rounded, largest=largest)
 
     def _gap(self, target: Target, added: Mistakes) -> Gap:
         return target.gap(self._run(target.trial, added))
@@ -267,6 +270,13 @@ class Search:
                 found = rest
         return found
 
+    def _is_out_of_range(self, target: Target, results: Results | None) -> bool:
+        """A wide input's large values meet small ones. Where a mistake pairs them otherwise, it shows nothing more."""
+        if target.trial.spread == 1 or results is None or target.name not in results:
+            return False
+        narrow = self._run(target.trial, rounded=True, largest=SAFE_TO_SQUARE)
+        return target.gap(narrow, results[target.name]).norm > ILL_CONDITIONED
+
     def _choose(self, found: Mistakes) -> None:
         self.chosen += found
         rough = tuple(mistake for mistake in found if mistake.approximate)
@@ -277,7 +287,9 @@ class Search:
             if rough and results:
                 own = target.gap(self._run(target.trial, rough), results[target.name]).norm
                 self.allowed[target] = max(self.allowed[target], ALIKE * own)
-            if target in self.open and not self._reproduces(target, (), results):
+            if target in self.open and not (
+                self._reproduces(target, (), results) or self._is_out_of_range(target, results)
+            ):
                 left.append(target)
         self.open = left
 

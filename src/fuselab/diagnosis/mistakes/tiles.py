@@ -28,6 +28,8 @@ TRIANGLES: dict[str, Rewrite] = {
 
 def _along_k(node: Node, first: list[int], second: list[int], call: Call) -> Any:
     a, b = (call.args[key] for key in FACTORS[node.name])
+    if not a.shape[-1] == b.shape[-min(2, b.dim())] == node.args[FACTORS[node.name][0]].shape[-1]:
+        raise ValueError("another mistake has changed K")  # on a GPU, an index past it would end the CUDA context
     factors = a[..., first], b[..., second, :] if b.dim() > 1 else b[second]
     return call(**dict(zip(FACTORS[node.name], factors, strict=True)))
 
