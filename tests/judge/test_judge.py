@@ -9,11 +9,27 @@ from fuselab.judge import distance
 from fuselab.judge.trials import TIMED, make_problem, trials_for
 from fuselab.judge.truth import compute_truth
 from fuselab.judge.verdict import judge
+from fuselab.reference.loading import shapes_of
+from fuselab.spec import sources
 from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS, Case
+from fuselab.spec.workloads import WORKLOADS, Case, Workload
 from fuselab.variants import Variant
 
 pytestmark = pytest.mark.usefixtures("no_grad")
+CANCELS = """
+import torch
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        largest = super().forward(x).amax(1, keepdim=True)
+        return largest - largest.mean(1, keepdim=True)
+
+def get_inputs():
+    return [torch.rand(20, 7)]
+
+def get_init_inputs():
+    return [7, 9]
+"""
 
 
 @pytest.fixture
@@ -134,6 +150,16 @@ def test_an_ill_conditioned_input_is_dropped_and_noted(verdict):
     found = verdict(lambda model, x: model(x), "scale_batchnorm", precision="bf16")
     assert found.status == "correct" and "offset" not in {check.trial for check in found.checks}
     assert found.notes == ("The offset input was dropped: it is too ill-conditioned in bf16.",)
+
+
+@pytest.mark.parametrize(("offset", "status"), [(0, "correct"), (1e-9, "wrong")])
+def test_a_swept_model_whose_output_cancels_exactly_is_judged(tmp_path, offset, status):
+    (file := tmp_path / "cancels.py").write_text(CANCELS)
+    workload = Workload("cancels", "", sources.read_models([file])[0].source, swept=True)
+    case = Case(workload, shapes_of(workload, [()])[0], "cpu", 0)
+    variant = Variant("mine", "fused_epilogue", "", lambda model: lambda x: model(x) + offset)
+    truths = [compute_truth(case, trial, ["fp32"], tmp_path) for trial in trials_for(case)]
+    assert judge(case, variant, truths)[0].status == status
 
 
 def test_the_diagnosis_maps_where_the_error_is(verdict):

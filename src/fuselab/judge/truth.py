@@ -139,6 +139,9 @@ def _limits(
 ) -> dict[Precision, dict[str, Loss]]:
     """With candidates it adds limits for the lower classes, by emulation, to tell which one a wrong candidate meets."""
     sensitivity = _sensitivity(problem, exact, 1 if known.large else 4)  # with few outputs one draw can be lucky
+    # Exact zeros, such as those of x - x, have no relative error. A sweep's variants must give them too.
+    if not case.has_candidates:
+        sensitivity |= {name: NONE for name, truth in exact.items() if not (truth.any() or plain[name].max_abs_error)}
     few = not known.large and min(exact[name].numel() for name in filter(is_output, exact)) < FEW_OUTPUTS
     for nearby in _eager_nearby(problem, 8 if few else 0):
         plain = {name: max(plain[name], nearby[name], key=lambda found: found.loss.norm) for name in plain}
