@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import pytest
 
@@ -72,6 +73,15 @@ def test_only_a_fault_on_the_device_is_worth_the_run():
     )
     assert suggests_a_bad_access(CRASHED) and suggests_a_bad_access(stray)
     assert not any(map(suggests_a_bad_access, others))
+
+
+def test_the_tool_is_stopped_at_its_first_whole_report_or_else_at_the_limit(tmp_path):
+    whole, log = log_of(" in cuda.cu:4"), tmp_path / "log"
+    log.write_text(whole)
+    sanitizing._run_until_a_report(["sleep", "600"], {}, log, 300)
+    log.write_text(whole.partition("by thread")[0])
+    with pytest.raises(subprocess.TimeoutExpired):
+        sanitizing._run_until_a_report(["sleep", "600"], {}, log, 0.1)
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from fuselab.variants.candidate import instance_of
 
 TOOL = "compute-sanitizer"
 OPTIONS = ["--tool", "memcheck", "--print-limit", "1", "--report-api-errors", "no"]
+POLL_S = 0.2
 # A report is a title and indented lines, of which the first is the place.
 REPORT = re.compile(r"^=+ (\S.*)\n(=+ +at .*\n(?:=+   .*\n)*)", re.M)
 HOST = re.compile(r"(?i)=  +(saved )?host")
@@ -59,6 +61,22 @@ def with_first_error(verdict: Verdict, log: str, source: Source, folder: Path) -
     return verdict.model_copy(update={"cause": plain(cause), "detail": plain(detail)})
 
 
+def _run_until_a_report(command: list[str], environment: dict[str, str], log: Path, limit_s: float) -> None:
+    """The tool goes on after the error that it prints, which is slow where millions of threads make it."""
+    until = time.monotonic() + limit_s
+    with subprocess.Popen(command, env=environment) as process:
+        try:
+            while process.poll() is None:
+                text = log.read_text(errors="replace")
+                if (report := REPORT.search(text)) and "\n" in text[report.end() :]:  # a later line shows it is whole
+                    return
+                if time.monotonic() > until:
+                    raise subprocess.TimeoutExpired(TOOL, limit_s)
+                time.sleep(POLL_S)
+        finally:
+            process.kill()  # the program under it ends with this worker
+
+
 def locate(case: Case, variant: CandidateVariant, trials: Sequence[Trial], verdict: Verdict, limit_s: float) -> Verdict:
     if not (tool := shutil.which(TOOL)):
         return verdict
@@ -70,7 +88,7 @@ def locate(case: Case, variant: CandidateVariant, trials: Sequence[Trial], verdi
         # In torch's own pool a stray access would land in another tensor, and be legal.
         environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         command = [tool, *OPTIONS, "--log-file", str(log), sys.executable, "-P", "-m", __name__, str(job)]
-        subprocess.run(command, env=environment, timeout=limit_s)
+        _run_until_a_report(command, environment, log, limit_s)
         folder = build_folder(source.path, torch.device(case.device))
         return with_first_error(verdict, log.read_text(errors="replace"), source, folder)
 
