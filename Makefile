@@ -34,7 +34,7 @@ benchmark: setup  ## Time fuselab.nn against the plain layers and models (ARGS='
 	@$(PY) benchmarks/drop_in.py $(ARGS)
 
 quick: setup  ## Run the quick tests, which cover every layer
-	$(RUN) pytest -m 'not slow' $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(RUN) pytest -m 'not slow' --numprocesses 2 --dist loadfile $(ARGS)
 
 test: setup  ## Run all the tests; those that need a GPU, nvcc or a browser run where there is one
 	$(RUN) pytest $(ARGS)

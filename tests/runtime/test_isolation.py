@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from attempts import LINEAR, check
+from commands import eventually
 from fuselab.runtime import diagnostics
 from fuselab.runtime.blame import Ending
 from fuselab.runtime.heartbeat import Activity
@@ -135,7 +136,8 @@ def test_a_pool_keeps_nothing_of_the_workers_that_have_ended():
             with pytest.raises(Failure):
                 pool.call("dying", os._exit, 3)
         pool.retire("")
-        assert psutil.Process().num_fds() <= before[0] and server.num_fds() <= before[1]
+        assert psutil.Process().num_fds() <= before[0]
+        eventually(lambda: server.num_fds() <= before[1], 10)  # it closes a worker's line after its last answer
         assert not server.children() and not any(pool.scratch.iterdir())
 
 
