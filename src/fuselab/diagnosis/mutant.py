@@ -41,7 +41,8 @@ def _as_usual(result: Any, operation: Operation) -> Any:
 def _in_fp32(largest: float, values: Tensor) -> Tensor:
     if values.dtype != torch.float64:
         return values
-    return values.copy_(torch.where(values.abs() > largest, values * math.inf, values).float())
+    held = values if largest == math.inf else torch.where(values.abs() > largest, values * math.inf, values)
+    return values.copy_(held.float())
 
 
 def _nudge(x: Tensor) -> None:

@@ -271,7 +271,10 @@ class Search:
         return found
 
     def _is_out_of_range(self, target: Target, results: Results | None) -> bool:
-        """A wide input's large values meet small ones. Where a mistake pairs them otherwise, it shows nothing more."""
+        """Whether the chosen mistakes come near overflow on a wide input, where a mismatch then proves no other fault.
+
+        That input's large columns are meant to be multiplied by small weights. A wrong index pairs large with large.
+        """
         if target.trial.spread == 1 or results is None or target.name not in results:
             return False
         narrow = self._run(target.trial, rounded=True, largest=SAFE_TO_SQUARE)

@@ -62,7 +62,7 @@ def with_first_error(verdict: Verdict, log: str, source: Source, folder: Path) -
 
 
 def _run_until_a_report(command: list[str], environment: dict[str, str], log: Path, limit_s: float) -> None:
-    """The tool goes on after the error that it prints, which is slow where millions of threads make it."""
+    """The tool goes on after the error that it prints, which can be slow where millions of threads make it."""
     until = time.monotonic() + limit_s
     with subprocess.Popen(command, env=environment) as process:
         try:
