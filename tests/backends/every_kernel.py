@@ -23,7 +23,7 @@ FOR_ALL = [(37, 101, 53), (132, 64, 136), (2200, 9, 21), (1100, 8, 24)]
 def sparse_and_transposed(device):
     """The tuned kernel's other layouts, on data that takes every test of its fallback."""
     library, calls = build.operators("tuned", torch.device(device)), 0
-    for batch, width, out in [(40, 1100, 300), (150, 333, 260), (2040, 70, 2040)]:
+    for batch, width, out in [(40, 1100, 300), (150, 333, 260), (2040, 70, 2040), (3000, 300, 1004)]:
         x, weight = (sparse(torch.randn(rows, width, device=device), 0.05) for rows in (batch, out))
         x[:3, :2], x[-1, -9:], weight[:3, 4:6], weight[-1, -9:] = 1e-9, 1e-9, 1e-9, 1e-9
         for pair in itertools.product((x, x.T.contiguous().T), (weight, weight.T.contiguous().T)):

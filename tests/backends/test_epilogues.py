@@ -124,6 +124,28 @@ def test_the_tuned_kernel_stages_tiles_of_every_height():
             torch.testing.assert_close(got, eager, equal_nan=True, rtol=1e-4, atol=1e-4)
 
 
+class Elementwise(nn.Module):
+    def __init__(self, depth, width):
+        super().__init__()
+        self.linear, self.weight = nn.Linear(depth, width), nn.Parameter(torch.randn(depth, width) / depth**0.5)
+        self.gain = nn.Parameter(torch.randn(width))
+
+    def forward(self, x, matrix, column):
+        z = self.linear(x)
+        return [F.gelu(z * self.gain) + matrix, z + 1e3 * matrix.sign() > 0, (x @ self.weight).relu() * column]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_tuned_kernel_finds_every_operand_when_it_swaps_a_tall_product():
+    torch.manual_seed(0)
+    for m, k, n in [(8204, 201, 252), (3001, 300, 1004), (1029, 4100, 252)]:
+        with torch.device("cuda:0"):
+            model, inputs = Elementwise(k, n), (torch.randn(m, k), torch.randn(m, n), torch.randn(m, 1))
+        assert traced.outline(model, inputs).left == ()
+        assert_as_accurate_as_eager("tuned", model, *inputs)
+
+
 class Products(nn.Module):
     def __init__(self):
         super().__init__()

@@ -11,8 +11,16 @@ import torch
 from fuselab.backends import build
 
 # On a Hopper GPU of 132 multiprocessors these reach each path: test_the_shapes_reach_every_kernel says so.
-SHAPES = {"small": (9, 328, 12), "split-K": (40, 4160, 300), "odd": (150, 333, 259), "clusters": (2040, 192, 2040)}
+SHAPES = {
+    "small": (9, 328, 12),
+    "split-K": (40, 4160, 300),
+    "odd": (150, 333, 259),
+    "clusters": (2040, 192, 2040),
+    "swapped": (8204, 201, 252),
+}
 MORE_SHAPES = [(1024, 256, 1024), (2000, 128, 1000), (4090, 129, 2040)]
+# With tiles of 256 rows, alone and in clusters; with tiles of 128 in several waves; with split-K.
+SWAPPED_SHAPES = [(16500, 130, 250), (3000, 300, 1001), (17000, 130, 252), (1028, 4100, 252)]
 
 
 @pytest.fixture(
@@ -237,6 +245,23 @@ def test_the_shapes_reach_every_kernel():
     found = set(re.findall(r"split_gemm<(\d+), [\w:]+, [\w:]+::(\w+)>", names))
     assert found == set(itertools.product(["32", "64", "128", "256"], ["RowMajorWeight", "TransposedWeight"]))
     assert "small_gemm<" in names
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SWAPPED_SHAPES, ids=str)
+def test_a_tall_product_splits_the_weight_instead_of_x(layout, shape):
+    if torch.cuda.get_device_capability() != (9, 0) or torch.cuda.get_device_properties(0).multi_processor_count != 132:
+        pytest.skip("the choice of kernel depends on the GPU")
+    library, (batch, width, out) = build.operators("tuned", torch.device("cuda:0")), shape
+    torch.manual_seed(0)
+    with torch.device("cuda:0"):
+        x, weight = layout(torch.randn(batch, width), torch.randn(out, width))
+        bias, y = torch.randn(out), torch.full((batch, out), math.nan)
+        torch.cuda.reset_peak_memory_stats()
+        library.linear("tuned", x, weight, bias, y)
+        scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        assert_fp32_accurate(y, torch.cat([x, torch.ones(batch, 1)], 1), torch.cat([weight, bias[:, None]], 1))
+    assert scratch < x.nbytes or (weight.is_contiguous() and not x.is_contiguous())
 
 
 def test_the_same_inputs_give_the_same_bits(library, operands):

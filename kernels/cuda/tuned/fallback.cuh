@@ -74,15 +74,18 @@ __device__ __forceinline__ void recompute_singly(Fragment<kRows>& f, Mask<kRows>
 template <int kRows>
 __device__ __forceinline__ Mask<kRows> check_many(Fragment<kRows>& f, Mask<kRows> redo, uint32_t finite,
                                                   const Operands& a, const Fallback& fallback, const Share& share) {
+  // Copied as they are, the accumulators would have to lie in aligned groups of four registers, and the main loop
+  // would spill. The compiler does not know that this factor is 1.
+  const float one = a.batch > 0;
   alignas(16) float z[Fragment<kRows>::kCount];
 #pragma unroll
-  for (int i = 0; i < f.kCount; ++i) z[i] = f.value[i];
+  for (int i = 0; i < f.kCount; ++i) z[i] = f.value[i] * one;
   asm volatile("" ::"l"(z) : "memory");
   clear_unaffected(redo, finite, f.largest_weight, a, fallback, share);
   recompute_tiles(z, redo, a, fallback, share);
   asm volatile("" ::"l"(z) : "memory");
 #pragma unroll
-  for (int i = 0; i < f.kCount; ++i) f.value[i] = z[i];
+  for (int i = 0; i < f.kCount; ++i) f.value[i] = z[i] * one;
   return redo;
 }
 

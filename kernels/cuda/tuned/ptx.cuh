@@ -99,9 +99,6 @@ __device__ inline float4 load_shared(uint32_t from) {
 __device__ inline void store_shared(uint32_t to, float v) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(v) : "memory");
 }
-__device__ inline void store_shared(uint32_t to, float2 v) {
-  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(v.x), "f"(v.y) : "memory");
-}
 
 // Predicated stores. Given an `if`, the compiler branches around each store and its address arithmetic.
 __device__ inline void store_if(bool wanted, float* to, float v) {
@@ -112,13 +109,29 @@ __device__ inline void store_if(bool wanted, float* to, float2 v) {
                "f"(v.x), "f"(v.y));
 }
 
+// Accesses that other blocks make at the same time. They go to L2, and each half of the 16 bytes is atomic.
+__device__ inline void store_relaxed(uint4* to, uint4 v) {
+  asm volatile(
+      "{.reg .b64 a, b; mov.b64 a, {%1, %2}; mov.b64 b, {%3, %4}; st.relaxed.gpu.global.v2.b64 [%0], {a, b};}" ::"l"(
+          to),
+      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+__device__ inline void load_relaxed_if(bool wanted, uint4& v, const uint4* from) {
+  asm volatile(
+      "{.reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %4, 0; mov.b64 a, {%0, %1}; mov.b64 b, {%2, %3};"
+      " @p ld.relaxed.gpu.global.v2.b64 {a, b}, [%5]; mov.b64 {%0, %1}, a; mov.b64 {%2, %3}, b;}"
+      : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+      : "r"(int{wanted}), "l"(from));
+}
+
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int kCount>
+// Waits for the group of wgmmas that writes d, which `kLater` groups follow.
+template <int kLater, int kCount>
 __device__ __forceinline__ void wgmma_wait(float (&d)[kCount]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory");
 #pragma unroll
   for (float& value : d) asm volatile("" : "+f"(value)::"memory");  // no read of d may move above the wait
 }
@@ -140,19 +153,26 @@ __device__ __forceinline__ void wgmma_wait(float (&d)[kCount]) {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
 #define FUSELAB_MMA(shape, count, inputs)             \
   if constexpr (kCount == count) {                    \
-    if constexpr (kAdd)                               \
+    if (output == Output::kAdded)                     \
       FUSELAB_WGMMA(shape, count, inputs, "+f", "1"); \
+    else if (output == Output::kOverwritten)          \
+      FUSELAB_WGMMA(shape, count, inputs, "+f", "0"); \
     else                                              \
       FUSELAB_WGMMA(shape, count, inputs, "=f", "0"); \
   }
 
+// Both of the last two give d = a b^T. With kOverwritten it stays in the registers that it was in: the compiler could
+// otherwise start the product in further ones while the old values are still being read, and spill for it.
+enum class Output { kAdded, kOverwritten, kNew };
+
 // The low word of wgmma's descriptor for an operand in shared memory. Adding 1 moves it 16 bytes on.
 __device__ inline uint32_t descriptor_of(uint32_t address) { return (address & 0x3FFFF) >> 4 | 1 << 16; }
 
-// d = a b^T, or d += a b^T, for a warpgroup. a is 64 x 16 in registers; b is 2 kCount x 16 in shared memory,
+// d += a b^T, or d = a b^T, for a warpgroup. a is 64 x 16 in registers; b is 2 kCount x 16 in shared memory,
 // within rows of 128 bytes that TMA has swizzled.
-template <bool kAdd, int kCount>
-__device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint32_t b) {
+template <int kCount>
+__device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint32_t b,
+                                      Output output = Output::kAdded) {
   static_assert(kCount == 16 || kCount == 32 || kCount == 64, "no wgmma is spelled out for this width");
   constexpr uint64_t kEightRows = 1024 / 16, kSwizzle128 = 1;
   const uint64_t descriptor = b | kEightRows << 32 | kSwizzle128 << 62;

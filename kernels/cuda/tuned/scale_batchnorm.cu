@@ -4,8 +4,10 @@
 namespace fuselab::tuned {
 
 static const Kernel kernel("tuned", Model::kScaleBatchNorm, [](const Problem& p) {
-  const SmallGemm small(p);
-  small.is_faster ? small.launch(p, ScaleBatchNorm{p.norm}) : fuse_scale_batchnorm<SplitGemm<>>(p);
+  if (const SmallGemm small(p); small.is_faster) return small.launch(p, ScaleBatchNorm{p.norm});
+  if (p.norm.training)
+    if (const auto schedule = choose_whole_batch_schedule(p)) return launch_whole_batch(p, *schedule);
+  fuse_scale_batchnorm<SplitGemm<>>(p);
 });
 
 }  // namespace fuselab::tuned

@@ -11,7 +11,7 @@
 namespace fuselab::tuned {
 
 struct Staging {
-  // With this pitch, and half-warps that are four rows apart, no access has a bank conflict.
+  // With this pitch, and half-warps that are four rows apart, no read has a bank conflict.
   static constexpr int kRows = 32, kColumns = kFeatures / kConsumerWarps, kPitch = kColumns + 4;
   static constexpr int kWarpBytes = kRows * kPitch * sizeof(float), kBytes = kConsumerWarps * kWarpBytes;
   static_assert(kColumns == kWidestChunk, "a warp has whole chunks");
@@ -22,7 +22,13 @@ struct Staging {
   }
   __device__ static int row_of(int i) { return i / 4 * 8 + i % 4 + threadIdx.x / 16 % 2 * 4; }
 
-  // Registers cannot be indexed at run time, so each round has its own stores.
+  __device__ __forceinline__ void read_row(int row, float (&values)[kColumns]) const {
+#pragma unroll
+    for (int i = 0; i < kColumns; i += 4) reinterpret_cast<float4&>(values[i]) = ptx::load_shared(at(row, i));
+  }
+
+  // Registers cannot be indexed at run time, so each round has its own stores. They are of single floats: pairs would
+  // have to lie in neighbouring registers, and beside a long epilogue the main loop would spill for that.
   template <int kTileRows>
   __device__ __forceinline__ void fill(const Fragment<kTileRows>& f, int round) const {
     using F = Fragment<kTileRows>;
@@ -32,9 +38,7 @@ struct Staging {
       if (first == round * kRows / 2)
 #pragma unroll
         for (int i = 0; i < kRows / 2; ++i)
-          if (F::side_of(i) == 0)
-            ptx::store_shared(mine + F::row_of(i) * kPitch * sizeof(float),
-                              make_float2(f.value[first + i], f.value[first + i + 2]));
+          ptx::store_shared(mine + (F::row_of(i) * kPitch + F::side_of(i)) * sizeof(float), f.value[first + i]);
   }
 };
 
@@ -44,9 +48,7 @@ __device__ __forceinline__ void gather_row(const Epilogue& epilogue, Staging sta
                                            int features) {
   constexpr int kChunk = Epilogue::kChunk;
   alignas(16) float y[Staging::kColumns];
-#pragma unroll
-  for (int i = 0; i < Staging::kColumns; i += 4)
-    reinterpret_cast<float4&>(y[i]) = ptx::load_shared(staging.at(threadIdx.x % 32, i));
+  staging.read_row(threadIdx.x % 32, y);
 #pragma unroll
   for (int i = 0; i < Staging::kColumns; i += kChunk) {
     const int chunk = (first_feature + i) / kChunk, left = features - i;
@@ -90,6 +92,38 @@ __device__ __forceinline__ void apply_staged(const Fragment<kRows>& f, const Ope
       __syncwarp();
       if (lane <= last) gather_row(epilogue, staging, first_row + lane, first_feature, features);
       __syncwarp();
+    }
+  }
+}
+
+// The same where the operands are swapped, so that `f` and `a` describe the transpose of y. Staging turns it back:
+// a lane gets one feature of the warp's 16 rows of y.
+template <int kRows, class Epilogue>
+__device__ __forceinline__ void apply_swapped(const Fragment<kRows>& f, const Operands& a, const float* bias,
+                                              const Epilogue& epilogue, const Work& work, Staging staging) {
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int first_row = work.feature + warp * Staging::kColumns, rows = a.out - first_row, out = a.batch;
+  if (rows <= 0) return;
+  const int features = min(kRows, out - work.row);
+  const auto feature_after = [&](int done) { return min(work.row + done + lane, out - 1); };
+  const auto bias_after = [&](int done) { return bias ? __ldg(bias + feature_after(done)) : 0.f; };
+  float next_bias = bias_after(0);  // loaded a round ahead
+#pragma unroll 1
+  for (int done = 0; done < features; done += Staging::kRows) {
+    const int feature = feature_after(done);
+    const auto apply = epilogue.of(feature);
+    const float added = next_bias;
+    next_bias = bias_after(done + Staging::kRows);
+    staging.fill(f, done / Staging::kRows);
+    __syncwarp();
+    alignas(16) float z[Staging::kColumns];
+    staging.read_row(lane, z);
+    __syncwarp();
+    float* y = a.y + int64_t{first_row} * out + feature;
+#pragma unroll
+    for (int i = 0; i < Staging::kColumns; ++i, y += out) {
+      const Place place{first_row + min(i, rows - 1), i < rows && done + lane < features};
+      ptx::store_if(place.inside, y, apply(z[i] + added, place));
     }
   }
 }

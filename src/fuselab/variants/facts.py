@@ -11,6 +11,7 @@ from fuselab.variants import Variant
 # How often the output is read or written, the GEMM's own write included: without batch statistics, and with.
 OUTPUT_PASSES = {"separate": (8, 6), "fused": (3, 4), "inside": (1, 3)}
 ONE_PASS_BATCH = 1024  # up to here kernels/cuda/fused_batchnorm.cu needs no second read
+WHOLE_BATCH = 16384  # up to here the tuned CUDA kernel can normalise inside the GEMM
 LINES_BEFORE, LINES_AFTER = 2, 2
 
 
@@ -22,16 +23,21 @@ def _gemms_and_values(variant: Variant, case: Case) -> tuple[Sequence[Gemm], int
     gemm, passes = case.shape.gemm, OUTPUT_PASSES[variant.epilogue][case.workload.batch_statistics]
     if case.device != "cpu" and variant.family == "fused_epilogue" and gemm.batch <= ONE_PASS_BATCH:
         passes = OUTPUT_PASSES["fused"][False]
+    if case.device != "cpu" and variant.library == "tuned" and gemm.batch <= WHOLE_BATCH:
+        passes = OUTPUT_PASSES["inside"][False]
     return [gemm], passes * gemm.batch * gemm.out_features
 
 
 def work_of(variant: Variant, case: Case) -> Work:
+    """Where a kernel chooses among several ways at run time, this is the one that moves the fewest bytes."""
     gemms, values = _gemms_and_values(variant, case)
     if case.has_candidates or not gemms:
         return Work()
     splits = variant.splits if case.device != "cpu" else ()
     for batch, in_features, out_features in gemms:
         operands = {"x": batch * in_features, "weight": out_features * in_features}
+        if splits == ("x",) and not case.workload.batch_statistics:  # the operands can be swapped
+            operands = dict(zip(operands, sorted(operands.values()), strict=True))
         values += sum(size * (3 if name in splits else 1) for name, size in operands.items())
     return Work(
         unit="fp16" if splits else variant.precision,
