@@ -15,8 +15,9 @@ pytestmark = pytest.mark.gpu
 SHAPES = {
     (30, 4160, 300): 32,  # one tile down, with split-K
     (100, 70, 20000): 128,  # one tile down, in two waves
-    (600, 4100, 200): 64,  # the last split to arrive does the waiting
-    (1100, 8, 24): 32,
+    (792, 1100, 701): 128,  # the last split to arrive does the waiting
+    (142, 70, 2164): 32,
+    (1000, 70, 1001): 64,
     (2000, 70, 1001): 128,
     (300, 70, 17000): 128,  # four waves
     (8100, 70, 1030): 256,

@@ -29,12 +29,18 @@ void multiply_tile(const Problem& p, const Tile& tile, int64_t column, int64_t d
     copy_lines<kTileRows>(p.x + column * p.batch + tile.row, p.batch, tile.rows, depth, copy);
     x = {copy, 1, kTileRows};
   }
-  for (int64_t r = 0; r < tile.rows; r += kRegisterRows, x.first += kRegisterRows * x.row_pitch)
+  // The rows of a strip are too short for the hardware to foresee, so the next strip's are fetched, a few each panel.
+  const int64_t fetched_each = ceil_div(kRegisterRows, ceil_div(tile.features, kPanelWidth));
+  for (int64_t r = 0; r < tile.rows; r += kRegisterRows, x.first += kRegisterRows * x.row_pitch) {
+    int64_t next = tile.row + r + kRegisterRows;
+    const int64_t end = p.x_transposed ? 0 : std::min(p.batch, next + kRegisterRows);
     for (int64_t f = 0; f < tile.features; f += kPanelWidth) {
+      for (int64_t i = 0; i < fetched_each && next < end; ++i, ++next) prefetch(p.x + next * p.in + column, depth);
       const Tile part{tile.row + r, std::min<int64_t>(kRegisterRows, tile.rows - r), tile.feature + f,
                       std::min<int64_t>(kPanelWidth, tile.features - f)};
       microkernel_for(part)(p, part, x, panels + f * depth, depth, column > 0);
     }
+  }
 }
 
 void multiply_block(const Problem& p, const Tile& block, float* panels, const Callback& epilogue,

@@ -5,6 +5,10 @@
 
 namespace fuselab {
 
+inline void prefetch(const float* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(float)) __builtin_prefetch(from + i);
+}
+
 // Copies `count` neighbouring values of each of `depth` lines, `pitch` apart, into lines of kWidth. Zeros fill the
 // rest. For an operand that is stored transposed, this is all the packing that it needs.
 template <int kWidth>
@@ -25,11 +29,15 @@ inline void pack_vector(const Problem& p, int64_t feature, int64_t column, int64
       for (int f = 0; f < kLanes; ++f) lines[k * kPanelWidth + f] = rows[f][k];
     return;
   }
+  // A weight that is too large for the cache has its rows fetched two vectors ahead, one for each square.
+  const bool fetches = p.in * p.out > 1 << 17;
+  int64_t ahead = feature + 2 * kLanes;
   for (int64_t next = 0; next < depth; next += kLanes) {
     const int64_t k = std::min(next, depth - kLanes);  // the last square may overlap the one before
     Vector square[kLanes];
 #pragma GCC unroll 16
     for (int f = 0; f < kLanes; ++f) square[f] = vector_at(rows[f] + k);
+    if (fetches && ahead < std::min(p.out, feature + 3 * kLanes)) prefetch(p.weight + ahead++ * p.in + column, depth);
     transpose(square);
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) vector_at(lines + (k + i) * kPanelWidth) = square[i];

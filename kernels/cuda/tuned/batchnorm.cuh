@@ -73,7 +73,7 @@ struct StatisticsExchange {
 
   static int64_t slots_for(const Schedule& s) { return s.waits() ? s.tiles() * kFeatures / 2 : 0; }
 
-  // Publishes this tile's statistics, waits for the others', and merges them as batchnorm.cu does. Every tile adds
+  // Publishes this tile's statistics, waits for the others', and merges them by Chan's update. Every tile adds
   // them in the same order, and so gets the same bits.
   template <int kRows>
   __device__ __forceinline__ Moments merge(const Moments& mine, int batch, int row, int feature) const {

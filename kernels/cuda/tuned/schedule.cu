@@ -86,8 +86,8 @@ std::optional<Schedule> choose_whole_batch_schedule(const Problem& p) {
     if (!s.waits()) return best.offer(s, cost_of(s));
     s.blocks -= s.blocks % column;
     // Every wave reads all of x, which is hidden but takes power. And blocks that wait run at the pace of the slowest.
-    const int64_t cooperative_launch = 1500, exchange = 1000 + 40 * s.down, reading_x = p.batch * p.in / 6000;
-    best.offer(s, cost_of(s) * 104 / 100 + cooperative_launch + waves_of(s) * (exchange + reading_x));
+    const int64_t cooperative_launch = 3500, exchange = 1000 + 40 * s.down, reading_x = p.batch * p.in / 6000;
+    best.offer(s, cost_of(s) * 103 / 100 + cooperative_launch + waves_of(s) * (exchange + reading_x));
   });
   return best.schedule;
 }
