@@ -57,7 +57,7 @@ CASES = {
         "does_not_compile": (extension("threadIdx SEMICOLON", "0"), "build_failed", "threadIdx.* was not declared"),
         "fails_verbosely": (extension("threadIdx SEMICOLON", "0").replace("no_implicit", "verbose=True, no_implicit"), "build_failed", "threadIdx.* was not declared"),
         "transposed": (L("return 3 * torch.tanh(x @ self.fc.weight.view(70, 24) + self.fc.bias)"), "wrong", "fc.weight is read transposed"),
-        "two_mistakes": (L("return torch.tanh(x @ self.fc.weight.T)"), "wrong", "by 3 is left out, and that fc.bias is ignored"),
+        "two_mistakes": (L("return torch.tanh(x @ self.fc.weight.T)"), "wrong", "fc.bias is ignored.*, and that the multiplication by 3 is left out"),
         "short_sum": (L("return 3 * torch.tanh(x[:, :64] @ self.fc.weight[:, :64].T + self.fc.bias)"), "wrong", "drops the last 6 of its 70 terms"),
         "wrong_order": (L("return torch.tanh(3 * self.fc(x))"), "wrong", "tanh comes after the multiplication by 3"),
         "last_rows": (L("y = 3 * torch.tanh(self.fc(x)); y[16:] = 0; return y"), "wrong", "never writes rows 16 to 18, past the last whole tile of 16, which it leaves at zero"),

@@ -10,6 +10,7 @@ import pytest
 import torch
 from rate import ATTEMPTS, grade, verdict_on
 
+from attempts import LINEAR, MLP
 from fuselab.diagnosis import Kind, mistakes, operators, search
 from fuselab.diagnosis.outline import outline
 from fuselab.reference.tensors import Problem
@@ -133,6 +134,24 @@ def test_a_fault_without_a_hypothesis_gets_no_false_cause(folder, name):
 def test_a_fault_behind_another_is_named(folder, source, kind, cause):
     verdict = verdict_on(corpus.BATCH_NORM, source, folder)
     assert re.search(cause, verdict.cause) and set(verdict.cause_kind.split("+")) == set(kind.split("+")), verdict.cause
+
+
+@pytest.mark.parametrize("found_backwards", [False, True])
+@pytest.mark.parametrize(
+    ("problem", "forward", "order"),
+    [
+        (LINEAR, "return torch.tanh(x @ self.fc.weight.T)", "bias is ignored.*, and that .* by 3 is left out"),
+        (MLP, "return F.linear(self.up(x), self.down.weight) + x", "gelu is left out.* down.bias is ignored"),
+        (corpus.LAYER_NORM, None, "unbiased variance.* m.bias is ignored"),
+    ],
+    ids=["a parameter first", "a step first", "inside a norm"],
+)
+def test_faults_are_named_in_the_models_order(folder, monkeypatch, problem, forward, order, found_backwards):
+    explain = search.Search._explain
+    if found_backwards:
+        monkeypatch.setattr(search.Search, "_explain", lambda *args: explain(*args)[::-1])
+    source = problem.candidate(forward) if forward else ATTEMPTS["layer_norm_is_unbiased_and_has_no_bias"].source
+    assert re.search(order, verdict_on(problem, source, folder).cause)
 
 
 def test_a_mistake_in_a_lower_precision_has_both_causes_and_meets_no_class(folder):

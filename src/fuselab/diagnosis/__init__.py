@@ -26,6 +26,7 @@ class Hypothesis:
     text: str
     changes: Mapping[Address, Change] = field(default_factory=dict)
     before: Callable[[nn.Module], object] | None = None  # changes the model
+    alters: tuple[str, ...] = ()  # the names of the tensors or layers that `before` changes
     after: Callable[[dict[str, Tensor]], object] | None = None  # changes the results
     confusable: tuple[str, ...] = ()  # tensors whose wrong pairing with a candidate's would have this effect too
     rows: Callable[[Tensor], Tensor | None] = lambda _: None  # an output as one row for each variance that cancels

@@ -12,8 +12,9 @@ import torch
 from fuselab.diagnosis import Fit, Hypothesis, mistakes
 from fuselab.diagnosis.evidence import FAR, Gap, Target
 from fuselab.diagnosis.mutant import Reference, Results, mutant
-from fuselab.diagnosis.outline import outline
+from fuselab.diagnosis.outline import Node, outline
 from fuselab.diagnosis.pairs import Trying, closest, likely_pairs
+from fuselab.diagnosis.sequence import in_model_order
 from fuselab.judge import ILL_CONDITIONED, StoredTensor, Trial
 from fuselab.judge.distance import load
 from fuselab.judge.trials import LARGE_VALUES, SECOND, TIMED, make_problem
@@ -56,6 +57,7 @@ class Search:
         self.open = [target for target in targets if not target.check.passed]
         self.allowed = dict.fromkeys(targets, 0.0)  # in norm, for the errors of the approximate mistakes so far
         self.derived: dict[bool, list[Hypothesis | Fit]] = {}
+        self.nodes: list[Node] = []  # the first outline that was made
         self.tried, self.probable, self.until = 0, False, math.inf  # the clock starts once there is an outline
 
     def _run(
@@ -77,7 +79,9 @@ class Search:
         if target.trial.training not in self.derived:
             problem, values = self.reference_of(target.trial).restored(), target.sample().nan_to_num(0, 0, 0)
             fills = [values.min().item(), values.max().item()]
-            self.derived[target.trial.training] = [*self.more, *mistakes.derive(problem.model, outline(problem), fills)]
+            nodes = outline(problem)
+            self.nodes = self.nodes or nodes
+            self.derived[target.trial.training] = [*self.more, *mistakes.derive(problem.model, nodes, fills)]
             self.until = min(self.until, time.monotonic() + BUDGET_S)
         return self.derived[target.trial.training]
 
@@ -313,4 +317,4 @@ class Search:
                 self._choose(found)
             if target in self.open:
                 failed.add(sort_of(target))
-        return Explanation(self.chosen, self.open, self.probable, self.tried)
+        return Explanation(in_model_order(self.chosen, self.nodes), self.open, self.probable, self.tried)

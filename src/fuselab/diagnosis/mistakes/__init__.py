@@ -83,7 +83,9 @@ def _alter_all(members: Sequence[Hypothesis], model: nn.Module) -> None:
 def _together(title: str, members: Sequence[Hypothesis]) -> Hypothesis:
     changes = {address: change for member in members for address, change in member.changes.items()}
     before = members[0].before and partial(_alter_all, members)
-    return replace(members[0], text=members[0].text.replace("{}", title), changes=changes, before=before)
+    alters = tuple(name for member in members for name in member.alters)
+    text = members[0].text.replace("{}", title)
+    return replace(members[0], text=text, changes=changes, before=before, alters=alters)
 
 
 def _merged(title: str, members: Sequence[Hypothesis | Fit]) -> Hypothesis | Fit:

@@ -94,18 +94,19 @@ def of_each(model: nn.Module) -> Iterator[tuple[Hypothesis, str, tuple[str, ...]
     for prefix, layer in model.named_modules():
         own, kind_of_layer = dict(layer.named_parameters(prefix, recurse=False)), type(layer).__name__
         for kind, text, settings in _of_settings(layer):
-            yield Hypothesis(kind, text, before=partial(_set, prefix, settings)), prefix, (kind_of_layer,)
+            mistake = Hypothesis(kind, text, before=partial(_set, prefix, settings), alters=(prefix,))
+            yield mistake, prefix, (kind_of_layer,)
         for name, tensor in own.items():
             for kind, text, rewrite in _of_a_tensor(name, tensor):
                 square = rewrite is _read_transposed and tensor.shape[0] == tensor.shape[1]
-                mistake = Hypothesis(
-                    kind, text, before=partial(_rewritten, {name: rewrite}), confusable=(name,) * square
-                )
+                before = partial(_rewritten, {name: rewrite})
+                mistake = Hypothesis(kind, text, before=before, alters=(name,), confusable=(name,) if square else ())
                 role = re.sub(r"_l\d+(_reverse)?$", "", name.rpartition(".")[2])  # in all of a recurrent stack
                 yield mistake, name, (f"{kind_of_layer}'s {role}",)
         if "Norm" in kind_of_layer and [name.rpartition(".")[2] for name in own] == ["weight", "bias"]:
             for kind, text, *rewrites in _of_a_norm(layer):
-                mistake = Hypothesis(kind, text, before=partial(_rewritten, dict(zip(own, rewrites, strict=True))))
+                before = partial(_rewritten, dict(zip(own, rewrites, strict=True)))
+                mistake = Hypothesis(kind, text, before=before, alters=tuple(own))
                 yield mistake, " and ".join(own), (f"{kind_of_layer}'s weight and bias",)
 
 
@@ -132,7 +133,7 @@ def _layers_reused(model: nn.Module) -> Iterator[Hypothesis]:
         shapes = tuple((key, tensor.shape) for key, tensor in layer.named_parameters())
         if len(shapes) > 1 and shapes in last:
             text = f"{name} uses the parameters of {last[shapes]}"
-            yield Hypothesis("indexing", text, before=partial(_layer_copied, last[shapes], name))
+            yield Hypothesis("indexing", text, before=partial(_layer_copied, last[shapes], name), alters=(name,))
         last[shapes] = name
 
 
@@ -144,9 +145,9 @@ def swaps(model: nn.Module) -> Iterator[Hypothesis]:
     for names in by_shape.values():
         for place, one in enumerate(names):
             for other in names[place + 1 : place + 1 + NEARBY]:
-                before = partial(_exchanged, one, other)
-                yield Hypothesis("indexing", f"{one} and {other} are swapped", before=before, confusable=(one, other))
+                text, both = f"{one} and {other} are swapped", (one, other)
+                yield Hypothesis("indexing", text, before=partial(_exchanged, *both), alters=both, confusable=both)
                 for source, target in ((one, other), (other, one)):
                     text = f"{source} is read in place of {target}"
-                    yield Hypothesis("indexing", text, before=partial(_copied, source, target))
+                    yield Hypothesis("indexing", text, before=partial(_copied, source, target), alters=(target,))
     yield from _layers_reused(model)

@@ -120,11 +120,12 @@ def _of_a_layer(name: str, layer: nn.RNNBase) -> Iterator[Hypothesis]:
         "bidirectional": layer.bidirectional,
     }
     for slip in (slip for slip in Slip if traits.get(slip.layers)):
-        yield Hypothesis(slip.kind, f"{{}} {slip.text}", before=partial(_make, name, slip))
+        yield Hypothesis(slip.kind, f"{{}} {slip.text}", before=partial(_make, name, slip), alters=(name,))
     gates = GATES.get(layer.mode, "")
     for own in list(itertools.permutations(gates))[1:]:
         text = f"{{}} takes its gates in the order {', '.join(own)}, and not {', '.join(gates)}"
-        yield Hypothesis("order", text, before=partial(_reorder_gates, name, [own.index(gate) for gate in gates]))
+        before = partial(_reorder_gates, name, [own.index(gate) for gate in gates])
+        yield Hypothesis("order", text, before=before, alters=(name,))
 
 
 def of_each(model: nn.Module) -> Iterator[tuple[Hypothesis, str, tuple[str, ...]]]:

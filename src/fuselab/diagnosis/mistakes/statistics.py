@@ -40,8 +40,10 @@ def modes(nodes: Sequence[Node]) -> Iterator[Hypothesis]:
         return
     wrong = "it is in the wrong mode, and uses"
     running, batch = f"{wrong} the running statistics of eval mode while training", f"{wrong} the batch's statistics"
-    yield Hypothesis("mode", running, before=lambda model: model.eval())
-    yield Hypothesis("mode", f"{batch} in eval mode", before=lambda model: model.train())
+    origins = (node.args["running_var"].origin for node in nodes if _has_running_statistics(node))
+    buffers = tuple(origin for origin in origins if isinstance(origin, str))
+    yield Hypothesis("mode", running, before=lambda model: model.eval(), alters=buffers)
+    yield Hypothesis("mode", f"{batch} in eval mode", before=lambda model: model.train(), alters=buffers)
     changes: dict[str, Change] = {
         f"{batch} in eval mode, without storing them": lambda call: call(
             training=True, momentum=call.args["momentum"] * call.args["training"]
