@@ -1,7 +1,12 @@
+import errno
+import os
+from pathlib import Path
+
 import pytest
 
 from attempts import LINEAR, write
 from fuselab.spec import sources
+from fuselab.spec.errors import UsageError
 
 GOOD = LINEAR.candidate()
 
@@ -26,3 +31,42 @@ def test_a_file_is_read_as_it_comes_or_has_its_flaw_named(tmp_path, content, fla
     (file,) = sources.read(reference, [str(tmp_path / "a.py")]).candidates
     assert flaw in file.flaw and (file.flaw or file.source.text.strip() == GOOD.strip())
     assert bool(flaw) == bool(file.flaw)
+
+
+@pytest.fixture
+def unreadable(monkeypatch):
+    """Makes every file whose name starts with `locked` refuse to be read, even for root."""
+    plain = Path.open
+
+    def refusing(path, mode="r", *args, **kwargs):
+        if path.name.startswith("locked") and "r" in mode:
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return plain(path, mode, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", refusing)
+
+
+def test_a_file_that_cannot_be_read_stays_in_its_folders_list_and_has_no_flaw(tmp_path, unreadable):
+    reference, folder = write(tmp_path, LINEAR, {"good": GOOD, "locked": GOOD})
+    Path(folder, "locked_reply.md").write_text(GOOD)
+    Path(folder, "dangling.py").symlink_to("nowhere.py")
+    Path(folder, "loop.py").symlink_to("loop.py")
+    os.mkfifo(Path(folder, "pipe.py"))
+    files = sources.read(reference, [folder]).candidates
+    assert {file.stem: file.read_error for file in files} == {
+        "dangling": "Dangling symbolic link",
+        "good": "",
+        "locked": "Permission denied",
+        "locked_reply": "Permission denied",
+        "loop": os.strerror(errno.ELOOP),
+        "pipe": "Not a regular file",
+    }
+    assert not any(file.flaw for file in files)
+
+
+def test_a_model_that_cannot_be_read_is_refused(tmp_path, unreadable):
+    (tmp_path / "locked.py").write_text(LINEAR.reference)
+    with pytest.raises(UsageError, match=r"reference .* cannot be read: Permission denied"):
+        sources.read(str(tmp_path / "locked.py"), [])
+    with pytest.raises(UsageError, match=r"model .* cannot be read: Permission denied"):
+        sources.read_models([str(tmp_path)])

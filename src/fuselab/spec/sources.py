@@ -1,8 +1,11 @@
 """Reads a reference and its candidates, without running them."""
 
 import ast
+import errno
 import hashlib
+import os
 import re
+import stat
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +17,7 @@ from fuselab.spec.helpers import checksum_of, helpers_of
 
 MAX_BYTES, MAX_CANDIDATES, MAX_MODELS, MAX_NAME_BYTES = 2**20, 1000, 250, 120
 LONGEST_LINE = 200
+NO_TEXT = hashlib.sha256().hexdigest()  # the checksum of a file that could not be read
 CODE = re.compile(r"^\s*(class|def|import|from|return)\s|[=(]", re.M)
 FENCED = re.compile(
     r"^(`{3,}|~{3,})[ \t]*(?:python3?|py)?[ \t]*\n(.*?)(?:^\1[ \t]*$|\Z)|^`{3,}.*?^`{3,}", re.M | re.S | re.I
@@ -56,6 +60,7 @@ class File:
     detail: str = ""  # the line that has the flaw
     checksum: str = ""  # of its code, or else of its flaw
     helpers: str = ""  # a checksum of the files beside it that it uses, if there are any
+    read_error: str = ""  # why the machine could not read it, as in "Permission denied". That is no flaw of its author
 
     @property
     def stem(self) -> str:
@@ -103,7 +108,10 @@ def _line_of(error: str, text: str) -> str:
 def _code_of(path: Path, wanted: str) -> str:
     if path.suffix == ".ipynb":
         raise Unreadable("is a notebook; save its code as a .py file, as `jupyter nbconvert --to script` does")
-    if path.stat().st_size > MAX_BYTES:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):  # reading a pipe could wait for ever
+        raise OSError(errno.EINVAL, "Not a regular file")
+    if status.st_size > MAX_BYTES:
         raise Unreadable(f"is larger than the limit of {MAX_BYTES // 2**20} MiB")
     try:
         text = decode_source(path.read_bytes())
@@ -121,6 +129,27 @@ def _code_of(path: Path, wanted: str) -> str:
     return text
 
 
+def _read_error(path: Path, error: OSError) -> str:
+    if isinstance(error, FileNotFoundError) and os.path.islink(path):  # noqa: PTH114
+        return "Dangling symbolic link"
+    return error.strerror or type(error).__name__
+
+
+def _real(path: Path | str) -> str:
+    """The path without symbolic links. Unlike `Path.resolve`, it does not raise for a loop of them."""
+    return os.path.realpath(path)
+
+
+def _read_model(path: Path, role: str) -> File:
+    """Reads a file that must define `Model`, and refuses one that does not."""
+    model = read_file(path, "Model")
+    if model.read_error:
+        raise UsageError(f"the {role} {printable(str(path))} cannot be read: {model.read_error}")
+    if model.flaw:
+        raise UsageError(f"the {role} {printable(str(path))} {model.flaw}")
+    return model
+
+
 def read_file(path: Path, wanted: str) -> File:
     """`wanted` is the class that it must define."""
     if len(path.stem.encode(errors="replace")) > MAX_NAME_BYTES:
@@ -132,62 +161,74 @@ def read_file(path: Path, wanted: str) -> File:
     except Unreadable as error:
         flaw, detail = str(error), error.detail
     except OSError as error:
-        flaw = f"cannot be read: {error.strerror}"
+        return File(Source(str(path.absolute()), ""), checksum=NO_TEXT, read_error=_read_error(path, error))
     checksum = hashlib.sha256((text + flaw + detail).encode()).hexdigest()
     return File(Source(str(path.absolute()), text), flaw, detail, checksum, helpers)
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    """Every Python file, and each Markdown file that holds a candidate."""
-    files = [path for path in sorted(folder.glob("[!.]*")) if path.is_file() and path.name != "__init__.py"]
-    markdown = [path for path in files if path.suffix == ".md"]
-    fenced = {path for path in markdown if "class ModelNew" in read_file(path, "ModelNew").source.text}
+    """Every Python file, and each Markdown file that holds a candidate. One that cannot be read is among them."""
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise UsageError(f"the folder {printable(str(folder))} cannot be read: {error.strerror}") from None
+    visible = [path for path in entries if not path.name.startswith(".") and path.name != "__init__.py"]
+    files = [path for path in visible if not os.path.isdir(path)]  # noqa: PTH112  (it raises without permission)
+    markdown = {path: read_file(path, "ModelNew") for path in files if path.suffix == ".md"}
+    fenced = {path for path, file in markdown.items() if file.read_error or "class ModelNew" in file.source.text}
     return [path for path in files if path.suffix == ".py" or path in fenced]
 
 
 def _without_helpers(files: Sequence[File]) -> tuple[File, ...]:
     """A file that another one imports, and that defines no candidate itself, is none."""
     users = (file.source for file in files if file.helpers)
-    used = {path.resolve() for source in users for path in helpers_of(Path(source.path), source.text)}
+    used = {_real(path) for source in users for path in helpers_of(Path(source.path), source.text)}
     defines = re.compile(r"^\s*class ModelNew\b", re.M).search
-    return tuple(file for file in files if Path(file.source.path).resolve() not in used or defines(file.source.text))
+    return tuple(file for file in files if _real(file.source.path) not in used or defines(file.source.text))
+
+
+def _is_same_file(path: Path, other: str) -> bool:
+    try:
+        return path.samefile(other)
+    except OSError:
+        return False
 
 
 def read(reference: str, candidates: Sequence[str]) -> Files:
-    for name in (reference, *candidates):
-        if not (Path(name).is_file() or (name is not reference and Path(name).is_dir())):
-            raise UsageError(f"{name} is not a file" + ("" if name is reference else " or a folder"))
-    model = read_file(Path(reference), "Model")
-    if model.flaw:
-        raise UsageError(f"the reference {reference} {model.flaw}")
-    paths: dict[Path, Path] = {}
+    if not os.path.isfile(reference):  # noqa: PTH113
+        raise UsageError(f"{reference} is not a file")
+    for name in candidates:
+        if not os.path.lexists(name):
+            raise UsageError(f"{name} is not a file or a folder")
+    model = _read_model(Path(reference), "reference")
+    paths: dict[str, Path] = {}
     for given in map(Path, candidates):
-        inside = [path for path in _in_folder(given) if not path.samefile(reference)] if given.is_dir() else [given]
+        inside = [given]
+        if os.path.isdir(given):  # noqa: PTH112
+            inside = [path for path in _in_folder(given) if not _is_same_file(path, reference)]
         if not inside:
             raise UsageError(f"{given} has no .py file to check; folders within it are not searched")
-        paths |= {path.resolve(): path for path in inside}
+        paths |= {_real(path): path for path in inside}
     if len(paths) > MAX_CANDIDATES:
         raise UsageError(f"there are {len(paths):,} candidates, and the limit is {MAX_CANDIDATES:,}")
-    used = {path.resolve() for path in helpers_of(Path(reference), model.source.text)}
+    used = {_real(path) for path in helpers_of(Path(reference), model.source.text)}
     files = (read_file(path, "ModelNew") for path in paths.values())
-    return Files(model, _without_helpers([f for f in files if not (f.flaw and Path(f.source.path).resolve() in used)]))
+    return Files(model, _without_helpers([f for f in files if not (f.flaw and _real(f.source.path) in used)]))
 
 
 def read_models(names: Sequence[str]) -> tuple[File, ...]:
     """The files of `fuselab sweep MODEL.py...`. A folder stands for the Python files in it."""
-    paths: dict[Path, Path] = {}
+    paths: dict[str, Path] = {}
     for given in map(Path, names):
         inside = _in_folder(given) if given.is_dir() else [given]
-        if not (inside and inside[0].is_file()):
+        if not (inside and os.path.lexists(inside[0])):
             raise UsageError(f"{printable(str(given))} is neither a file nor a folder with .py files")
-        paths |= {path.resolve(): path for path in inside}
+        paths |= {_real(path): path for path in inside}
     if len(paths) > MAX_MODELS:
         raise UsageError(f"there are {len(paths):,} models, and the limit is {MAX_MODELS:,}")
     models: dict[str, File] = {}
     for path in paths.values():
-        model = read_file(path, "Model")
-        if model.flaw:
-            raise UsageError(f"the model {printable(str(path))} {model.flaw}")
+        model = _read_model(path, "model")
         if models.setdefault(model.stem, model) is not model:
             raise UsageError(f"two models would both be called {model.stem}; rename one of the files")
     return tuple(models.values())
