@@ -40,6 +40,12 @@ class Problem(NamedTuple):
         return f"{IMPORTS}\n{dedent(top)}\n\n{self._class('ModelNew', setup, forward or self.forward)}"
 
 
+def put(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
 def write(folder, problem, candidates):
     (folder / "attempts").mkdir(parents=True, exist_ok=True)
     (folder / "model.py").write_text(problem.reference)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from attempts import LINEAR, MLP
+from attempts import LINEAR, MLP, put
 from commands import fuselab, runs_in
 
 EXAMPLE = Path(__file__).parents[2] / "examples/bench"
@@ -17,12 +17,6 @@ QUICK = ["device=cpu", "variants=eager", "timing.budget_s=0.01"]
 
 def attempt(level, problem, sample=0, suffix="py"):
     return f"level_{level}_problem_{problem}_sample_{sample}_kernel.{suffix}"
-
-
-def put(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""What release 7f1ae41 offers to programs. A later release may add to these lists, and never changes them."""
+"""What releases 7f1ae41 and 9b4e10f offer to programs. A later one may add to these lists, and never changes them."""
 
 import inspect
 import json
@@ -11,12 +11,13 @@ import pytest
 import torch
 
 import fuselab.nn  # noqa: F401  (it registers the operators)
-from attempts import LINEAR, write
-from fuselab import cli
+from attempts import LINEAR, put, write
+from fuselab import Judge, cli
 
 COMMANDS = {
     "sweep": "[-m] [OVERRIDE ...]",
     "check": "REFERENCE.py CANDIDATE [OVERRIDE ...]",
+    "bench": "[-m] [--json] PROBLEMS RUN [OVERRIDE ...]",
     "repeat": "DIR [OVERRIDE ...]",
     "compare": "OLD NEW [OVERRIDE ...]",
     "report": "DIR",
@@ -26,7 +27,10 @@ COMMANDS = {
 }
 COLUMNS = """workload variant device batch in_features out_features family precision status cause rel_error
 max_abs_error latency_ms latency_low_ms latency_high_ms speedup launch_ms peak_memory_bytes samples throttled notes
-shape meets kernelbench own_kernel"""
+shape meets kernelbench own_kernel cause_kind run level problem sample sustained_ms sustained_clock_mhz
+sustained_power_w disturbed"""
+SCORES = """run level problems samples correct fast_0 fast_1 fast_2 pass_at_1 geomean_speedup kernelbench_fast_0
+not_judged"""
 VARIANTS = """eager compiled compiled_autotuned eager_tf32 eager_bf16 separate separate_strided separate_few_blocks
 separate_atomic fused manual_naive_unfused manual_naive manual_coalesced manual_tiled manual_registers
 manual_registers_unfused tuned tuned_triton faulty_no_scale faulty_no_affine faulty_one_pass_variance
@@ -41,6 +45,9 @@ SWEEP_OVERRIDES = {
     "shapes.cpu": ["1x2x3"],
     "shapes.cuda": ["4x5x6"],
     "autotune_shapes": ["7x8x9"],
+    "sustained_shapes": ["7x8x9"],
+    "own_sizes": False,
+    "timed": True,
     "device": "cpu",
     "seed": 5,
     "timeout_s": 70,
@@ -91,6 +98,7 @@ def test_commands_and_their_arguments(command, capsys):
 def test_a_sweeps_overrides_and_columns_and_exit_status_0():
     texts = [f"{key}={json.dumps(value, separators=',:')}" for key, value in SWEEP_OVERRIDES.items()]
     elsewhere = ["out=out", "tracking.uri=sqlite:///other.db", "tracking.experiment=mine", "tracking.port=5009"]
+    elsewhere.append("cache_gib=30")
     assert cli.main(["sweep", "experiment=smoke", *texts, *elsewhere]) == 0
     assert recorded("out")[list(SWEEP_OVERRIDES)].to_dict() == SWEEP_OVERRIDES
     assert Path("other.db").exists() and ":5009/" in Path("out/report.html").read_text()
@@ -105,6 +113,28 @@ def test_a_checks_overrides_and_exit_status_1(tmp_path):
     assert cli.main(["check", *files, *own, "variants=eager", "device=cpu", "trace=false", "out=out"]) == 1
     assert list(recorded("out")[["precision", "mode", "mapping"]]) == ["bf16", "eval", ["w:fc.weight.T"]]
     assert set(pd.read_csv("out/results.csv")["shape"]) == {"batch_size=7,hidden_size=6,input_size=5"}
+
+
+def test_a_benchs_overrides_and_json_and_scores(tmp_path, capsys):
+    put(tmp_path, {"level1/1_a.py": LINEAR.reference, "run/level_1_problem_1_sample_0_kernel.md": "No code here."})
+    own = ["problems=[1-2,5]", "shrink=true", "timed=false", "variants=eager", "device=cpu", "out=out"]
+    assert cli.main(["bench", "level1", "run", *own, "--json"]) == 1
+    answer = json.loads(capsys.readouterr().out)
+    assert {"folder", "report", "rows", "scores", "left_out"} <= answer.keys()
+    assert set(COLUMNS.split()) <= answer["rows"][0].keys()
+    assert list(pd.read_csv("out/scores.csv").columns[: len(SCORES.split())]) == SCORES.split()
+    assert Path("out/runs/run/eval_results.json").is_file()
+
+
+def test_a_judges_keywords_and_the_fields_of_its_results(tmp_path):
+    reference, attempts = write(tmp_path, LINEAR, {"no_factor": LINEAR.candidate("return torch.tanh(self.fc(x))")})
+    with Judge(reference, device="cpu", batch=8, timing={"budget_s": 0.01}) as judge:
+        right = judge.check(f"Here it is.\n```python\n{LINEAR.candidate()}```\n")
+        wrong = judge.check(Path(attempts, "no_factor.py"))
+    assert (right.status, right.cause_kind, right.cause) == ("correct", "", "") and right.speedup > 0
+    assert (wrong.status, wrong.cause_kind, wrong.speedup) == ("wrong", "omission", None)
+    assert wrong.cause and wrong.cause in wrong.feedback
+    assert [row["batch"] for row in right.rows] == [8] and set(COLUMNS.split()) <= right.rows[0].keys()
 
 
 @pytest.mark.parametrize(
@@ -135,6 +165,7 @@ def test_accelerate_works_in_place(module):
     layer = torch.nn.Linear(3, 2)
     assert resolve_name(f"{module}:accelerate")(model=layer) is layer
     assert type(layer) is resolve_name(f"{module}:Linear")
+    assert resolve_name(f"{module}:restore")(model=layer) is layer and type(layer) is torch.nn.Linear
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.partition("(")[0])

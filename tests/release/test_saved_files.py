@@ -1,10 +1,12 @@
-"""Files that release 7f1ae41 wrote, in format_1/, still open whole. Never regenerate them.
+"""Files that the releases wrote, in format_1/, still open whole. Never regenerate them.
 
-The folders come from `fuselab sweep` and `fuselab check` in /tmp/example, and mlflow.sql.gz is a dump of the store
-that both logged to. model.pt is a pickled model with an input and its output; program.pt2 is that model, exported.
+Release 7f1ae41 wrote `sweep` and `check`, and release 9b4e10f wrote `bench` and `models`, a sweep of a user's model.
+All ran in /tmp/example. Each mlflow_RELEASE.sql.gz is a dump of the store that the release logged its two folders to.
+model.pt is a pickled model with an input and its output; program.pt2 is that model, exported.
 """
 
 import gzip
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -16,7 +18,7 @@ import torch
 from torch.testing import assert_close
 
 import fuselab.nn
-from attempts import LINEAR, write
+from attempts import LINEAR, put, write
 from commands import runs_in
 from fuselab import cli
 
@@ -26,9 +28,17 @@ CANDIDATES = {
     "prose": "Certainly! Here is a faster kernel.\n",
     "right": LINEAR.candidate(),
 }
+BENCH_FILES = {
+    "problems/level1/1_tanh.py": LINEAR.reference,
+    "first/level_1_problem_1_sample_0_kernel.py": CANDIDATES["right"],
+    "first/level_1_problem_1_sample_1_kernel.py": CANDIDATES["no_factor"],
+    "second/level_1_problem_1_sample_0_kernel.py": CANDIDATES["prose"],
+}
+RELEASES = {"sweep": "7f1ae41", "check": "7f1ae41", "bench": "9b4e10f", "models": "9b4e10f"}  # by folder
+RUNS_IN_STORE = {"7f1ae41": 12, "9b4e10f": 8}
 
 
-@pytest.fixture(params=["sweep", "check"])
+@pytest.fixture(params=list(RELEASES))
 def folder(request, tmp_path, monkeypatch):
     """A copy of one folder, beside the store and the checked files, as if /tmp/example were here."""
 
@@ -39,8 +49,10 @@ def folder(request, tmp_path, monkeypatch):
     manifest = shutil.copytree(SAVED / request.param, tmp_path / request.param) / "sweep.json"
     manifest.write_text(moved(manifest.read_text()))
     write(tmp_path, LINEAR, CANDIDATES)
+    put(tmp_path, BENCH_FILES)
+    dump = SAVED / f"mlflow_{RELEASES[request.param]}.sql.gz"
     with closing(sqlite3.connect("mlflow.db")) as store:
-        store.executescript(moved(gzip.decompress((SAVED / "mlflow.sql.gz").read_bytes()).decode()))
+        store.executescript(moved(gzip.decompress(dump.read_bytes()).decode()))
     return request.param
 
 
@@ -53,7 +65,8 @@ def test_a_folder_reports_and_compares_whole(folder):
     assert cli.main(["report", folder]) == cli.main(["compare", folder, str(SAVED / folder)]) == 0
     saved = table_in(SAVED / folder)
     pd.testing.assert_frame_equal(table_in(folder).iloc[:, : saved.shape[1]], saved)
-    assert all(variant in Path(folder, "report.html").read_text() for variant in saved.variant)
+    page = Path(folder, "report.html").read_text()
+    assert all(name in page for name in (saved.run.dropna() if folder == "bench" else saved.variant))
 
 
 def test_logging_adds_nothing_to_the_old_store_and_every_row_to_a_new_one(folder, tmp_path, capsys):
@@ -62,16 +75,29 @@ def test_logging_adds_nothing_to_the_old_store_and_every_row_to_a_new_one(folder
 
     before = runs()
     assert cli.main(["log", folder]) == cli.main(["log", folder, "tracking.uri=sqlite:///new.db"]) == 0
-    assert len(before) == 12 and runs() == before
+    assert len(before) == RUNS_IN_STORE[RELEASES[folder]] and runs() == before
     assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == ["0", str(len(table_in(folder)) + 1)]
 
 
 def test_a_folder_repeats_with_the_same_rows_and_verdicts(folder):
-    assert cli.main(["repeat", folder, "trace=false", "out=again"]) == {"sweep": 0, "check": 1}[folder]
+    has_wrong_candidates = folder in ("check", "bench")
+    assert cli.main(["repeat", folder, "trace=false", "out=again"]) == int(has_wrong_candidates)
     columns = ["workload", "variant", "shape", "batch", "in_features", "out_features", "status", "kernelbench"]
     old, new = table_in(folder), table_in("again")
     pd.testing.assert_frame_equal(new[columns], old[columns])
-    assert new.cause.str.partition(":")[0].equals(old.cause.str.partition(":")[0])
+    old_lead, new_lead = ([str(cause).partition(":")[0] for cause in table.cause] for table in (old, new))
+    assert new_lead == old_lead
+
+
+@pytest.mark.parametrize("folder", ["bench"], indirect=True)
+def test_a_bench_keeps_its_scores_and_its_files_for_kernelbench(folder):
+    shutil.rmtree("bench/runs")
+    assert cli.main(["report", "bench"]) == 0
+    saved = pd.read_csv(SAVED / "bench/scores.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("bench/scores.csv").iloc[:, : saved.shape[1]], saved)
+    for run in ("first", "second"):
+        file = f"bench/runs/{run}/eval_results.json"
+        assert json.loads(Path(file).read_text()) == json.loads((SAVED / file).read_text())
 
 
 def test_a_pickled_model_gives_the_same_output(no_grad):
