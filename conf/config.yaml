@@ -27,7 +27,7 @@ timing:
 # Of `fuselab check` and `fuselab bench`.
 sizes: {}  # the reference's own top-level sizes, each set by its name: M=128, or M=[128,256]
 shrink: false  # makes the other sizes smaller, until the reference is quick on a CPU
-precision: fp32  # the accuracy class: fp32, tf32, fp16 or bf16
+precision: fp32  # the accuracy class: fp32, tf32, fp16 or bf16. A half type casts the models and their inputs
 mode: train  # train judges both modes and times that one; eval leaves training mode out
 mapping: []  # a candidate's tensors and the reference's, where their names do not tell: [w1:fc1.weight]
 problems: null  # of a bench: numbers and ranges, as in [1-20,33]; `all` scores over whole levels

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fuselab import outputs
@@ -13,6 +14,7 @@ from fuselab.measure import counters
 from fuselab.spec import config
 from fuselab.spec.errors import UsageError
 from fuselab.spec.shapes import Gemm
+from fuselab.spec.terms import HALF_TYPES
 from fuselab.spec.workloads import WORKLOADS, Case, Workload
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import KernelCounters, Manifest, Row, Sweep
@@ -64,7 +66,10 @@ def main(arguments: Namespace) -> int:
     def call_of(row: Row) -> plan.CasePlan:
         checked = bool(manifest.files or manifest.bench)
         case = Case(workloads[row.workload], row.shape, machine.device, manifest.config["seed"], checked)
-        return check_plan.with_texts(plan.CasePlan(case, (variants[row.variant],), ()))
+        if checked and row.precision in HALF_TYPES:
+            case = replace(case, half_type=row.precision)
+        variant = replace(variants[row.variant], precision=row.precision)
+        return check_plan.with_texts(plan.CasePlan(case, (variant,), ()))
 
     def collect(together: Sequence[Row]) -> list[KernelCounters]:
         calls = [(planned.case, variant) for planned in map(call_of, together) for variant in planned.variants]

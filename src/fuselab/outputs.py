@@ -33,7 +33,7 @@ def _as_json(folder: SweepFolder, sweep: Sweep, table: pd.DataFrame) -> dict[str
     if not sweep.manifest.bench:
         return found
     scores = results.for_json(bench.scored(table, sweep.manifest).scores)
-    return found | {"scores": scores, "left_out": sweep.manifest.bench.left_out}
+    return found | {"scores": scores, "left_out": sweep.manifest.bench.without_a_row}
 
 
 def _summarise(experiment: Experiment, sweep: Sweep, table: pd.DataFrame, failed_jobs: Sequence[str]) -> bool:

@@ -16,7 +16,7 @@ def scored(sweep):
 def test_each_problem_weighs_the_same_and_one_that_a_run_lacks_counts_as_zero():
     made = made_up.bench(a={1: [3, 1.5, 0.5, "wrong"], 2: [1.0, "skipped"]}, b={3: [4]})
     a, b = scored(made).scores.to_dict("records")
-    assert {key: value for key, value in a.items() if key != "run"} == pytest.approx(
+    assert {key: value for key, value in a.items() if key != "run" and "own_" not in key} == pytest.approx(
         {
             **{"level": 1, "problems": 3, "samples": 6, "correct": 4, "not_judged": 1},
             **{"fast_0": (3 / 4 + 1 / 2) / 3, "fast_1": 2 / 4 / 3, "fast_2": 1 / 4 / 3},
@@ -27,6 +27,19 @@ def test_each_problem_weighs_the_same_and_one_that_a_run_lacks_counts_as_zero():
     assert b["fast_2"] == b["pass_at_1"] == pytest.approx(1 / 3) and math.isnan(b["pass_at_2"])
     own = scored(made).attempts.query("run == 'a'")
     assert scores.fast_curve(own, 3, [0, 1, 2]) == pytest.approx([a["fast_0"], a["fast_1"], a["fast_2"]])
+
+
+def test_own_scores_count_only_attempts_that_are_known_to_run_a_kernel_of_their_own():
+    made = made_up.bench(a={1: [3, 1.5, 0.5, 2, "wrong"]})
+    assert scored(made).scores[["own_fast_0", "own_fast_1"]].isna().all(axis=None)
+    kernels = (True, False, True, None, True)
+    made.rows[:] = [row.model_copy(update={"own_kernel": own}) for row, own in zip(made.rows, kernels, strict=True)]
+    (line,) = scored(made).scores.to_dict("records")
+    assert [line[name] for name in ("fast_0", "fast_1", "own_fast_0", "own_fast_1")] == pytest.approx(
+        [0.8, 0.6, 0.4, 0.2]
+    )
+    printed = terminal.of_bench(results.table(made), made.manifest)
+    assert "40% (own_fast_0) and 20% (own_fast_1)" in printed and "For 1 correct attempt it is not known" in printed
 
 
 @pytest.mark.parametrize(("k", "samples", "correct"), [(1, 5, 2), (3, 7, 2), (4, 5, 2), (2, 4, 0)])

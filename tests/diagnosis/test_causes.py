@@ -165,7 +165,11 @@ def test_only_a_lower_precision_is_said_to_meet_a_class(checked):
 
 
 def test_a_lower_class_is_judged_and_timed_against_its_own_baseline(tmp_path):
-    texts = {name: CASES[LINEAR][name][0] for name in ("bf16_operands", "two_mistakes")}
+    widened = "z = F.linear(x.float(), self.fc.weight.float(), self.fc.bias.float())"
+    texts = {
+        "bf16_operands": LINEAR.candidate(f"{widened}; return (torch.tanh(z) * 3).bfloat16()"),
+        "two_mistakes": CASES[LINEAR]["two_mistakes"][0],
+    }
     rows = check(tmp_path, LINEAR, texts, "precision=bf16")
     assert {name: row.verdict.status for name, row in rows.items()} == {
         "eager": "correct",

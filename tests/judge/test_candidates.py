@@ -2,11 +2,13 @@
 
 import re
 from pathlib import Path
+from textwrap import indent
 
 import pytest
 from torch.utils import cpp_extension
 
 from attempts import LINEAR, Problem, check
+from fuselab.analysis.feedback import feedback
 from fuselab.judge.kernelbench import DRAWS
 
 L = LINEAR.candidate
@@ -75,11 +77,12 @@ def test_a_candidates_flags_never_reach_the_baseline_beside_it(tmp_path):
     }
     rows = check(tmp_path, LINEAR._replace(forward=logging("eager")), texts, "trace=false")
     logs = [text.splitlines() for text in map(Path.read_text, tmp_path.glob("[0-9]*")) if "candidate" in text]
+    logs = [calls for calls in logs if len(calls) > 2 * DRAWS]  # not KernelBench's test, which shares the flags
     assert len(logs) == 2 and all(rows[name].timing for name in texts)
     fewest = min(len(rows[name].timing.samples_ms) for name in texts)
     for calls in logs:
         assert set(calls[-2 * fewest :]) == {"candidate True", "eager False"}
-        assert calls.count("eager True") <= DRAWS  # KernelBench's own test, which is meant to share the flags
+        assert "eager True" not in calls
 
 
 @pytest.mark.slow
@@ -93,4 +96,33 @@ def test_it_is_said_when_a_candidate_ran_no_kernel_of_its_own(tmp_path):
         {"calls": L("return torch.tanh(self.fc(x)) * own.three()", top=top), "builds_only": L(top=top)},
         "timeout_s=1",
     )
-    assert (rows["calls"].footprint.own_kernel, rows["builds_only"].footprint.own_kernel) == (True, False)
+    assert (rows["calls"].own_kernel, rows["builds_only"].own_kernel) == (True, False)
+    untimed = check(tmp_path, LINEAR, {}, "timed=false", "trace=false", f"out='{tmp_path}/untimed'")
+    assert (untimed["calls"].own_kernel, untimed["builds_only"].own_kernel) == (True, False)
+
+
+def test_a_build_that_fails_inside_a_try_is_recorded(tmp_path):
+    load = f"{cpp_extension.__name__}.load_inline('own', 'int three() {{ return drei; }}', no_implicit_headers=True)"
+    attempt = f"try:\n    {load}\nexcept Exception:\n    pass\n"
+    imports = f"import functools, {cpp_extension.__name__}\n"
+    lazily = f"@functools.cache\ndef build():\n{indent(attempt, '    ')}"
+    texts = {
+        "at_import": L(top=imports + attempt),
+        "at_first_call": L(f"build(); {LINEAR.forward}", top=imports + lazily),
+        "catches_another_error": L(top="try:\n    import not_installed\nexcept ImportError:\n    pass"),
+    }
+    rows = check(tmp_path, LINEAR, texts, "timed=false")
+    assert {(rows[name].verdict.status, rows[name].own_kernel) for name in texts} == {("correct", False)}
+    assert ["drei" in rows[name].verdict.caught_build for name in texts] == [True, True, False]
+    assert "A build failed" in feedback(rows["at_import"], None)
+
+
+def test_a_cuda_build_with_no_gpu_in_sight_and_a_dangling_link_are_skipped(tmp_path):
+    (tmp_path / "attempts").mkdir()
+    (tmp_path / "attempts/dangling.py").symlink_to(tmp_path / "nowhere.py")
+    # What load_inline does first for CUDA code, where torch has CUDA and finds nvcc.
+    top = f"import {cpp_extension.__name__} as builder\nos.environ.pop('TORCH_CUDA_ARCH_LIST', None)\n"
+    rows = check(tmp_path, LINEAR, {"cuda": L(top=f"{top}builder._get_cuda_arch_flags()")}, "timed=false")
+    cuda, dangling = rows["cuda"].verdict, rows["dangling"].verdict
+    assert (cuda.status, cuda.passes_allclose) == ("skipped", None) and "device=cuda" in cuda.cause
+    assert (dangling.status, dangling.machine_fault) == ("skipped", True) and "Dangling" in dangling.cause

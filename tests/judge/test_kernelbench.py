@@ -3,11 +3,8 @@
 import pytest
 
 from attempts import LINEAR, Problem, check
-from fuselab.judge.kernelbench import passes_allclose
-from fuselab.spec.shapes import Shape
-from fuselab.spec.sources import File, Source
-from fuselab.spec.workloads import Case, Workload
-from fuselab.variants import CandidateVariant
+
+L = LINEAR.candidate
 
 
 def plain(inputs, forward, setup="pass"):
@@ -15,32 +12,72 @@ def plain(inputs, forward, setup="pass"):
 
 
 HALF = plain("torch.rand(8, 8).half()", "return x * 2")
+SLICED = plain("torch.rand(8, 8)[:, :4]", "return x * 2")
+IN_EVAL_MODE = plain("torch.rand(9, 4)", "return self.bn(x)", "self.bn = nn.BatchNorm1d(4); self.eval()")
+SCALED = LINEAR._replace(sizes=f"{LINEAR.sizes}\nGAIN = 3", forward="return self.fc(x) * GAIN")
+TRITON = "if False:\n    import triton"
+# By name: the reference, the precision, and for each candidate its text and whether it passes.
 CASES = {
-    "a half input arrives as float32": (HALF, "assert x.dtype == torch.float32; return x * 2", "fp32", True),
-    "so a kernel for halves fails": (HALF, "return (x * 2).half()", "fp32", False),
-    "fp16 casts models and inputs": (LINEAR, f"assert x.dtype == torch.half; {LINEAR.forward}", "fp16", True),
-    "indices become floats": (plain("torch.arange(4)", "return torch.ones(4)[x]"), None, "fp32", False),
-    "whole numbers that may be floats": (plain("torch.arange(4)", "return x * 2"), None, "fp32", True),
-    "a float64 output": (LINEAR, "return (torch.tanh(self.fc(x)) * 3).double()", "fp32", False),
-    "a tuple": (plain("torch.rand(4)", "return x, x * 2"), None, "fp32", False),
-    "dropout stays on": (
-        plain("torch.rand(99)", "return self.drop(x)", "self.drop = nn.Dropout()"),
-        None,
+    "a half input arrives as float32": (
+        HALF,
         "fp32",
-        False,
+        [
+            (HALF.candidate("assert x.dtype == torch.float32; return x * 2"), True),
+            (HALF.candidate("return (x * 2).half()"), False),
+        ],
+    ),
+    "fp16 casts models and inputs": (LINEAR, "fp16", [(L(f"assert x.dtype == torch.half; {LINEAR.forward}"), True)]),
+    "indices become floats": (plain("torch.arange(4)", "return torch.ones(4)[x]"), "fp32", [(None, False)]),
+    "whole numbers that may be floats": (plain("torch.arange(4)", "return x * 2"), "fp32", [(None, True)]),
+    "a tuple": (plain("torch.rand(4)", "return x, x * 2"), "fp32", [(None, False)]),
+    "a NaN": (plain("torch.randn(9)", "return x.log()"), "fp32", [(None, False)]),
+    "a dropout layer stays on": (
+        plain("torch.rand(99)", "return self.drop(x)", "self.drop = nn.Dropout()"),
+        "fp32",
+        [(None, False)],
+    ),
+    "so does a call of dropout": (plain("torch.rand(99)", "return F.dropout(x)"), "fp32", [(None, False)]),
+    "a slice arrives dense": (SLICED, "fp32", [(SLICED.candidate("return x.view(-1).view(8, 4) * 2"), True)]),
+    "no mode is set": (
+        IN_EVAL_MODE,
+        "fp32",
+        [(None, True), (IN_EVAL_MODE.candidate(setup="self.bn = nn.BatchNorm1d(4)"), False)],
+    ),
+    "names, flags and types": (
+        SCALED,
+        "fp32",
+        [
+            (SCALED.candidate(top="GAIN = 4"), True),  # it changes the reference too
+            (SCALED.candidate(top=f"{TRITON}\nGAIN = 4"), False),
+            (SCALED.candidate(top=f"{TRITON}\nGAIN = 3"), True),
+            (SCALED.candidate(top=TRITON), False),  # it is given no names
+            (SCALED.candidate(top="HERE = __file__"), False),
+            (SCALED.candidate(top="assert torch.backends.cudnn.allow_tf32"), True),
+            (SCALED.candidate("return (self.fc(x) * 3).double()"), False),
+        ],
     ),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_its_casts_and_comparisons(name, tmp_path, monkeypatch, no_grad):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", "")
-    problem, forward, precision, passes = CASES[name]
-    case = Case(Workload("w", "", Source(f"{tmp_path}/w.py", problem.reference)), Shape(chosen=()), "cpu", 0, True)
-    file = File(Source(f"{tmp_path}/c.py", problem.candidate(forward)))
-    variant = CandidateVariant("c", "candidate", "", precision=precision, file=file)
-    assert passes_allclose(case, variant, may_crash=True) is passes
+def test_its_casts_names_and_comparisons(name, tmp_path):
+    problem, precision, attempts = CASES[name]
+    texts = {f"c{place}": text or problem.candidate() for place, (text, _) in enumerate(attempts)}
+    rows = check(tmp_path, problem, texts, "timed=false", f"precision={precision}")
+    assert [rows[name].verdict.passes_allclose for name in texts] == [passes for _, passes in attempts]
+
+
+@pytest.mark.gpu
+def test_models_are_constructed_on_the_host_and_a_plain_attribute_stays_there(tmp_path):
+    three = "self.three = torch.full((hidden_size,), 3.0)"
+    attempts = {
+        "same": L(),
+        "draws_on_the_gpu": L(setup="self.fc = nn.Linear(input_size, hidden_size, device='cuda')"),
+        "plain_attribute": L("return torch.tanh(self.fc(x)) * self.three", more=three),
+    }
+    rows = check(tmp_path, LINEAR, attempts, "timed=false", "device=cuda")
+    assert {rows[name].verdict.status for name in attempts} == {"correct"}
+    assert [rows[name].verdict.passes_allclose for name in attempts] == [True, False, False]
 
 
 @pytest.mark.slow

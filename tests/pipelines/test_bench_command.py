@@ -1,6 +1,7 @@
 """`fuselab bench`, run as a user runs it."""
 
 import json
+import math
 import re
 import shutil
 from pathlib import Path
@@ -92,6 +93,35 @@ def test_it_resumes_and_takes_in_another_run_which_compare_pairs_by_sample(examp
     answer = json.loads(done.stdout)
     assert done.returncode == 1 and [answer[f"{side}_scores"][0]["fast_0"] for side in ("old", "new")] == [0.5, 0]
     assert {row["sample"]: row["outcome"] for row in answer["rows"]} == {None: "same", 0: "verdict", 1: "gone"}
+
+
+@pytest.mark.slow
+def test_a_folder_follows_runs_that_share_a_name_and_attempts_that_are_mended_moved_or_deleted(tmp_path):
+    def bench(*runs):
+        done = fuselab(tmp_path, "bench", "level1", *runs, "timed=false", *QUICK, "out=out")
+        scores = pd.read_csv(tmp_path / "out/scores.csv")
+        return done.stdout, {line.run: (line.correct, line.samples) for line in scores.itertuples()}
+
+    right, prose = LINEAR.candidate(), "No code."
+    put(tmp_path, {"level1/1_a.py": LINEAR.reference, f"b/run/{attempt(1, 1)}": prose})
+    put(tmp_path / "a/run", {attempt(1, 1, 0): right, attempt(1, 1, 1): prose, attempt(1, 1, 2): prose})
+    assert bench("a/run")[1] == {"run": (1, 3)}
+    assert bench("b/run")[1] == {"run": (1, 3), "run#2": (0, 1)}
+
+    put(tmp_path / "a/run", {attempt(1, 1, 1): right})
+    (tmp_path / "a/run" / attempt(1, 1, 2)).unlink()
+    printed, scores = bench("b/run", "a/run")
+    assert scores == {"run": (2, 2), "run#2": (0, 1)} and "the missing 1 of 4 rows" in printed
+    gone = "run/level_1_problem_1_sample_2_kernel: its file was deleted"
+    assert gone in printed and gone in (tmp_path / "out/report.html").read_text()
+    assert len(runs_in(tmp_path)[1]) == 4 + 1
+
+    (tmp_path / "a").rename(tmp_path / "moved")
+    printed, scores = bench("moved/run")
+    assert scores == {"run": (2, 2), "run#2": (0, 1)} and "the missing 0 of" in printed and gone in printed
+    untimed = json.loads((tmp_path / "out/runs/run/eval_results.json").read_text())["1"]
+    assert [entry["correctness"] and math.isnan(entry["runtime"]) for entry in untimed] == [True, True]
+    assert list(pd.read_csv(tmp_path / "out/scores.csv").own_fast_0) == [0, 0] and "0% (own_fast_0)" in printed
 
 
 @pytest.mark.slow

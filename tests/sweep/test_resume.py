@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -16,7 +17,6 @@ import pytest
 from attempts import LINEAR, check
 from commands import COMMAND, TINY, eventually, fuselab, marked, running, runs_in
 from fuselab import cli
-from fuselab.spec.errors import UsageError
 from fuselab.store import results
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Verdict
@@ -150,24 +150,40 @@ def test_two_commands_cannot_write_one_folder(home, capsys):
         assert cli.main(SWEEP) == 2 and "another fuselab is writing" in capsys.readouterr().err
 
 
-def test_a_check_takes_in_a_new_candidate_but_not_an_edited_one(tmp_path):
+def test_a_check_takes_in_a_new_candidate_and_measures_only_an_edited_one_again(tmp_path):
     first = check(tmp_path, LINEAR, {"a": LINEAR.candidate()})
     second = check(tmp_path, LINEAR, {"b": LINEAR.candidate()})
     assert second["a"] == first["a"] and second["b"].timing.baseline_ms
-    with pytest.raises(UsageError, match="the source of candidate a has changed"):
-        check(tmp_path, LINEAR, {"a": LINEAR.candidate("return x")})
+    third = check(tmp_path, LINEAR, {"a": LINEAR.candidate("return x")})
+    assert third["a"].verdict.status == "wrong" and third | {"a": second["a"]} == second
+    assert len(list(tmp_path.glob("out/records/*/*/a.json.outdated"))) == 1
+
+
+def test_a_mapping_that_a_cause_advises_can_be_given_to_the_same_folder(tmp_path):
+    square = LINEAR._replace(sizes="batch_size, input_size, hidden_size = 19, 24, 24")
+    setup = "self.w = nn.Parameter(torch.rand(24, 24)); self.b = nn.Parameter(torch.rand(24))"
+    texts = {
+        "same": square.candidate(),
+        "own": square.candidate("return torch.tanh(x @ self.w + self.b) * 3", setup=setup),
+    }
+    before = check(tmp_path, square, texts, "timed=false")
+    advice = re.search(r"mapping=\[.*\]", before["own"].verdict.cause)[0]
+    after = check(tmp_path, square, texts, "timed=false", advice)
+    assert after["own"].verdict.status == "correct" and not list(tmp_path.glob("out/records/*/*/same.json.outdated"))
 
 
 @pytest.mark.slow
-def test_a_helper_has_no_row_and_cannot_change_under_a_verdict_but_a_machines_fault_is_tried_again(tmp_path):
+def test_a_helper_has_no_row_and_its_change_or_a_machines_fault_has_a_row_measured_again(tmp_path):
     files = {
         "a": LINEAR.candidate("return torch.tanh(self.fc(x)) * GAIN", top="from gain import GAIN"),
         "gain": "GAIN = 3",
     }
     rows = check(tmp_path, LINEAR, files, "timed=false")
     assert list(rows) == ["eager", "a"] and rows["a"].verdict.status == "correct"
-    with pytest.raises(UsageError, match="a file used by candidate a has changed"):
-        check(tmp_path, LINEAR, {"gain": "GAIN = 4"}, "timed=false")
+    assert check(tmp_path, LINEAR, {"gain": "GAIN = 4"}, "timed=false")["a"].verdict.status == "wrong"
+    (tmp_path / "attempts/gain.py").unlink()
+    assert check(tmp_path, LINEAR, {}, "timed=false")["a"].verdict.status == "invalid"
+    assert check(tmp_path, LINEAR, {"gain": "GAIN = 3"}, "timed=false") == rows
     fault = Verdict(status="skipped", cause="No compiler was found.", machine_fault=True)
     SweepFolder(tmp_path / "out").add(rows["a"].model_copy(update={"verdict": fault}))
     assert check(tmp_path, LINEAR, {"gain": "GAIN = 3"}, "timed=false") == rows

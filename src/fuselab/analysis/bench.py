@@ -57,6 +57,10 @@ def without_a_kernel(attempts: pd.DataFrame) -> pd.DataFrame:
     return attempts[attempts.correct & (attempts.own_kernel == "no")]
 
 
+def with_an_unknown_kernel(attempts: pd.DataFrame) -> pd.DataFrame:
+    return attempts[attempts.correct & attempts.own_kernel.isna()]
+
+
 def undecidable(table: pd.DataFrame) -> pd.DataFrame:
     """A line for each problem on which not even the reference could be judged."""
     return table[(table.variant == BASELINE) & table.status.isin(NO_VERDICT)].drop_duplicates("workload")
@@ -72,6 +76,12 @@ def headline(found: Scored) -> list[str]:
     faster = f" and {fast[best][0]:.0%} for those that also beat eager (fast_1)" if timed else ""
     over = counted(found.problems, "problem")
     sentences = [f"{who} scores {fast[best][1]:.0%} for correct attempts (fast_0){faster}, over {over}."]
+    if len(without_a_kernel(runs[best])):
+        own_1, own_0 = (scores.own_fast(runs[best], found.problems, p) for p in (1, 0))
+        own_faster = f" and {own_1:.0%} (own_fast_1)" if timed else ""
+        sentences.append(
+            f"Counting only attempts that ran a kernel of their own, it scores {own_0:.0%} (own_fast_0){own_faster}."
+        )
     if len(kinds := failures_by_kind(attempts).sum(axis=1)):
         sentences.append(
             f"The commonest kind of failure is '{kinds.index[0]}', in {kinds.iloc[0]:,} of {len(attempts):,} attempts."
@@ -88,4 +98,6 @@ def caveats(attempts: pd.DataFrame) -> list[str]:
         found.append(f"{counted(number, 'attempt')} could not be judged, which scores as not correct.")
     if number := int(attempts.disturbed.sum()):
         found.append(f"{counted(number, 'disturbed timing')}: correct in the scores, but with no speed-up.")
+    if number := len(with_an_unknown_kernel(attempts)):
+        found.append(f"For {counted(number, 'correct attempt')} it is not known whether a kernel of its own ran.")
     return found

@@ -107,7 +107,7 @@ def reason(row: Row, eager: Row | None) -> str:
     unit = ("kernel" if gpu else "operator") + "s" * (len(mine.kernels) != 1)
     counts = f"{len(mine.kernels)} {unit} against {len(theirs.kernels)}"
     memory = f"holds {digits(mine.peak_bytes / 2**20)} MiB at its peak against {digits(theirs.peak_bytes / 2**20)}"
-    if not gpu and (mine.own_kernel or row.family == "baseline"):
+    if not gpu and (row.own_kernel or row.family == "baseline"):
         return f"{claim} It {memory}. On a CPU the trace does not see inside compiled code, so it gives no reason."
     if -side * sum(extra.values()) < EXPLAINED * gap:
         why = "The trace does not show the gap, which lies between the kernels or in the host's work."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from fuselab.analysis.timings import digits, duration, latency
 from fuselab.store.records import Row, Timing
+from fuselab.store.results import notes_on_its_kernels
 from fuselab.store.statistics import estimate
 
 MOST_KERNELS, LONGEST_NAME = 5, 80
@@ -34,12 +35,9 @@ def _on_speed(row: Row, timing: Timing, eager: Row | None) -> Iterator[str]:
         yield f"A call takes {duration(mine)}, and eager's {duration(theirs)}: a speed-up of {digits(theirs / mine)}x."
     else:
         yield f"A call takes {duration(mine)}."
-    own_kernel = row.footprint and row.footprint.own_kernel
-    if own_kernel is False:
-        yield "It ran no kernel of its own, only PyTorch's operators."
     if kernels := _where_time_goes(row):
         yield f"Where its time goes, under the profiler:\n{kernels}"
-    if own_kernel and row.device == "cpu":
+    if row.own_kernel and row.device == "cpu":
         yield "On a CPU the profiler sees PyTorch's operators only; the rest of the time is in its own code."
     if eager and (kernels := _where_time_goes(eager)):
         yield f"Where eager's time goes:\n{kernels}"
@@ -55,6 +53,7 @@ def feedback(row: Row, eager: Row | None) -> str:
         lines.append(verdict.autopsy.location)
     if verdict.status != "correct":
         lines.append(verdict.detail.strip("\n"))
+    lines += notes_on_its_kernels(row)
     if row.timing:
         lines += _on_speed(row, row.timing, eager)
     return "\n".join(filter(None, lines))

@@ -10,7 +10,7 @@ import pandas as pd
 from fuselab.analysis.overview import NO_VERDICT
 from fuselab.store.records import Bench
 
-THRESHOLDS = (0, 1, 2)
+THRESHOLDS, OWN_THRESHOLDS = (0, 1, 2), (0, 1)
 NAMES = ["run", "level", "problem", "sample"]
 
 
@@ -23,10 +23,14 @@ def samples(table: pd.DataFrame, bench: Bench) -> pd.DataFrame:
     rows = table[table.family == "candidate"]
     rows = rows.assign(speedup=rows.speedup.where(rows.disturbed.isna()), passed=rows.kernelbench == "pass")
     worst = rows.sort_values("status", key=lambda status: status == "correct", kind="stable").drop_duplicates("variant")
-    found = worst.set_index("variant")[["status", "cause_kind", "cause", "kernelbench", "own_kernel"]]
+    found = worst.set_index("variant")[["status", "cause_kind", "cause", "kernelbench"]]
     by_variant = rows.assign(logarithm=np.log(rows.speedup), untimed=rows.speedup.isna()).groupby("variant")
     found["speedup"] = np.exp(by_variant.logarithm.mean().where(~by_variant.untimed.any()))
     found["passed"] = by_variant.passed.all()
+    # At several sizes, it must run a kernel of its own at each.
+    has_none = (rows.own_kernel == "no").groupby(rows.variant).any()
+    is_known = rows.own_kernel.notna().groupby(rows.variant).all()
+    found["own_kernel"] = has_none.map({True: "no", False: "yes"}).where(has_none | is_known)
     found["disturbed"] = by_variant.disturbed.count() > 0
     planned = {
         name: (attempt.run, *bench.problems[attempt.workload], attempt.sample)
@@ -52,6 +56,14 @@ def fast(attempts: pd.DataFrame, problems: int, threshold: float) -> float:
     return _mean_share(attempts, attempts.correct & ((attempts.speedup > threshold) | (threshold == 0)), problems)
 
 
+def own_fast(attempts: pd.DataFrame, problems: int, threshold: float) -> float:
+    """As `fast`, where an attempt counts only if it ran a kernel of its own. NaN if that is known of no correct one."""
+    known = attempts.own_kernel[attempts.correct].notna()
+    if len(known) and not known.any():
+        return math.nan
+    return fast(attempts.assign(correct=attempts.correct & (attempts.own_kernel == "yes")), problems, threshold)
+
+
 def fast_curve(attempts: pd.DataFrame, problems: int, thresholds: Sequence[float]) -> list[float]:
     weights = 1 / (problems * attempts.groupby(["level", "problem"]).correct.transform("size"))
     return [float(weights[attempts.correct & (attempts.speedup > p)].sum()) for p in thresholds]
@@ -75,6 +87,7 @@ def _of_run(attempts: pd.DataFrame, problems: int, timed: bool) -> dict[str, Any
         "geomean_speedup": math.exp(np.log(speedups).mean()) if len(speedups) else math.nan,
         "kernelbench_fast_0": _mean_share(attempts, attempts.passed, problems),
         "not_judged": int(attempts.status.isin([*NO_VERDICT, "missing"]).sum()),
+        **{f"own_fast_{p}": own_fast(attempts, problems, p) if timed or not p else math.nan for p in OWN_THRESHOLDS},
     }
 
 

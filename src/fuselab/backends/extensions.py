@@ -2,15 +2,14 @@
 
 import functools
 import os
-import shlex
-import shutil
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from filelock import FileLock
 
-from fuselab.backends import KERNELS, build, cache, slim_nvcc
+from fuselab.backends import build, cache
 from fuselab.backends.gpu import capability_of
 from fuselab.spec.sources import digest
 
@@ -25,22 +24,22 @@ def build_folder(path: str, device: torch.device) -> Path:
 
 
 _use_until_exit = functools.cache(cache.use)
+_unlocked: set[Path] = set()
 
 
-def wrapped(nvcc: str) -> str:
-    """The command for torch's build.ninja, where a dollar sign is written twice."""
-    return shlex.join([sys.executable, "-IS", slim_nvcc.__file__, str(KERNELS / "slim"), nvcc]).replace("$", "$$")
-
-
-def move_into(folder: Path) -> FileLock:
-    """Makes this process work and build there. Hold the lock that it returns while the candidate is set up."""
+@contextmanager
+def move_into(folder: Path) -> Iterator[None]:
+    """Makes this process work and build there from now on, and locks the folder while a candidate is set up."""
     _use_until_exit(folder)
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
     if LINE_NUMBERS not in (flags := os.environ.get("NVCC_APPEND_FLAGS", "")):
         os.environ["NVCC_APPEND_FLAGS"] = f"{flags} {LINE_NUMBERS}".strip()
-    if nvcc := shutil.which(build.nvcc() or ""):
-        os.environ.setdefault("PYTORCH_NVCC", wrapped(nvcc))
     build.make_tools_findable()
-    return FileLock(folder / "building")
+    with FileLock(folder / "building"):
+        if folder not in _unlocked:
+            _unlocked.add(folder)
+            for stale in folder.rglob("lock"):  # torch's own: left by a killed build, it would block for ever
+                stale.unlink()
+        yield

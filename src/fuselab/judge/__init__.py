@@ -37,7 +37,12 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
     norm: float  # of its finite values
-    finite: bool
+    infinities: int
+    nans: int
+
+    @property
+    def finite(self) -> bool:
+        return not (self.infinities or self.nans)
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Truth:
     random: bool = False
     differs_from_first: bool = False  # by more than rounding, from the output on the first trial
     without_dropout: bool = False
+    has_finite_output: bool = True  # at least one value
     flops: int = 0  # of the plain model's matrix products and convolutions
     bytes: int = 0  # of its inputs and outputs
 

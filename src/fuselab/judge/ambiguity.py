@@ -8,7 +8,7 @@ from torch import Tensor
 from fuselab.judge.distance import agree
 from fuselab.judge.trials import TIMED, make_problem
 from fuselab.reference import steps
-from fuselab.reference.tensors import Problem, leaves, outputs_of, state_of
+from fuselab.reference.tensors import Problem, leaves, state_of
 from fuselab.spec.workloads import Case
 from fuselab.variants.candidate import Candidate
 
@@ -31,9 +31,12 @@ def _follows_its_own_seed(candidate: Candidate, problem: Problem) -> bool:
 
 
 def _broken_by_the_transfer(case: Case, candidate: Candidate) -> bool:
+    """True if it is right with the weights that it draws under the reference's seed, and wrong when given the same."""
     problem = make_problem(case, TIMED, default_parameters=True)
-    given = outputs_of(Candidate(candidate.variant, problem)())
-    return not all(map(agree, given.values(), leaves(problem.model(*problem.inputs))))
+    with_given = leaves(Candidate(candidate.variant, problem)())
+    with_drawn = leaves(Candidate(candidate.variant, problem, seed=case.seed, weights=False)())
+    expected = leaves(problem.model(*problem.inputs))
+    return all(map(agree, with_drawn, expected)) and not all(map(agree, with_given, expected))
 
 
 def lacking(candidate: Candidate, problem: Problem) -> list[str]:
@@ -53,7 +56,7 @@ def lacking(candidate: Candidate, problem: Problem) -> list[str]:
     return [name for name in names[:MOST_LISTED] if not all(map(partial(agree, tolerance=1e-9), results(name), plain))]
 
 
-def find(case: Case, candidate: Candidate, problem: Problem, passes_allclose: bool) -> str:
+def find(case: Case, candidate: Candidate, problem: Problem) -> str:
     """The cause to give if no hypothesis reproduces the result. Empty if the mapping is not in question."""
     remedy = "state the match with mapping=[OWN:REFERENCE,...]"
     if guessed := guesses(candidate):
@@ -64,7 +67,7 @@ def find(case: Case, candidate: Candidate, problem: Problem, passes_allclose: bo
         return f"None of its tensors matches the reference's {names}; add them, or {remedy}."
     if _follows_its_own_seed(candidate, problem):
         return f"Its output depends on random values of its own that have no match in the reference; {remedy}."
-    if passes_allclose and _broken_by_the_transfer(case, candidate):
+    if candidate.pairs and _broken_by_the_transfer(case, candidate):
         return (
             "It is right with the weights that it draws itself, and wrong when it is given the same, "
             "so its constructor must change them in place; derive a new tensor instead."

@@ -9,7 +9,8 @@ from fuselab.judge.distance import chunks, far_off, identical
 from fuselab.judge.stateful import Inputs, fill_with_nan
 from fuselab.judge.trials import SECOND, inputs_for, is_continuous
 from fuselab.reference import steps
-from fuselab.reference.tensors import Problem, is_output, leaves, mapped, outputs_of
+from fuselab.reference.layout import memory_of
+from fuselab.reference.tensors import Problem, copy_inputs, is_output, leaves, outputs_of
 from fuselab.runtime import heartbeat
 from fuselab.variants.instance import Instance
 
@@ -28,6 +29,8 @@ def cached_output(instance: Instance, inputs: Inputs) -> Fault | None:
         if wrong and all(check.passed for check in checks_of(outputs, truth, inputs.precision)):
             cause = "It returns a stale result: given a new input, it gave the cached output of an earlier call."
             return Fault("stale", cause)
+    if not truth.has_finite_output:  # the NaN that marks an earlier output would be the right answer
+        return None
     instance.restore(first)
     earlier = leaves(instance())
     fill_with_nan(earlier)
@@ -52,7 +55,7 @@ def _same(one: list[Tensor], other: list[Tensor]) -> bool:
 
 
 def _copy(problem: Problem) -> Problem:
-    return problem._replace(inputs=mapped(torch.clone, problem.inputs))
+    return problem._replace(inputs=copy_inputs(problem.inputs))
 
 
 def _nudged(problem: Problem, towards: Problem, share: float) -> Problem:
@@ -60,7 +63,7 @@ def _nudged(problem: Problem, towards: Problem, share: float) -> Problem:
     near = _copy(problem)
     for x, other in zip(leaves(near.inputs), leaves(towards.inputs), strict=True):
         if is_continuous(x):
-            x.lerp_(other, share)
+            memory_of(x).lerp_(memory_of(other), share)
     return near
 
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from fuselab.judge import Fault, Truth
 from fuselab.judge.distance import chunks, distance_once, identical, load
-from fuselab.reference.tensors import Problem, is_output, leaves, outputs_of
+from fuselab.reference.tensors import DTYPES, Problem, is_output, leaves, outputs_of
 from fuselab.spec.terms import Precision
 from fuselab.store.records import Check
-from fuselab.variants.instance import DTYPES, Instance
+from fuselab.variants.instance import Instance
 
 
 class Comparison(NamedTuple):
@@ -53,6 +53,15 @@ def _missed_infinities(actual: Tensor, truth: Tensor) -> str:
     return f"{missed.total():,} finite values where the truth is {' or '.join(missed)}" if missed else ""
 
 
+def told_apart(one: float, other: float) -> tuple[str, str]:
+    """Writes two numbers with the fewest digits, from two up, at which they differ."""
+    for decimals in range(1, 17):
+        texts = f"{one:.{decimals}e}", f"{other:.{decimals}e}"
+        if texts[0] != texts[1]:
+            break
+    return texts
+
+
 def _describe(check: Check, actual: Tensor, truth: Truth) -> str:
     what = in_words(check.tensor)
     if check.non_finite:
@@ -62,8 +71,10 @@ def _describe(check: Check, actual: Tensor, truth: Truth) -> str:
     if not (stored.finite or actual.is_complex()) and (missed := _missed_infinities(actual, load(stored))):
         return f"{what} has {missed}"
     if check.loss.norm > check.limit.norm:
-        return f"{what} is off by {check.loss.norm:.1e} in norm, where the limit is {check.limit.norm:.1e}"
-    return f"an element of {what} is off by {check.loss.element:.1e}, where the limit is {check.limit.element:.1e}"
+        error, limit = told_apart(check.loss.norm, check.limit.norm)
+        return f"{what} is off by {error} in norm, where the limit is {limit}"
+    error, limit = told_apart(check.loss.element, check.limit.element)
+    return f"an element of {what} is off by {error}, where the limit is {limit}"
 
 
 def checks_of(results: Mapping[str, Tensor], truth: Truth, precision: Precision) -> list[Check]:

@@ -36,7 +36,10 @@ def store(tensor: Tensor, file: Path) -> StoredTensor:
     with file.open("wb") as stream:
         for chunk in chunks(tensor):
             stream.write(chunk.to(dtype).cpu().contiguous().view(torch.uint8).numpy().data)
-    return StoredTensor(file, tuple(tensor.shape), str(dtype).removeprefix("torch."), *_size(tensor, tensor.device))
+    norm, finite = _size(tensor, tensor.device)
+    infinities = 0 if finite else sum(int(chunk.isinf().sum()) for chunk in chunks(tensor))
+    nans = 0 if finite else sum(int(chunk.isnan().sum()) for chunk in chunks(tensor))
+    return StoredTensor(file, tuple(tensor.shape), str(dtype).removeprefix("torch."), norm, infinities, nans)
 
 
 def load(stored: StoredTensor) -> Tensor:
@@ -121,9 +124,9 @@ def identical(one: Tensor, other: Tensor) -> bool:
 
 
 def agree(actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
-    """torch.allclose, but false where that would raise."""
+    """torch.allclose with NaN equal to NaN, but false where that would raise."""
     if actual.device.type not in CHUNK or actual.layout != torch.strided or actual.is_nested:
         return False
     pairs = zip(chunks(actual), chunks(expected, actual.device), strict=True)
-    close = (torch.allclose(a.to(b.device, b.dtype), b, tolerance, tolerance) for a, b in pairs)
+    close = (torch.allclose(a.to(b.device, b.dtype), b, tolerance, tolerance, equal_nan=True) for a, b in pairs)
     return actual.shape == expected.shape and all(close)

@@ -1,67 +1,129 @@
-"""The verdict that KernelBench's own test would give, to show beside ours. docs/bench.md lists what that test does."""
+"""Gives the verdict that KernelBench's own test would, to show beside ours. docs/bench.md lists what that test does."""
+
+import ast
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fuselab.judge.distance import TOLERANCE, agree
+from fuselab.backends import extensions
+from fuselab.judge.distance import TOLERANCE, agree, chunks
 from fuselab.judge.trials import TIMED, make_problem
 from fuselab.reference import loading
-from fuselab.reference.tensors import Problem, leaves
+from fuselab.reference.tensors import DTYPES, leaves, mapped
 from fuselab.runtime import heartbeat
+from fuselab.spec.sources import Source
 from fuselab.spec.workloads import Case
 from fuselab.variants import CandidateVariant, Variant
-from fuselab.variants.candidate import Candidate
-from fuselab.variants.instance import DTYPES, Instance
+from fuselab.variants.instance import Instance
 
-DRAWS = 5
+SEED, DRAWS = 42, 5
 HALF_TOLERANCE = 1e-2
+OWN_MODULE_BACK_ENDS = {"triton", "tilelang", "cutlass"}  # they read their kernels' source, so these need a real file
+LARGEST_DRAWN_ON_HOST = 2**26  # elements; a host takes seconds for each draw of a larger problem
 
 
-def _tolerance(variant: Variant) -> float:
-    return HALF_TOLERANCE if variant.precision in DTYPES else TOLERANCE
+def _tolerance(precision: str) -> float:
+    return HALF_TOLERANCE if precision in DTYPES else TOLERANCE
 
 
-def _as_written(case: Case) -> Problem:
-    with torch.device(case.device):
-        model, arguments = loading.model_of(case)
-        return Problem(model, loading.inputs_of(case, 0), arguments, case)
+def _imported_packages(source: Source) -> set[str]:
+    modules = []
+    for node in ast.walk(ast.parse(source.text)):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            modules.append(node.module or "")
+    return {module.partition(".")[0] for module in modules}
 
 
-def _passes(case: Case, variant: CandidateVariant, problem: Problem, dtype: torch.dtype) -> bool:
-    """Both models are built under one seed, and no weight is copied. They and all input tensors are cast to `dtype`."""
-    theirs = Candidate(variant, problem, seed=case.seed, weights=False)
-    problem.model.to(dtype=dtype)
-    theirs.model.to(dtype=dtype)
-    for draw in range(DRAWS):
-        with torch.device(case.device):
-            given = loading.inputs_of(case, draw)
-        theirs.inputs = tuple(x.to(dtype) if isinstance(x, Tensor) else x for x in given)
-        with theirs.flags.applied():  # there, a candidate's global flags apply to the reference too
-            expected = problem.model(*theirs.inputs)
-        actual = theirs()
-        # It asks each output for its shape and calls allclose, so a tuple, or another type, raises and fails.
-        comparable = isinstance(actual, Tensor) and isinstance(expected, Tensor)
-        if not (comparable and (actual.dtype, actual.device) == (expected.dtype, expected.device)):
+def _new_model_class(case: Case, source: Source, names: dict[str, Any]) -> Any:
+    """Runs the candidate's file. A CUDA one runs in the reference's own namespace, and so can replace its names."""
+    tree = loading.candidate_tree(source, case)
+    if _imported_packages(source) & OWN_MODULE_BACK_ENDS:
+        return loading.run_as_module(source, tree, "kernelbench", {}).ModelNew
+    with loading.importing_beside(source):
+        exec(compile(tree, "<string>", "exec", dont_inherit=True), names)
+    return names.get("ModelNew")
+
+
+def _processed(value: Any, dtype: torch.dtype, device: str) -> Any:
+    """Every tensor is cast, even indices. Moving one to a GPU makes a slice dense. One inside a list is not moved."""
+    if isinstance(value, Tensor):
+        return value.to(dtype=dtype).to(device=device, copy=True)
+    return mapped(Tensor.cpu, value)
+
+
+def _allclose(expected: Any, actual: Any, tolerance: float) -> bool:
+    """torch.allclose(expected, actual), a chunk at a time. It raises for a tuple, another type or another device."""
+    if not (isinstance(expected, Tensor) and isinstance(actual, Tensor)):
+        return False
+    if (actual.shape, actual.dtype, actual.device) != (expected.shape, expected.dtype, expected.device):
+        return False
+    pairs = zip(chunks(expected), chunks(actual), strict=True)
+    return all(torch.allclose(theirs, mine, tolerance, tolerance) for theirs, mine in pairs)
+
+
+@contextmanager
+def _candidates_turn(variant: Variant, device: str) -> Iterator[None]:
+    with heartbeat.calling_or_building(variant.name):
+        yield
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+
+
+def candidate_passes(case: Case, variant: CandidateVariant) -> bool:
+    """Follows `eval_kernel_against_ref` step by step. An exception is a failure there.
+
+    It needs a process in which the candidate has not run, and leaves that process's flags changed.
+    """
+    device, source = case.device, variant.file.source
+    dtype = DTYPES.get(case.workload.precision, torch.float32)
+    torch.backends.cudnn.allow_tf32 = True  # PyTorch's default
+
+    names: dict[str, Any] = {}
+    tree = loading.reference_tree(case.workload.source, case.workload.assignments(case.shape))
+    with loading.importing_beside(case.workload.source):
+        names["__file__"] = case.workload.source.path
+        exec(compile(tree, "<string>", "exec", dont_inherit=True), names)
+        del names["__file__"]
+    get_inputs = names["get_inputs"]
+    torch.manual_seed(SEED)
+    arguments = [_processed(value, dtype, device) for value in names["get_init_inputs"]()]
+    torch.manual_seed(SEED)
+    model: nn.Module = names["Model"](*arguments)
+
+    folder = extensions.build_folder(source.path, torch.device(device))
+    with extensions.move_into(folder), _candidates_turn(variant, device):
+        new_model_class = _new_model_class(case, source, names)
+        torch.set_grad_enabled(False)
+        torch.manual_seed(SEED)
+        new_model = new_model_class(*arguments).to(device=device, dtype=dtype)
+    model = model.to(device=device, dtype=dtype)
+
+    torch.manual_seed(SEED)
+    seeds = [int(torch.randint(0, 2**32 - 1, (1,))) for _ in range(DRAWS)]
+    for seed in seeds:
+        torch.manual_seed(seed)
+        with torch.device(device) if case.shape.elements > LARGEST_DRAWN_ON_HOST else nullcontext():
+            inputs = [_processed(value, dtype, device) for value in get_inputs()]
+        torch.manual_seed(seed)
+        expected = model(*inputs)
+        with _candidates_turn(variant, device):
+            actual = new_model(*inputs)
+        if not _allclose(expected, actual, _tolerance(case.workload.precision)):
             return False
-        if not agree(actual, expected, _tolerance(variant)):
-            return False
+        del inputs, expected, actual  # each may be as large as the device allows
     return True
 
 
-def passes_allclose(case: Case, variant: Variant, *, may_crash: bool = False) -> bool | None:
-    """None if a candidate would get other types than it was written for, unless this process `may_crash` of that."""
-    if not isinstance(variant, CandidateVariant):
-        problem = make_problem(case, TIMED, default_parameters=True)
-        ours = Instance(variant, problem)
-        with ours.flags.applied():
-            expected = leaves(problem.model(*problem.inputs))
-        return all(agree(*pair, _tolerance(variant)) for pair in zip(leaves(ours()), expected, strict=True))
-
-    problem, dtype = _as_written(case), DTYPES.get(variant.precision, torch.float32)
-    if not may_crash and any(x.dtype != dtype for x in leaves((problem.inputs, list(problem.model.parameters())))):
-        return None
-    try:
-        return _passes(case, variant, problem, dtype)
-    except Exception:  # a failure there, whichever of the two models raised it
-        heartbeat.current.post(heartbeat.Activity.HARNESS)
-        return False if may_crash or case.device == "cpu" else None  # a GPU's error may outlast the call
+def variant_passes(case: Case, variant: Variant) -> bool:
+    """Whether a built-in variant passes that test's comparison, with the parameters that the model starts with."""
+    problem = make_problem(case, TIMED, default_parameters=True)
+    instance = Instance(variant, problem)
+    with instance.flags.applied():
+        expected = leaves(problem.model(*problem.inputs))
+    pairs = zip(leaves(instance()), expected, strict=True)
+    return all(agree(actual, wanted, _tolerance(variant.precision)) for actual, wanted in pairs)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from fuselab.judge import Trial
 from fuselab.judge.distance import chunks
 from fuselab.reference import loading, steps
-from fuselab.reference.tensors import Problem, leaves, mapped, state_of
+from fuselab.reference.layout import may_overlap, memory_of
+from fuselab.reference.tensors import DTYPES, Problem, copy_inputs, leaves, state_of
 from fuselab.spec.workloads import Case
 
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
@@ -87,7 +88,8 @@ def summarise(case: Case, training: bool) -> ModelSummary:
     steps.run(problem, None, watch)
     large = max(sizes) > LARGE_ELEMENTS[case.device.partition(":")[0]]
     slow = not case.has_candidates and case.shape.flops > LARGE_FLOPS  # a sweep has naive GEMMs to wait for
-    return ModelSummary(large or slow, max(sums), tuple(weights), sum(flops))
+    can_be_widened = weights and not may_overlap(problem.inputs[0])
+    return ModelSummary(large or slow, max(sums), tuple(weights) if can_be_widened else (), sum(flops))
 
 
 def trials_for(case: Case) -> list[Trial]:
@@ -95,7 +97,13 @@ def trials_for(case: Case) -> list[Trial]:
     trials = [TIMED, *[SECOND] * case.has_candidates, OFFSET]
     if case.workload.training and (case.workload.batch_statistics or case.has_candidates):
         trials.append(EVAL)
-    return trials if known.large else [*trials, SIGNED, *(WIDE if known.first_weights else ())]
+    if known.large:
+        return trials
+    trials.append(SIGNED)
+    if known.first_weights:
+        largest = torch.finfo(torch.float16 if case.half_type == "fp16" else torch.float32).max
+        trials += [trial for trial in WIDE if trial.spread < largest]
+    return trials
 
 
 def _randomise(model: nn.Module) -> None:
@@ -111,25 +119,54 @@ def _randomise(model: nn.Module) -> None:
 
 
 def is_continuous(x: Tensor) -> bool:
-    """Labels and masks are not, even where their type is a floating one."""
-    return x.is_floating_point() and x.numel() > 1 and any(bool((chunk != chunk.round()).any()) for chunk in chunks(x))
+    """True for real numbers with fractions. Labels and masks have none, even where their type is a floating one."""
+    return x.is_floating_point() and x.numel() > 1 and any(bool((chunk.frac().abs() > 0).any()) for chunk in chunks(x))
 
 
-def _varied(x: Tensor, trial: Trial) -> Tensor:
-    """Equal values stay equal and zeros stay zero, so a symmetric or triangular input remains one. Labels are kept."""
+def _spread_and_mean(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The standard deviation and the mean of the finite values."""
+    spread, mean = torch.std_mean(x)
+    return (spread, mean) if mean.isfinite() else torch.std_mean(x[x.isfinite()])
+
+
+def _vary(x: Tensor, trial: Trial) -> None:
+    """Changes an input in place, as the trial says.
+
+    Equal values stay equal and zeros stay zero, so a symmetric or triangular input remains one. Labels are kept. A
+    trial that shifts the values also replaces each NaN, which may hide a part of the result on the others.
+    """
     if not is_continuous(x):
-        return x
+        return
+    values = memory_of(x)
     if trial.signed or trial.offset:
-        zeros, (spread, mean) = x == 0, torch.std_mean(x)
-        x = x.sub_(mean).div_(spread) if trial.signed and spread > 0 else x.add_(trial.offset)
-        x.masked_fill_(zeros, 0).mul_(trial.scale)
+        zeros = values == 0
+        spread, mean = _spread_and_mean(x)
+        values.nan_to_num_(nan=mean.item(), posinf=math.inf, neginf=-math.inf)
+        if trial.signed and spread > 0:
+            values.sub_(mean).div_(spread)
+        else:
+            values.add_(trial.offset)
+        values.masked_fill_(zeros, 0).mul_(trial.scale)
     # get_inputs need not be random, so each draw has a factor of its own: 0.75, and then spread between a half and 1.
-    return x.mul_(1 - (0.5 + (trial.draw - 1) * GOLDEN_RATIO) % 1 / 2) if trial.draw else x
+    if trial.draw:
+        values.mul_(1 - (0.5 + (trial.draw - 1) * GOLDEN_RATIO) % 1 / 2)
+
+
+def _uncast_inputs(case: Case, trial: Trial) -> tuple[Any, ...]:
+    with torch.device(case.device):
+        inputs = loading.inputs_of(case, trial.draw)
+    for x in leaves(inputs):
+        _vary(x, trial)
+    return inputs
+
+
+def _in_asked_type(inputs: tuple[Any, ...], case: Case) -> tuple[Any, ...]:
+    dtype = DTYPES.get(case.workload.precision)
+    return copy_inputs(inputs, dtype) if dtype else inputs
 
 
 def inputs_for(case: Case, trial: Trial) -> tuple[Any, ...]:
-    with torch.device(case.device):
-        return mapped(lambda x: _varied(x, trial), loading.inputs_of(case, trial.draw))
+    return _in_asked_type(_uncast_inputs(case, trial), case)
 
 
 @torch.no_grad()
@@ -140,7 +177,7 @@ def make_problem(case: Case, trial: Trial, *, default_parameters: bool = False) 
         model = problem.model
         if not default_parameters:
             _randomise(model)
-        inputs = inputs_for(case, trial)
+        inputs = _uncast_inputs(case, trial)
         if weights:
             reach, depth = math.log10(trial.spread) / 2, inputs[0].shape[-1]
             columns = torch.logspace(-reach, reach, depth)[torch.randperm(depth)]
@@ -148,4 +185,6 @@ def make_problem(case: Case, trial: Trial, *, default_parameters: bool = False) 
             for weight in weights:
                 state_of(model)[weight].div_(columns)
     model.train(trial.training and case.workload.training)
-    return problem._replace(inputs=inputs)
+    if dtype := DTYPES.get(case.workload.precision):
+        model.to(dtype=dtype)
+    return problem._replace(inputs=_in_asked_type(inputs, case))

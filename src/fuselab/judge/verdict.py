@@ -9,19 +9,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fuselab.judge import Fault, StoredTensor, Truth, WrongResult, ambiguity, caching, stateful, tampering
+from fuselab.judge import Fault, StoredTensor, Truth, WrongResult, ambiguity, caching, stateful, strides, tampering
 from fuselab.judge.comparison import call_and_compare
 from fuselab.judge.distance import store
-from fuselab.judge.kernelbench import passes_allclose
+from fuselab.judge.kernelbench import variant_passes
 from fuselab.judge.trials import LARGE_VALUES, OFFSET, SECOND, TIMED, make_problem
 from fuselab.judge.truth import ROUNDOFF
-from fuselab.reference.tensors import Problem, is_output, outputs_of
+from fuselab.reference.tensors import DTYPES, Problem, is_output, outputs_of
 from fuselab.spec.terms import Precision
 from fuselab.spec.workloads import Case
 from fuselab.store.records import Check, Verdict
-from fuselab.variants import CandidateVariant, Variant
+from fuselab.variants import CandidateVariant, Variant, caught_builds
 from fuselab.variants.candidate import Candidate, instance_of
-from fuselab.variants.instance import DTYPES
 
 MOST_KEPT_LATER = 2**24  # elements of each further wrong result that is kept on disk for the diagnosis
 WITHOUT_DROPOUT = "The reference's dropout is random, so every variant was judged and timed with it switched off."
@@ -112,7 +111,7 @@ def _with_mapping(
         return verdict.model_copy(update={"cause": cause, "cause_kind": kinds}), replace(wrong, symptom=symptom)
     stated = {theirs for _, theirs, _ in candidate.stated}
     renamed = {name: pair.own for name, pair in candidate.pairs.items() if pair.own != name and name not in stated}
-    ambiguous = "" if verdict.meets else ambiguity.find(case, candidate, problem, bool(verdict.passes_allclose))
+    ambiguous = "" if verdict.meets else ambiguity.find(case, candidate, problem)
     if ambiguous and candidate.may_hold_unpaired:
         return verdict.model_copy(update={"status": "unjudged", "cause": ambiguous, "cause_kind": "mapping"}), None
     return verdict, replace(wrong, ambiguity=ambiguous, renamed=renamed)
@@ -127,9 +126,10 @@ def _as_candidate(
     inputs = stateful.Inputs([make_problem(case, truth.trial) for truth in two], two, meets or variant.precision)
     candidate = Candidate(variant, inputs.problems[0])
     fault = None if found.violation else _stateful_fault(candidate, inputs, not found.symptom)
+    if wrong and not (fault or found.violation):
+        fault = strides.ignored(case, variant, wrong)
     if tampered := tampering.verdict_on(candidate, inputs.problems[0]):
         return tampered, None
-    verdict = verdict.model_copy(update={"passes_allclose": passes_allclose(case, variant)})
     if fault:
         verdict = verdict.model_copy(update={"status": "wrong", "cause": fault.text, "cause_kind": fault.kind})
     if fault or found.violation:  # a stray write or a changed input may stand beside a mistake in the arithmetic
@@ -172,8 +172,9 @@ def judge(case: Case, variant: Variant, truths: Sequence[Truth]) -> tuple[Verdic
     )
     if isinstance(variant, CandidateVariant):
         verdict, wrong = _as_candidate(case, variant, truths, found, verdict)
+        verdict = verdict.model_copy(update={"caught_build": caught_builds.first_errors.get(variant.file.source, "")})
     elif wrong := found.wrong and replace(found.wrong, besides=bool(found.violation)):
-        verdict = verdict.model_copy(update={"passes_allclose": passes_allclose(case, variant)})
+        verdict = verdict.model_copy(update={"passes_allclose": variant_passes(case, variant)})
     if found.wrong and not wrong:
         found.wrong.discard()
     return verdict, wrong

@@ -27,10 +27,11 @@ GEMM_OPERATOR = re.compile(r"::(linear|addmm|b?mm|baddbmm|matmul|einsum|conv\w+|
 GEMM_KERNEL = re.compile(
     r"_gemm<|^gemm$|split_rows|split_columns|^triton_tem|^nvjet|xmma_gemm|cutlass::Kernel|_sgemm_\d"
 )
+CUDA_CALLS = ("cuda_runtime", "cuda_driver")  # categories of events
 NO_WORK = re.compile(r"^aten::(new_)?empty")
 
 
-def _covers(span: Event, event: Event) -> bool:
+def covers(span: Event, event: Event) -> bool:
     return span["ts"] <= event["ts"] <= span["ts"] + span["dur"]
 
 
@@ -49,12 +50,12 @@ def _kernel_time(event: Event, first: Event, is_gemm: bool) -> KernelTime:
 
 def _gpu_kernels(inside: Sequence[Event], events: Sequence[Event]) -> list[KernelTime]:
     """A kernel is matched by its launch, because the device's clock is only roughly aligned with the host's."""
-    launches = {e["args"]["correlation"]: e for e in inside if e.get("cat") in ("cuda_runtime", "cuda_driver")}
+    launches = {e["args"]["correlation"]: e for e in inside if e.get("cat") in CUDA_CALLS}
     gemms = [e for e in inside if e.get("cat") == "cpu_op" and GEMM_OPERATOR.search(e["name"])]
     on_device = (e for e in events if e.get("cat") in ("kernel", "gpu_memset", "gpu_memcpy"))
     work = [(e, launches[e["args"]["correlation"]]) for e in on_device if e["args"]["correlation"] in launches]
     return [
-        _kernel_time(e, work[0][0], bool(GEMM_KERNEL.search(e["name"])) or any(_covers(g, launch) for g in gemms))
+        _kernel_time(e, work[0][0], bool(GEMM_KERNEL.search(e["name"])) or any(covers(g, launch) for g in gemms))
         for e, launch in work
     ]
 
@@ -63,7 +64,7 @@ def _cpu_kernels(inside: Sequence[Event], variant: Variant) -> list[KernelTime]:
     """A profiler sees operators here, and not the loops within one or those that torch.compile writes."""
     outermost: list[Event] = []
     for event in inside:
-        if event.get("cat") == "cpu_op" and "::" in event["name"] and not (outermost and _covers(outermost[-1], event)):
+        if event.get("cat") == "cpu_op" and "::" in event["name"] and not (outermost and covers(outermost[-1], event)):
             outermost.append(event)
     work = [event for event in outermost if not NO_WORK.search(event["name"])]
 
@@ -73,12 +74,6 @@ def _cpu_kernels(inside: Sequence[Event], variant: Variant) -> list[KernelTime]:
     return [_kernel_time(event, work[0], is_gemm(event["name"])) for event in work]
 
 
-def _launches_its_own(inside: Sequence[Event]) -> bool:
-    operators = [e for e in inside if e.get("cat") == "cpu_op" and e["name"].startswith("aten::")]
-    launches = (e for e in inside if e.get("cat") in ("cuda_runtime", "cuda_driver") and "Launch" in e["name"])
-    return any(not any(_covers(operator, launch) for operator in operators) for launch in launches)
-
-
 def footprint(events: Sequence[Event], variant: Variant, back_end: str) -> Footprint:
     """Of the variant's calls in a trace, the one whose kernels took the median time."""
     calls = []
@@ -86,14 +81,11 @@ def footprint(events: Sequence[Event], variant: Variant, back_end: str) -> Footp
     # A candidate may have the name of any other range, so its own is the one that the phase follows.
     names = range_label(variant.name), "trace"
     for span in (e for e, inner in itertools.pairwise(ranges) if (e["name"], inner["name"]) == names):
-        inside = [event for event in events if _covers(span, event)]
+        inside = [event for event in events if covers(span, event)]
         memory = [event["args"] for event in inside if event["name"] == "[memory]"]
         changes = [change["Bytes"] for change in memory if change["Device Type"] == DEVICE_TYPES[back_end]]
         kernels = _cpu_kernels(inside, variant) if back_end == "cpu" else _gpu_kernels(inside, events)
-        own = _launches_its_own(inside) if variant.family == "candidate" and back_end == "cuda" else None
-        calls.append(
-            Footprint(peak_bytes=max(itertools.accumulate(changes, initial=0)), kernels=tuple(kernels), own_kernel=own)
-        )
+        calls.append(Footprint(peak_bytes=max(itertools.accumulate(changes, initial=0)), kernels=tuple(kernels)))
     return sorted(calls, key=lambda call: sum(kernel.duration_ms for kernel in call.kernels))[len(calls) // 2]
 
 
@@ -102,8 +94,8 @@ def profiler_for(case: Case) -> profile:
     return profile(use_device=None if case.device == "cpu" else "cuda", use_kineto=True, profile_memory=True)
 
 
-def trace(case: Case, instances: Sequence[Instance], calls: Sequence[int], file: Path) -> dict[str, Footprint]:
-    """Also writes the trace, gzipped, which Perfetto opens."""
+def record(case: Case, instances: Sequence[Instance], calls: Sequence[int]) -> tuple[list[Event], bytes]:
+    """Profiles that many calls of each instance. Returns the events in order of time, and the whole trace as JSON."""
     stopwatch = stopwatch_for(case.device)
     for instance in instances:
         with within(case.workload.name, case.shape, instance.variant.name, "warm-up"):
@@ -117,7 +109,12 @@ def trace(case: Case, instances: Sequence[Instance], calls: Sequence[int], file:
     with tempfile.NamedTemporaryFile(suffix=".json") as exported:
         profiler.export_chrome_trace(exported.name)
         text = Path(exported.name).read_bytes()
-    write_atomically(file, gzip.compress(text))
     events = json.loads(text)["traceEvents"]
-    events = sorted((event for event in events if event["ph"] in ("X", "i")), key=lambda event: event["ts"])
+    return sorted((event for event in events if event["ph"] in ("X", "i")), key=lambda event: event["ts"]), text
+
+
+def trace(case: Case, instances: Sequence[Instance], calls: Sequence[int], file: Path) -> dict[str, Footprint]:
+    """Returns each variant's footprint, and writes the trace, gzipped, which Perfetto opens."""
+    events, text = record(case, instances, calls)
+    write_atomically(file, gzip.compress(text))
     return {instance.variant.name: footprint(events, instance.variant, instance.device.type) for instance in instances}

@@ -6,7 +6,9 @@ import linecache
 import random
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -18,10 +20,12 @@ from torch import nn
 
 from fuselab.reference import dropout
 from fuselab.reference.flags import Flags
-from fuselab.reference.tensors import Problem, leaves, mapped, state_of
+from fuselab.reference.layout import copy_with_layout
+from fuselab.reference.tensors import DTYPES, Problem, leaves, mapped, state_of
 from fuselab.spec.errors import UsageError
 from fuselab.spec.shapes import Assignments, Shape
 from fuselab.spec.sources import Source, assigned_by, digest, top_level_names
+from fuselab.spec.terms import Precision
 from fuselab.spec.workloads import Case, Workload
 
 CALLS_DROPOUT = "__calls_dropout__"  # a name in the reference's module
@@ -36,31 +40,45 @@ def _with_settings(tree: ast.Module, settings: Mapping[str, str]) -> ast.Module:
     return tree
 
 
-def _run(source: Source, tree: ast.Module, key: object, names: Mapping[str, Any]) -> ModuleType:
-    module = ModuleType(f"fuselab_user_{digest(source, key)}")
-    vars(module).update(names)
-    module.__file__, sys.argv = source.path, [source.path]
-    sys.modules[module.__name__] = module
+@contextmanager
+def importing_beside(source: Source) -> Iterator[None]:
+    """Lets a user's file import those beside it, and leaves no __pycache__ in its folder."""
+    sys.argv = [source.path]
     if (folder := str(Path(source.path).parent)) not in sys.path:
         sys.path.append(folder)  # last, or a candidate called triton.py would hide the package
-    # Triton and TorchScript read a function's source, which on disk may be inside a Markdown fence.
-    linecache.cache[source.path] = (len(source.text), None, source.text.splitlines(keepends=True), source.path)
-    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # no __pycache__ in the user's folder
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
-        exec(compile(tree, source.path, "exec", dont_inherit=True), vars(module))
+        yield
     finally:
         sys.dont_write_bytecode = before
+
+
+def run_as_module(source: Source, tree: ast.Module, key: object, names: Mapping[str, Any]) -> ModuleType:
+    """Runs a file's tree in a new module that starts with `names`. `key` tells modules of one file apart."""
+    module = ModuleType(f"fuselab_user_{digest(source, key)}")
+    vars(module).update(names)
+    module.__file__ = source.path
+    sys.modules[module.__name__] = module
+    # Triton and TorchScript read a function's source, which on disk may be inside a Markdown fence.
+    linecache.cache[source.path] = (len(source.text), None, source.text.splitlines(keepends=True), source.path)
+    with importing_beside(source):
+        exec(compile(tree, source.path, "exec", dont_inherit=True), vars(module))
     return module
 
 
-def execute(source: Source, sizes: Assignments = ()) -> ModuleType:
-    """Runs a reference at those sizes, with its calls of dropout switched off."""
+def reference_tree(source: Source, sizes: Assignments) -> ast.Module:
+    """Parses a reference, and sets those sizes in it."""
     settings = {name: repr(size) for name, size in sizes}
     for name, size in sizes:
         if isinstance(size, tuple):  # a list stays one, since the file may add it to another
             settings[name] = f"{list(size)} if isinstance({name}, list) else {size}"
-    tree = _with_settings(ast.parse(source.text), settings)
-    return _run(source, tree, sizes, {CALLS_DROPOUT: dropout.switch_off_calls(tree)})
+    return _with_settings(ast.parse(source.text), settings)
+
+
+def execute(source: Source, sizes: Assignments = ()) -> ModuleType:
+    """Runs a reference at those sizes, with its calls of dropout switched off."""
+    tree = reference_tree(source, sizes)
+    return run_as_module(source, tree, sizes, {CALLS_DROPOUT: dropout.switch_off_calls(tree)})
 
 
 def seed_all(seed: int) -> None:
@@ -106,19 +124,23 @@ def sizes_in(candidate: Source, case: Case) -> tuple[tuple[str, str, str], ...]:
     return tuple((name, repr(default), repr(size)) for name, (default, size) in changed.items() if name in mentioned)
 
 
-def execute_candidate(source: Source, case: Case) -> ModuleType:
-    """Runs a candidate among the reference's top-level names, as KernelBench does.
+def candidate_tree(source: Source, case: Case) -> ast.Module:
+    """Parses a candidate. Where it repeats one of the reference's sizes, it gets the override too.
 
-    Where it repeats one of the reference's sizes, it gets the override too. A name with another value, such as an `N`
-    that is its tile's width, is its own.
+    A name with another value, such as an `N` that is its tile's width, is its own.
     """
     sizes = sizes_in(source, case)
     settings = {name: f"{size} if f'{{{name}!r}}' == {default!r} else {name}" for name, default, size in sizes}
-    tree = _with_settings(ast.parse(source.text), settings)
+    return _with_settings(ast.parse(source.text), settings)
+
+
+def execute_candidate(source: Source, case: Case) -> ModuleType:
+    """Runs a candidate among a copy of the reference's top-level names, with dropout off if the reference's is."""
+    tree = candidate_tree(source, case)
     if dropout.switch_off_calls(ast.parse(source.text)) and problem_of(replace(case, device="cpu")).without_dropout:
         dropout.switch_off_calls(tree)
     names = {name: value for name, value in vars(_module_of(case)).items() if not re.match(r"__|ModelNew$", name)}
-    return _run(source, tree, sizes, names)
+    return run_as_module(source, tree, sizes_in(source, case), names)
 
 
 @functools.lru_cache(8)
@@ -159,7 +181,32 @@ def inputs_of(case: Case, draw: int) -> tuple[Any, ...]:
     given = _module_of(case).get_inputs()
     inputs = tuple(given) if isinstance(given, list | tuple) else (given,)
     # Copies: the file may hand out the same tensors each time.
-    return mapped(lambda x: x.detach().to(case.device, copy=True), inputs)
+    return mapped(lambda x: copy_with_layout(x.detach(), device=case.device), inputs)
+
+
+def half_type_of(workload: Workload, shape: Shape) -> Precision | None:
+    """The half type that a workload runs in, if any.
+
+    Unless the user names one, it is the type of most of the real numbers in the inputs, or else in the model.
+    """
+    if workload.precision in DTYPES:
+        return workload.precision
+    module = _module.__wrapped__(workload.source, workload.assignments(shape))
+
+    def commonest_type() -> torch.dtype | None:
+        real = [x for x in leaves(module.get_inputs()) if x.is_floating_point()]
+        real = real or [x for x in module.Model(*module.get_init_inputs()).parameters() if x.is_floating_point()]
+        counts: Counter[torch.dtype] = Counter()
+        for x in real:
+            counts[x.dtype] += x.numel()
+        return max(counts, key=counts.__getitem__, default=None)
+
+    dtype = None
+    for device in ("meta", "cpu"):  # a file may need real values. One that fails on both says why when it is run
+        with suppress(Exception), torch.device(device):
+            dtype = commonest_type()
+            break
+    return next((name for name, half in DTYPES.items() if half == dtype), None)
 
 
 def _elements(module: ModuleType) -> int:

@@ -1,7 +1,7 @@
 """Runs a model one torch call at a time, so that a caller can watch or change each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -58,7 +58,12 @@ def converted(problem: Problem, dtype: torch.dtype) -> Problem:
 def run(problem: Problem, dtype: torch.dtype | None, take: Callable[[Step], Any] = Step.__call__) -> dict[str, Tensor]:
     """`problem` is already in `dtype`. So is each step's result, even where the model asks for another type."""
 
+    def is_of_another_type(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype
+
     def take_in_type(step: Step) -> Any:
+        if dtype and any(map(is_of_another_type, step.args)):  # such as a tensor at the top level of the model's file
+            step = replace(step, args=mapped(lambda x: cast(x, dtype, share=True), step.args))
         result = take(step)
         return cast(result, dtype, share=True) if isinstance(result, Tensor) else result
 

@@ -1,17 +1,19 @@
 """Finds and converts the tensors of any model, its inputs and its outputs."""
 
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+from fuselab.reference import closures
+from fuselab.reference.layout import copy_with_layout
+from fuselab.spec.terms import Precision
 from fuselab.spec.workloads import Case
 
 T = TypeVar("T")
-MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))  # its tables of parameters, buffers, layers and hooks
+DTYPES: dict[Precision, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}  # of the half classes
 
 
 class Problem(NamedTuple):
@@ -36,19 +38,11 @@ def share_memory(one: Tensor, other: Tensor) -> bool:
     return one.layout == other.layout == torch.strided and one.untyped_storage() is other.untyped_storage()
 
 
-def _attributes(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for prefix, module in model.named_modules():
-        for name, value in vars(module).items():
-            if name not in MODULE_ATTRIBUTES:
-                for place, tensor in enumerate(leaves(value)):
-                    path = [prefix, name, "" if tensor is value else str(place)]
-                    yield ".".join(filter(None, path)), tensor
-
-
 def state_of(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters, buffers and tensors in plain attributes, each once."""
+    """A model's tensors by name, each once: parameters, buffers, and those in plain attributes and closures."""
+    others = ((name, value) for name, value in closures.reachable(model) if isinstance(value, Tensor))
     found: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in (*model.named_parameters(), *model.named_buffers(), *_attributes(model)):
+    for name, tensor in (*model.named_parameters(), *model.named_buffers(), *others):
         found.setdefault(id(tensor), (name, tensor))
     return dict(found.values())
 
@@ -56,6 +50,11 @@ def state_of(model: nn.Module) -> dict[str, Tensor]:
 def cast(tensor: Tensor, dtype: torch.dtype | None, *, share: bool = False) -> Tensor:
     """Only real numbers change their type."""
     return tensor.to(dtype if dtype and tensor.is_floating_point() else tensor.dtype, copy=not share)
+
+
+def copy_inputs(inputs: T, dtype: torch.dtype | None = None) -> T:
+    """Copies each tensor with its layout. Real numbers get `dtype`, if one is given."""
+    return mapped(lambda x: copy_with_layout(x, dtype if x.is_floating_point() else None), inputs)
 
 
 def copy_of(model: nn.Module, dtype: torch.dtype | None = None, *, share: bool = False) -> nn.Module:
@@ -66,7 +65,7 @@ def copy_of(model: nn.Module, dtype: torch.dtype | None = None, *, share: bool =
         else cast(tensor, dtype)
         for tensor in state_of(model).values()
     }
-    return copy.deepcopy(model, made)
+    return closures.deep_copy(model, made)
 
 
 def outputs_of(output: Any) -> dict[str, Tensor]:

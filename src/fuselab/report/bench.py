@@ -116,6 +116,11 @@ def write(folder: SweepFolder, sweep: Sweep, table: pd.DataFrame) -> Scored:
         "there_only": _listed(findings.passed_there_only(attempts)),
         "here_only": _listed(findings.passed_here_only(attempts)),
         "without_a_kernel": _listed(findings.without_a_kernel(attempts)),
+        "unknown_kernel": _listed(findings.with_an_unknown_kernel(attempts)),
+        "caught_builds": {
+            row.variant: results.caught_build_note(row) for row in sweep.rows if row.verdict.caught_build
+        },
+        "precisions": list(table.precision.unique()) or [manifest.config["precision"]],
         "undecidable": findings.undecidable(table).to_dict("records"),
         "anchors": {name: anchors[name] if name in decisive else "all" for name in anchors},
         "targets": {key: anchors[name] for name, key in decisive.items()},

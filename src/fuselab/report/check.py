@@ -13,7 +13,10 @@ MOST_DRAWN = 40  # candidates in one figure; the tables have them all
 
 
 def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
-    outcomes, precision = candidates.outcomes(sweep.rows), sweep.manifest.config["precision"]
+    outcomes = candidates.outcomes(sweep.rows)
+    # A reference that is in a half type by itself is judged in that class, whatever was asked for.
+    of_eager = (row.precision for row in sweep.rows if row.variant == BASELINE)
+    precision = next(of_eager, sweep.manifest.config["precision"])
     cases = candidates.sound_cases(timings.cases(sweep), outcomes)
     focus = timings.focus(cases)
     ranked = candidates.ranked(focus) if focus else []
@@ -27,6 +30,7 @@ def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
         "answer": candidates.tally(outcomes),
         "outcomes": [(one, row, lines[row.key]) for one, row in zip(outcomes, shown, strict=True)],
         "focus": focus,
+        "precision": precision,
         "main": None,
         "findings": [],
     }

@@ -1,6 +1,7 @@
 """Writes each run's eval_results.json, with our verdicts, in the form that KernelBench's analysis script reads."""
 
 import json
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from fuselab.store.folder import SweepFolder, write_atomically
 from fuselab.store.records import Row, Sweep
 
-NOT_TIMED = -1.0
+NOT_TIMED = -1.0  # KernelBench's mark on a failed attempt. Its script would take it for a correct one's time
 NEVER_RAN = ("build_failed", "invalid", "skipped")
 
 
@@ -29,7 +30,7 @@ def _entry(row: Row, sample: int, hardware: str) -> dict[str, Any]:
         "compiled": verdict.status not in NEVER_RAN or bool(verdict.passes_allclose),
         "correctness": verdict.status == "correct",
         "metadata": metadata,
-        "runtime": statistics.get("median", NOT_TIMED),
+        "runtime": statistics.get("median", math.nan if verdict.status == "correct" else NOT_TIMED),
         "runtime_stats": statistics,
     }
 
@@ -49,9 +50,11 @@ def write(folder: SweepFolder, sweep: Sweep) -> None:
     for name in sorted(chosen, key=places.__getitem__):
         run, level, problem, sample = places[name]
         found[run][level].setdefault(str(problem), []).append(_entry(chosen[name], sample, sweep.manifest.machine.name))
+    for run in bench.runs:  # it may have gained a level, or lost its attempts
+        for stale in list((folder.eval_results / run).rglob("eval_results.json")):
+            stale.unlink()
     for run, levels in found.items():
         whole = folder.eval_results / run / "eval_results.json"
-        whole.unlink(missing_ok=True)  # the run may have gained a level
         for level, problems in levels.items():
             file = whole.parent / f"level{level}" / whole.name if len(levels) > 1 else whole
             write_atomically(file, json.dumps(problems, indent=1) + "\n")

@@ -12,6 +12,7 @@ from fuselab.analysis import bench, overview
 from fuselab.analysis.regressions import Changes
 from fuselab.analysis.timings import digits, duration
 from fuselab.spec.errors import without_password
+from fuselab.store import results
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Manifest, Row
 
@@ -81,6 +82,9 @@ def of_candidates(table: pd.DataFrame, records: Sequence[Row]) -> str:
     lines, width = [], table.variant.str.len().max()
     wrapper = textwrap.TextWrapper(114, initial_indent=" " * 6, subsequent_indent=" " * 6, break_long_words=False)
     doubts = [[note for note in row.timing.notes if note.startswith(WARNING)] if row.timing else [] for row in records]
+    for notes, record in zip(doubts, records, strict=True):
+        if record.verdict.caught_build:
+            notes.append(results.caught_build_note(record))
     table = table.assign(
         doubts=[" ".join(notes) for notes in doubts], speedup=table.speedup.where(table.disturbed.isna())
     )
@@ -122,6 +126,10 @@ def of_scores(scores: pd.DataFrame) -> str:
     complete = scores.filter(like="pass_at_").dropna(axis=1).columns
     hidden = [name for name in scores.filter(like="pass_at_") if name not in complete[1:][-1:]]
     shown = scores.drop(columns=hidden).dropna(axis=1, how="all")
+    own = shown.filter(like="own_fast_").columns  # they are last in the file, and belong beside fast_p
+    others = list(shown.columns.drop(own))
+    place = 1 + others.index(shown.filter(regex="^fast_").columns[-1])
+    shown = shown[[*others[:place], *own, *others[place:]]]
     return shown.to_string(index=False, float_format="{:.3f}".format, na_rep="")
 
 
@@ -132,7 +140,7 @@ def of_bench(table: pd.DataFrame, manifest: Manifest) -> str:
     if len(kinds := bench.failures_by_kind(found.attempts).sum(axis=1)):
         lines.append(f"Failures by kind: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}")
     undecidable = [f"  {line['workload']}: {line['cause']}" for line in bench.undecidable(table).to_dict("records")]
-    left_out = [f"  {text}" for text in manifest.bench.left_out]
+    left_out = [f"  {text}" for text in manifest.bench.without_a_row]
     for title, listed in (("Problems that could not be judged", undecidable), ("Files that were left out", left_out)):
         lines += [f"\n{title}", *_first(listed, "in the report")] if listed else []
     return "\n".join(lines)

@@ -76,6 +76,9 @@ class Ending:
         summary = diagnostics.summary(message)
         if failure := self._machines_part(error, message, summary):
             return failure
+        if error.lacks_a_gpu:
+            cause = "It is written for a GPU, so check it with device=cuda; here torch sees none to build it for."
+            return self.failure("skipped", cause, detail)
         if OUT_OF_MEMORY.search(summary if self.activity == Activity.BUILD else message):
             return self.failure("out_of_memory", f"It ran out of memory: {summary.partition('. GPU')[0]}.", detail)
         if message.startswith("ModuleNotFoundError") and self.variant:

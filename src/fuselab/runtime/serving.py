@@ -32,6 +32,7 @@ class Raised:
     in_harness: bool  # in fuselab's own work, and not in a variant's
     source: Source | None  # the user's file that was running
     missing_file: str = ""  # a relative path that was not found
+    lacks_a_gpu: bool = False  # torch was to build CUDA code, and found no GPU to build it for
 
 
 def is_users(file: str) -> bool:
@@ -42,6 +43,7 @@ def _described(error: BaseException) -> Raised:
     """Where a variant is to blame, the traceback has only the frames of the user's own code."""
     told = traceback.TracebackException.from_exception(error)
     files = [frame.filename for frame in told.stack]
+    innermost = told.stack[-1].name
     callers = [file for file in files if file.startswith(PACKAGE) or is_users(file)]
     # The judge also copies tensors during a watched call.
     in_harness = heartbeat.current.activity == Activity.HARNESS or callers[-1].startswith(f"{PACKAGE}judge")
@@ -56,6 +58,7 @@ def _described(error: BaseException) -> Raised:
         in_harness,
         Source(own, "".join(linecache.getlines(own))) if own else None,
         os.path.relpath(missing) if missing and missing.absolute().is_relative_to(Path.cwd()) else "",
+        isinstance(error, IndexError) and innermost == "_get_cuda_arch_flags",
     )
 
 

@@ -1,8 +1,9 @@
 """Lists a bench's problems and its runs of attempts, in KernelBench's layout of folders and file names."""
 
 import itertools
+import os
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -72,25 +73,51 @@ def _levels(folder: Path) -> dict[int, Path]:
 def _problems(level: int, folder: Path) -> dict[int, Problem]:
     found: dict[int, Problem] = {}
     for path in sorted(folder.iterdir()):
-        if (name := PROBLEM.fullmatch(path.name)) and path.is_file():
+        if (name := PROBLEM.fullmatch(path.name)) and not path.is_dir():
             if (number := int(name[1])) in found:
                 raise UsageError(printable(f"{path} and {found[number].file.source.path} are both problem {number}"))
             found[number] = Problem(level, number, sources.read_file(path, "Model"))
     return found
 
 
-def _named(folders: Sequence[str]) -> dict[str, Path]:
-    """Two folders with one name become `name` and `name#2`."""
-    runs: dict[str, Path] = {}
-    for folder in {Path(given).resolve(): Path(given) for given in folders}.values():
-        if not folder.is_dir():
-            raise UsageError(f"{printable(str(folder))} is not a folder; a run is a folder of {NAMING}")
-        name = printable(folder.resolve().name if folder.name in ("", "..") else folder.name).strip(".") or "unnamed"
-        if len(name.encode()) > MAX_NAME_BYTES:
-            raise UsageError(f"the name of {printable(str(folder))} is longer than the limit of {MAX_NAME_BYTES} bytes")
-        names = (name if copy == 1 else f"{name}#{copy}" for copy in itertools.count(1))
-        runs[next(name for name in names if name not in runs)] = folder.absolute()
-    return runs
+class RecordedRun(NamedTuple):
+    """A run that the output folder holds already."""
+
+    folder: str
+    checksums: dict[str, str]  # of its attempts, by their files' stems
+
+    def is_at(self, folder: Path) -> bool:
+        return os.path.realpath(self.folder) == printable(os.path.realpath(folder))
+
+    def was_moved_to(self, folder: Path) -> bool:
+        """True if that folder has every one of its attempts, unchanged."""
+        for stem, checksum in self.checksums.items():
+            files = (folder / f"{stem}{suffix}" for suffix in (".py", ".md"))
+            if not any(sources.read_file(file, "ModelNew").checksum == checksum for file in files):
+                return False
+        return bool(self.checksums)
+
+
+def _own_name(folder: Path) -> str:
+    if not folder.is_dir():
+        raise UsageError(f"{printable(str(folder))} is not a folder; a run is a folder of {NAMING}")
+    name = printable(folder.resolve().name if folder.name in ("", "..") else folder.name).strip(".") or "unnamed"
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise UsageError(f"the name of {printable(str(folder))} is longer than the limit of {MAX_NAME_BYTES} bytes")
+    return name
+
+
+def _named(given: Sequence[str], recorded: Mapping[str, RecordedRun]) -> dict[str, Path]:
+    """Names the runs. One that is recorded keeps its name, and two folders with one name become `name` and `name#2`."""
+    folders = list({Path(folder).resolve(): Path(folder) for folder in given}.values())
+    names = {folder: name for name, run in recorded.items() for folder in folders if run.is_at(folder)}
+    for folder in folders:
+        own = _own_name(folder)
+        numbered = (own if copy == 1 else f"{own}#{copy}" for copy in itertools.count(1))
+        unused = (name for name in numbered if name not in names.values())
+        if folder not in names:
+            names[folder] = next(name for name in unused if name not in recorded or recorded[name].was_moved_to(folder))
+    return {names[folder]: folder.absolute() for folder in folders}
 
 
 def _misnamed(paths: Container[Path], folder: Path, attempts: Sequence[Attempt]) -> list[Path]:
@@ -102,8 +129,9 @@ def _misnamed(paths: Container[Path], folder: Path, attempts: Sequence[Attempt])
     return [path for path in others if path.resolve() not in used]
 
 
-def read(problems_folder: str, run_folders: Sequence[str]) -> Suite:
-    levels, runs = _levels(Path(problems_folder)), _named(run_folders)
+def read(problems_folder: str, run_folders: Sequence[str], recorded: Mapping[str, RecordedRun] | None = None) -> Suite:
+    """Lists the problems and the attempts. `recorded` are the runs that the output folder holds already, by name."""
+    levels, runs = _levels(Path(problems_folder)), _named(run_folders, recorded or {})
     problems: dict[int, dict[int, Problem]] = {}
     attempts: list[Attempt] = []
     left_out = []

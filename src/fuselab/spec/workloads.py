@@ -6,6 +6,7 @@ from importlib.resources import files
 
 from fuselab.spec.shapes import Assignments, Gemm, Shape
 from fuselab.spec.sources import Source, top_level_names
+from fuselab.spec.terms import Precision
 
 SIZE_NAMES = {  # what KernelBench's files call a GEMM's three sizes, the likelier first
     "batch": ("batch_size", "batch"),
@@ -21,6 +22,7 @@ class Workload:
     source: Source
     batch_statistics: bool = False  # it is known to sum over the whole batch in training mode, as BatchNorm does
     training: bool = True  # the mode that it is timed in
+    precision: Precision = "fp32"  # as the user asked for it. A half type casts the model and its inputs
     built_in: bool = False  # it has hand-written epilogues; any other model's are traced
     swept: bool = False  # it is a MODEL.py of `fuselab sweep`
     found_sizes: tuple[tuple[str, str], ...] = ()  # for `size_names`, where the file's spelling does not tell
@@ -84,6 +86,7 @@ class Case:
     seed: int
     has_candidates: bool = False  # users' kernels take part, and those are judged on more inputs
     outline: Outline | None = None  # of a user's model, once it has been traced
+    half_type: Precision | None = None  # if the problem is in one: because it is cast to it, or as it was written
 
     def key_of(self, variant: str) -> str:
         return f"{self.workload.name}/{self.shape}/{variant}"

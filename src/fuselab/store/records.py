@@ -72,6 +72,13 @@ class Bench(Record):
     attempts: dict[str, Attempt]  # by variant
     whole_levels: dict[int, int] = {}  # with problems=all, how many problems each level has
     left_out: tuple[str, ...] = ()  # a sentence for each file that has no row
+    deleted: tuple[str, ...] = ()  # the attempts that had rows, until their files were deleted
+
+    @property
+    def without_a_row(self) -> list[str]:
+        """A sentence for each file that is not in the scores."""
+        paths = ("/".join(name.rsplit(".", 1)) for name in self.deleted)
+        return [*self.left_out, *(f"{path}: its file was deleted, so its row was set aside." for path in paths)]
 
 
 class Manifest(Record):
@@ -138,6 +145,7 @@ class Verdict(Record):
     checks: tuple[Check, ...] = ()
     meets: Precision | None = None  # the best lower class in which a wrong candidate is right
     passes_allclose: bool | None = None  # KernelBench's test; for candidates, and for other variants that are wrong
+    caught_build: str = ""  # the first error of a build that failed, and that the candidate caught
     autopsy: Diagnosis | None = None  # format 1 fixes this field's name
     notes: tuple[str, ...] = ()
 
@@ -189,7 +197,6 @@ class Footprint(Record):
 
     peak_bytes: int
     kernels: tuple[KernelTime, ...]
-    own_kernel: bool | None = None  # whether a candidate ran anything but PyTorch's operators
 
 
 class Work(Record):
@@ -211,6 +218,16 @@ class Row(Record):
     work: Work = Work()
     timing: Timing | None = None
     footprint: Footprint | None = None
+    own_kernel: bool | None = None  # whether a correct candidate ran anything but PyTorch's operators
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _own_kernel_from_footprint(cls, fields: Any) -> Any:
+        """Folders of the releases up to 9b4e10f keep it there."""
+        footprint = fields.get("footprint") if isinstance(fields, dict) else None
+        if isinstance(footprint, dict) and "own_kernel" in footprint:
+            return {"own_kernel": footprint["own_kernel"]} | fields
+        return fields
 
     @property
     def key(self) -> str:

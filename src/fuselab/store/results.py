@@ -27,7 +27,6 @@ COLUMNS = [
 # fmt: on
 USERS_TEXT = ["workload", "variant", "cause", "notes", "run"]
 COUNTS = [*SIZES, *NUMBERS, "peak_memory_bytes", "samples"]
-NO_OWN_KERNEL = "It ran no kernel of its own, only PyTorch's operators."
 
 
 def _kernelbench(row: Row) -> str | None:
@@ -39,15 +38,29 @@ def _kernelbench(row: Row) -> str | None:
     return None if passes is None else "pass" if passes else "fail"
 
 
+def caught_build_note(row: Row) -> str:
+    return f"A build failed, and it caught the error: {row.verdict.caught_build}."
+
+
+def notes_on_its_kernels(row: Row) -> list[str]:
+    """Says if a candidate's result may be PyTorch's work and not its own."""
+    notes = []
+    if row.verdict.caught_build:
+        notes.append(caught_build_note(row))
+    if row.own_kernel is False:
+        notes.append("It ran no kernel of its own, only PyTorch's operators.")
+    return notes
+
+
 def _flatten(row: Row) -> dict[str, Any]:
     verdict, timing = row.verdict, row.timing
-    own_kernel = row.footprint and row.footprint.own_kernel
+    own_kernel = row.own_kernel
     flat = row.model_dump(include={"workload", "variant", "family", "precision"})
     flat |= {size: getattr(row.shape, size) for size in SIZES} | {"shape": str(row.shape)}
     flat |= {"status": verdict.status, "cause": verdict.cause, "meets": verdict.meets, "kernelbench": _kernelbench(row)}
     flat["cause_kind"] = verdict.kind
     flat["own_kernel"] = None if own_kernel is None else "yes" if own_kernel else "no"
-    notes = [*[NO_OWN_KERNEL] * (own_kernel is False), *verdict.notes, *(timing.notes if timing else ())]
+    notes = [*notes_on_its_kernels(row), *verdict.notes, *(timing.notes if timing else ())]
     if timing and timing.disturbed:
         flat["disturbed"] = timing.disturbed
         notes.insert(0, f"Its timing was disturbed. {timing.disturbed}")

@@ -2,17 +2,28 @@
 
 from collections import Counter
 
+from fuselab.spec import runs
 from fuselab.spec.config import Config
 from fuselab.spec.errors import UsageError
-from fuselab.spec.runs import Suite
+from fuselab.spec.runs import RecordedRun, Suite
 from fuselab.spec.sources import read_file
-from fuselab.store.records import Attempt, Bench, ProblemNumber
+from fuselab.store.records import Attempt, Bench, Manifest, ProblemNumber
 from fuselab.sweep import check_plan, plan
 
 
 def is_chosen(config: Config, number: int) -> bool:
     ranges = (text.split("-") for text in config.problems or ["all"])
     return any(ends == ["all"] or int(ends[0]) <= number <= int(ends[-1]) for ends in ranges)
+
+
+def named_as_recorded(suite: Suite, earlier: Manifest) -> Suite:
+    """Reads the suite again, so that its runs do not take the names of others that the folder holds."""
+    if not earlier.bench:
+        return suite
+    recorded = {name: RecordedRun(folder, {}) for name, folder in earlier.bench.runs.items()}
+    for name, attempt in earlier.bench.attempts.items():
+        recorded[attempt.run].checksums[name.rpartition(".")[2]] = earlier.sources[f"candidate {name}"]
+    return runs.read(suite.folder, list(suite.runs.values()), recorded)
 
 
 def select(config: Config, suite: Suite) -> tuple[plan.Selection, Bench]:

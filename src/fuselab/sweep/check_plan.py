@@ -28,6 +28,7 @@ MOST_PLANNERS = 8
 BYTES_PER_ELEMENT = 20  # the inputs and parameters in fp32 and in float64, and an output as large
 FOR_A_GPU = re.compile(
     r"cuda_sources\s*=\s*(?!None|\[\])|\.cuda\(|\.is_cuda|__global__|triton\.jit|torch\.cuda\.|['\"]cuda"
+    r"|\.cu['\"]|with_cuda\s*=\s*True"
 )
 ASKS_FOR_THE_DEVICE = re.compile(r"\.is_cuda|is_available\(|device\.type")
 
@@ -46,7 +47,8 @@ def grid(config: Config, workload: Workload) -> list[Assignments]:
 
 
 def workload_of(config: Config, name: str, reference: File) -> Workload:
-    return Workload(name, printable(reference.source.path), reference.source, training=config.mode == "train")
+    path, training = printable(reference.source.path), config.mode == "train"
+    return Workload(name, path, reference.source, training=training, precision=config.precision)
 
 
 def candidate_of(config: Config, name: str, file: File, workload: Workload) -> CandidateVariant:
@@ -116,18 +118,25 @@ def select(config: Config, files: Files, earlier: Manifest | None = None) -> pla
     return choose(config, [workload], [candidate_of(config, name, file, workload) for name, file in named])
 
 
-def _shapes(config: Config, workload: Workload, pool: Pool) -> list[Shape]:
+def _cases_of(config: Config, workload: Workload, machine: Machine, pool: Pool) -> list[Case]:
+    """A reference at each of its sizes, from small to large."""
     worker, sizes = f"build plan {threading.get_ident()}", grid(config, workload)
     if config.shrink:
         sizes = [pool.call(worker, remote.shrinking.shrunk, workload.source, fixed) for fixed in sizes]
-    return sorted(pool.call(worker, remote.loading.shapes_of, workload, sizes), key=lambda shape: shape.order)
+    shapes = sorted(pool.call(worker, remote.loading.shapes_of, workload, sizes), key=lambda shape: shape.order)
+    half_type = pool.call(worker, remote.loading.half_type_of, workload, shapes[0])
+    return [Case(workload, shape, machine.device, config.seed, True, half_type=half_type) for shape in shapes]
 
 
 def plan_case(case: Case, variants: Iterable[Variant], machine: Machine) -> plan.CasePlan:
     too_large = plan.memory_skip_reason(BYTES_PER_ELEMENT * case.shape.elements, machine)
 
     def decide(case: Case, variant: Variant) -> Verdict | None:
-        if isinstance(variant, CandidateVariant) and (file := variant.file).flaw:
+        file = variant.file if isinstance(variant, CandidateVariant) else None
+        if file and file.read_error:
+            cause = f"The file cannot be read, so a resumed run tries again: {file.read_error}."
+            return Verdict(status="skipped", cause=cause, cause_kind="machine", machine_fault=True)
+        if file and file.flaw:
             return Verdict(status="invalid", cause=f"The file {file.flaw}.", detail=file.detail)
         return plan.skipped(plan.machine_skip_reason(variant, machine) or too_large)
 
@@ -142,10 +151,10 @@ def cases(
     Only a bench has `flaws`: by workload, what is wrong with a problem's file.
     """
 
-    def shapes_or_trouble(workload: Workload) -> list[Shape] | str:
+    def cases_or_trouble(workload: Workload) -> list[Case] | str:
         try:
             flaw = (flaws or {}).get(workload.name)
-            return f"The file {flaw}." if flaw else _shapes(config, workload, pool)
+            return f"The file {flaw}." if flaw else _cases_of(config, workload, machine, pool)
         except Failure as failure:
             return failure.verdict.cause
         except UsageError as error:
@@ -153,13 +162,13 @@ def cases(
                 raise
             return f"{str(error)[:1].upper()}{str(error)[1:]}."
 
-    found = pool.each(shapes_or_trouble, selection.workloads, min(MOST_PLANNERS, machine.cores))
-    shapes, variants, plans = {workload.name: result for workload, result in found}, members(selection), []
+    found = pool.each(cases_or_trouble, selection.workloads, min(MOST_PLANNERS, machine.cores))
+    by_workload, variants, plans = {workload.name: result for workload, result in found}, members(selection), []
     pool.retire("build plan")
     for workload in selection.workloads:
-        own, result = variants[workload.name], shapes[workload.name]
+        own, result = variants[workload.name], by_workload[workload.name]
         if not isinstance(result, str):
-            plans += [plan_case(Case(workload, s, machine.device, config.seed, True), own, machine) for s in result]
+            plans += [plan_case(case, own, machine) for case in result]
         elif flaws is None:
             raise UsageError(f"the reference {workload.source.path} cannot be set up. {result}")
         else:  # it is tried again on resume, when a missing package may be there

@@ -63,12 +63,14 @@ def define(
         raise UsageError("shrink is an override of `fuselab check` and `fuselab bench` only")
     folder = SweepFolder(config.out or f"sweeps/{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}")
     folder.require_usable()
+    earlier = folder.read_manifest() if folder.manifest.exists() else None
     if suite:
+        suite = bench_plan.named_as_recorded(suite, earlier) if earlier else suite
         selection, bench = bench_plan.select(config, suite)
         problems = {problem.name: problem.file for problem in suite.problems if problem.name in bench.problems}
         return Experiment(config, overrides, selection, folder, None, bench, problems)
     if files:
-        selection = check_plan.select(config, files, folder.read_manifest() if folder.manifest.exists() else None)
+        selection = check_plan.select(config, files, earlier)
     else:
         selection = plan.select(config, model_plan.workloads(config, models))
     return Experiment(config, overrides, selection, folder, files)
@@ -85,10 +87,14 @@ def recorded(old: Manifest, overrides: Sequence[str], folder: SweepFolder | None
     return define(config, [*old.overrides, *overrides], files, models, suite)
 
 
+def _trouble_with(problem: File) -> str:
+    return f"cannot be read: {problem.read_error}" if problem.read_error else problem.flaw
+
+
 def _cases(experiment: Experiment, machine: Machine, pool: Pool) -> list[CasePlan]:
     config, selection = experiment.config, experiment.selection
     if experiment.has_candidates:
-        flaws = {name: file.flaw for name, file in experiment.problems.items()} if experiment.bench else None
+        flaws = {name: _trouble_with(file) for name, file in experiment.problems.items()} if experiment.bench else None
         return check_plan.cases(config, selection, machine, pool, flaws)
     if selection.models:
         return model_plan.cases(config, selection, machine, pool)

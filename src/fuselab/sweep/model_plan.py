@@ -51,10 +51,13 @@ def cases(config: Config, selection: plan.Selection, machine: Machine, pool: Poo
         try:
             workload = pool.call("truth", remote.models.examine, model)
             shapes = pool.call("truth", remote.models.shapes_of, workload, _grid(config, workload, machine))
+            half_type = pool.call("truth", remote.loading.half_type_of, workload, shapes[0])
         except Failure as failure:
             raise UsageError(f"the model {model.formula} cannot be set up. {failure.verdict.cause}") from None
         variants = [variant for variant in selection.variants if plan.has_rows(variant, workload, config)]
-        members |= {Case(workload, shape, machine.device, config.seed): variants for shape in shapes}
+        members |= {
+            Case(workload, shape, machine.device, config.seed, half_type=half_type): variants for shape in shapes
+        }
         plan.require_few_enough(sum(map(len, members.values())))
     for size in Gemm._fields:
         if getattr(config, size) and not any(size in case.workload.size_names for case in members):

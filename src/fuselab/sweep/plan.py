@@ -11,7 +11,7 @@ from fuselab.backends import builds_tuned
 from fuselab.spec.config import Config
 from fuselab.spec.errors import UsageError, unknown
 from fuselab.spec.shapes import Shape
-from fuselab.spec.terms import BASELINE
+from fuselab.spec.terms import BASELINE, HALF_TYPES
 from fuselab.spec.workloads import WORKLOADS, Case, Workload
 from fuselab.store.records import Machine, Verdict
 from fuselab.variants import Variant
@@ -41,8 +41,15 @@ class CasePlan:
         return replace(self, variants=variants, decided=decided)
 
 
+def _in_class_of(case: Case, variant: Variant) -> Variant:
+    """On a problem in a half type, a variant that has no half type of its own runs and is judged in that one."""
+    if case.half_type and variant.precision not in HALF_TYPES:
+        return replace(variant, precision=case.half_type)
+    return variant
+
+
 def plan_case(case: Case, variants: Iterable[Variant], decide: Callable[[Case, Variant], Verdict | None]) -> CasePlan:
-    verdicts = [(variant, decide(case, variant)) for variant in variants]
+    verdicts = [(_in_class_of(case, variant), decide(case, variant)) for variant in variants]
     running = tuple(variant for variant, verdict in verdicts if not verdict)
     baseline = next((variant for variant in running if variant.name == BASELINE), None)
     return CasePlan(case, running, tuple((variant, verdict) for variant, verdict in verdicts if verdict), baseline)

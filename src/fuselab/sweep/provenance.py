@@ -20,6 +20,11 @@ NO_CODE = hashlib.sha256().hexdigest()  # what some folders record for any file 
 HELPER = "a file used by "
 
 
+def roles_of(role: str) -> tuple[str, str]:
+    """The keys in a manifest's `sources` of a user's file, and of the files beside it that it uses."""
+    return role, f"{HELPER}{role}"
+
+
 def _sources(selection: Selection, references: Mapping[str, File]) -> dict[str, str]:
     kernels = (file for file in sorted(KERNELS.rglob("*")) if file.suffix in KERNEL_SUFFIXES)
     contents = {f"kernels/{file.relative_to(KERNELS)}": file.read_bytes() for file in kernels}

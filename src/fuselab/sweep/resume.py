@@ -1,6 +1,6 @@
 """Opens a sweep folder for writing: a new one, or one whose rows were made under the same conditions."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -8,14 +8,15 @@ from typing import NamedTuple
 from fuselab.spec.errors import UsageError
 from fuselab.store.folder import REMEDY, Damaged, SweepFolder
 from fuselab.store.records import Bench, Evidence, Manifest
-from fuselab.sweep import provenance
+from fuselab.sweep import outdated, provenance
 
 # A job that was pre-empted may come back on another host, so its processor and its driver may change.
 MUST_STAY = (
-    *("command", "device", "threads", "seed", "precision", "mode", "mapping", "timing", "source"),
+    *("command", "device", "threads", "seed", "precision", "mode", "timing", "source"),
     *("torch", "triton", "cuda", "nvcc", "c++"),
 )
 MOST_LISTED = 5
+OUTDATED = ".outdated"
 
 
 def _refusal(folder: SweepFolder, reasons: list[str]) -> UsageError:
@@ -29,6 +30,7 @@ class _Found(NamedTuple):
     variant: str
     faulted: bool  # the machine failed, so it holds no verdict
     untimed: bool  # it is correct, and was judged with timed=false
+    failed_candidate: bool  # another mapping of its weights could make it right
 
 
 @contextmanager
@@ -50,18 +52,48 @@ def _rows_in(folder: SweepFolder, manifest: Manifest) -> dict[str, _Found]:
         with _renamed_if_damaged(path):
             row = folder.read_row(path, manifest)
             untimed = row.verdict.status == "correct" and row.family != "faulty" and not row.timing
-            found[row.key] = _Found(path, row.workload, row.variant, row.verdict.machine_fault, untimed)
+            failed_candidate = row.family == "candidate" and row.verdict.status != "correct"
+            faulted = row.verdict.machine_fault
+            found[row.key] = _Found(path, row.workload, row.variant, faulted, untimed, failed_candidate)
     return found
 
 
 def _changes(old: Manifest, new: Manifest, rows: Collection[_Found]) -> list[str]:
-    """A user's file may have changed if no verdict rests on it."""
+    """The differences that forbid a resume. A user's file may have changed if no verdict that stays rests on it."""
     judged = [row for row in rows if not row.faulted]
     roles = {f"candidate {name}" for name in old.variants.keys() - {row.variant for row in judged}}
     roles |= {f"problem {name}" for name in old.workloads.keys() - {row.workload for row in judged}}
-    free = {f"source {prefix}{role}" for role in roles for prefix in ("", provenance.HELPER)}
+    free = {f"source {key}" for role in roles for key in provenance.roles_of(role)}
     differences = provenance.differences(old, new).items()
     return [text for name, text in differences if name.split()[0] in MUST_STAY and name not in free]
+
+
+def _outdated(old: Manifest, new: Manifest, rows: Mapping[str, _Found], deleted: Collection[str]) -> dict[str, str]:
+    """By key, the rows that no longer hold, each with the reason."""
+    changed = outdated.changed_candidates(old, new)
+    remapped = old.config.get("mapping") != new.config.get("mapping")
+    reasons = {}
+    for key, row in rows.items():
+        if row.variant in deleted:
+            reasons[key] = "was deleted, and leaves the scores"
+        elif row.variant in changed:
+            reasons[key] = "has changed, and is measured again"
+        elif remapped and row.failed_candidate and row.variant in new.variants:
+            reasons[key] = "is measured again with the new mapping"
+    return reasons
+
+
+def _set_aside(rows: Mapping[str, _Found], reasons: Mapping[str, str]) -> None:
+    """Renames those rows' records, and says so."""
+    for key in reasons:
+        rows[key].path.replace(f"{rows[key].path}{OUTDATED}")
+    lines = list(dict.fromkeys(f"{rows[key].variant} {reason}." for key, reason in reasons.items()))
+    for line in lines[:MOST_LISTED]:
+        print(line, flush=True)
+    if lines[MOST_LISTED:]:
+        print(f"... and {len(lines) - MOST_LISTED:,} more.", flush=True)
+    if lines:
+        print(f"The earlier records are kept as *.json{OUTDATED}.", flush=True)
 
 
 def _both_benches(old: Bench, new: Bench) -> Bench:
@@ -75,10 +107,11 @@ def _added_to(old: Manifest, new: Manifest, kept: Collection[_Found]) -> Manifes
     """`kept` are the rows of the candidates and problems that the new command does not name."""
     names = {row.variant for row in kept} - new.variants.keys()
     paths = [old.variants[name].idea for name in old.variants if name in names and f"candidate {name}" in old.sources]
+    renewed = {key for name in new.variants for key in provenance.roles_of(f"candidate {name}")}
     update = {
         "variants": {name: v for name, v in old.variants.items() if name in names or name in new.variants}
         | new.variants,
-        "sources": old.sources | new.sources,
+        "sources": {role: checksum for role, checksum in old.sources.items() if role not in renewed} | new.sources,
         "planned_rows": new.planned_rows + len(kept),
         "files": new.files and tuple(dict.fromkeys((new.files[0], *paths, *new.files[1:]))),
     }
@@ -100,12 +133,16 @@ def open_for_writing(folder: SweepFolder, manifest: Manifest, planned: Collectio
     """Saves the manifest, and returns the keys of the finished rows.
 
     The plan may have grown. It may leave out whole candidates, baselines beside them and problems, but no other row.
+    The rows of a candidate that has changed are not finished, and those of a deleted attempt are set aside.
     """
     with folder.shared_lock():
         if not folder.manifest.exists():
             folder.save(manifest)
             return set()
-        rows = _rows_in(folder, old := folder.read_manifest())
+        old = folder.read_manifest()
+        every_row, deleted = _rows_in(folder, old), outdated.deleted_attempts(old, manifest)
+        reasons = _outdated(old, manifest, every_row, set(deleted))
+        rows = {key: row for key, row in every_row.items() if key not in reasons}
         if changed := _changes(old, manifest, rows.values()):
             raise _refusal(folder, changed)
         # A job of a bench plans only its own problems.
@@ -124,7 +161,11 @@ def open_for_writing(folder: SweepFolder, manifest: Manifest, planned: Collectio
             raise _refusal(folder, [f"this command leaves out its row {key}" for key in left_out])
         for key in unplanned:  # such as those of a problem that could not be set up, whose sizes were not known
             rows[key].path.unlink()
+        _set_aside(every_row, reasons)  # before the manifest is saved, which would vouch for them
         manifest = _added_to(old, manifest, kept.values()) if kept else manifest
+        if manifest.bench:
+            bench = manifest.bench.model_copy(update={"deleted": tuple(deleted)})
+            manifest = manifest.model_copy(update={"bench": bench})
         manifest = manifest.model_copy(update={key: getattr(old, key) for key in ("id", "started", "machine", "git")})
         if manifest != old:
             folder.save(manifest)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from fuselab.judge import Truth, why_unjudgeable
 from fuselab.runtime.pool import Pool
@@ -27,6 +28,11 @@ from fuselab.variants.facts import notes_of, work_of
 PROBED_FLOPS = 5e9  # under this, even a naive GEMM is quick enough just to run
 RAN = ("correct", "wrong", "crashed", "invalid", "unjudged")  # KernelBench's test may yet pass a candidate with these
 Truths = tuple[list[Truth] | Verdict, list[str]]
+
+
+class Judged(NamedTuple):
+    verdict: Verdict
+    own_kernel: bool | None = None  # of a correct candidate that will not be timed
 
 
 def suggests_a_bad_access(verdict: Verdict) -> bool:
@@ -91,12 +97,12 @@ class Runner:
 
         self.say(f"{where}: judging")
         verdicts = {}
-        for variant, verdict in self._verdicts(case, variants, truths):
+        for variant, (verdict, own_kernel) in self._verdicts(case, variants, truths):
             verdict = noted(verdict, *notes) if verdict.checks else verdict
             if verdict.status == "correct" and variant.family != "faulty" and self.config.timed:
                 verdicts[variant.name] = verdict
             else:
-                yield self._row(case, variant, verdict)
+                yield self._row(case, variant, verdict).model_copy(update={"own_kernel": own_kernel})
 
         if not verdicts:
             return
@@ -105,7 +111,8 @@ class Runner:
         for variant, outcome, footprint in self._timer.run(case, correct, baseline, truths, last):
             verdict = verdicts[variant.name]
             if isinstance(outcome, Timing):
-                yield self._row(case, variant, verdict).model_copy(update={"timing": outcome, "footprint": footprint})
+                measured = {"timing": outcome, "footprint": footprint, "own_kernel": self._own_kernel(case, variant)}
+                yield self._row(case, variant, verdict).model_copy(update=measured)
             else:
                 overruled = outcome.model_dump(include={"status", "cause", "cause_kind", "machine_fault", "detail"})
                 yield self._row(case, variant, verdict.model_copy(update=overruled))
@@ -118,7 +125,7 @@ class Runner:
         try:
             for trial in self.pool.call("truth", remote.judging.list_trials, case):
                 try:
-                    first = truths[0] if truths and case.has_candidates else None
+                    first = truths[0] if truths else None
                     truth = self.pool.call("truth", remote.judging.find_truth, case, trial, precisions, folder, first)
                     truths.append(truth)
                 except Failure as failure:
@@ -134,28 +141,41 @@ class Runner:
 
     def _verdicts(
         self, case: Case, variants: Sequence[Variant], truths: Sequence[Truth]
-    ) -> Iterator[tuple[Variant, Verdict]]:
+    ) -> Iterator[tuple[Variant, Judged]]:
         """Each variant has a process of its own. After a time-out or a lack of memory, it is judged again alone."""
         jobs, together, alone = jobs_for(case, self.machine), [], []
         for variant in variants:
             if verdict := self._too_slow(case, variant):
-                yield variant, verdict
+                yield variant, Judged(verdict)
             elif variant.autotunes or variant.name in self.failed_builds:
                 alone.append(variant)
             else:
                 together.append(variant)
 
-        def judge(variant: Variant) -> Verdict:
-            verdict = self._sanitized(case, truths, variant, self._judge(case, truths, variant))
-            return self._with_kernelbench(case, verdict, variant)
+        def judge(variant: Variant) -> Judged:
+            verdict, own_kernel = self._judge(case, truths, variant), None
+            if variant.family == "candidate" and not self.config.timed:
+                own_kernel = self._own_kernel(case, variant) if verdict.status == "correct" else None
+                self.pool.retire(judge_of(variant))
+            verdict = self._sanitized(case, truths, variant, verdict)
+            return Judged(self._with_kernelbench(case, verdict, variant), own_kernel)
 
         with contextlib.closing(self.pool.each(judge, together, jobs)) as results:
-            for variant, verdict in results:
-                if jobs > 1 and (verdict.status in ("timeout", "out_of_memory") or verdict.machine_fault):
+            for variant, judged in results:
+                if jobs > 1 and (judged.verdict.status in ("timeout", "out_of_memory") or judged.verdict.machine_fault):
                     alone.append(variant)
                 else:
-                    yield variant, verdict
+                    yield variant, judged
         yield from ((variant, judge(variant)) for variant in alone)
+
+    def _own_kernel(self, case: Case, variant: Variant) -> bool | None:
+        """Whether a candidate runs a kernel of its own. It is its worker's last task, since it may use the profiler."""
+        if not isinstance(variant, CandidateVariant):
+            return None
+        try:
+            return self.pool.call(judge_of(variant), remote.timing.runs_own_kernel, case, variant, self.config.trace)
+        except Failure:
+            return None
 
     def _sanitized(self, case: Case, truths: Sequence[Truth], variant: Variant, verdict: Verdict) -> Verdict:
         """Adds the line at which a candidate's kernel made a bad access."""
@@ -173,13 +193,12 @@ class Runner:
             self.pool.retire(worker)
 
     def _with_kernelbench(self, case: Case, verdict: Verdict, variant: Variant) -> Verdict:
-        """Its test has other inputs than ours, so a candidate that crashed here may pass there, and the reverse."""
+        """Adds KernelBench's verdict. Its test differs from ours, so a candidate that crashed here may pass there."""
         status, worker = (
             skipped_if_it_needs_a_gpu(variant, verdict, self.machine).status,
             f"kernelbench {variant.name}/",
         )
-        answered = verdict.passes_allclose is not None or verdict.machine_fault
-        if variant.family != "candidate" or status not in RAN or answered:
+        if not isinstance(variant, CandidateVariant) or status not in RAN or verdict.machine_fault:
             return verdict
         try:
             passes: bool | None = self.pool.call(worker, remote.kernelbench.passes, case, variant)
@@ -211,7 +230,7 @@ class Runner:
         except Failure as failure:
             return failure.verdict
         damaged = verdict.status != "correct" and variant.family != "faulty"  # an unknown fault may have done that
-        if damaged or (variant.family == "candidate" and not self.config.timed):
+        if damaged:
             self.pool.retire(judge_of(variant))
         if not wrong:
             return verdict

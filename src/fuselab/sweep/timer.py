@@ -47,7 +47,10 @@ class Timer:
     def run(
         self, case: Case, variants: Sequence[Variant], baseline: Variant | None, truths: Sequence[Truth], last: bool
     ) -> Iterator[tuple[Variant, Timing | Verdict, Footprint | None]]:
-        """A verdict in place of a timing overrules the one before. After the `last` case nothing is timed."""
+        """A verdict in place of a timing overrules the one before. After the `last` case nothing is timed.
+
+        A candidate's worker lives until its result has been taken.
+        """
         where = f"{case.workload.name} {case.shape}"
         # Our own variants share a process. A candidate keeps to the one that judged it.
         own = [variant for variant in variants if variant.family != "candidate"]
@@ -63,14 +66,14 @@ class Timer:
                 outcomes |= self._under_sustained_load(timer, case, timed)
                 self.say(f"{where}: tracing")
                 footprints, notes = self._trace(tracer, case, timed)
-            if tracer == timer:
-                self.pool.retire(timer)
             for variant in group:
                 if isinstance(outcome := outcomes[variant.name], Timing):
                     yield variant, noted(outcome, *notes), footprints.get(variant.name)
                 else:
                     baseline = None if variant == baseline else baseline  # or others would be blamed for its fault
                     yield variant, outcome, None
+            if tracer == timer:
+                self.pool.retire(timer)
 
     def _time_undisturbed(
         self, worker: str, case: Case, variants: Sequence[Variant], baseline: Variant | None, truths: Sequence[Truth]

@@ -1,11 +1,11 @@
-"""The task that gives KernelBench's verdict on a candidate, where judging it ended without one."""
+"""The task that gives KernelBench's verdict on a candidate. Its worker runs nothing else."""
 
-from fuselab.judge.kernelbench import passes_allclose
+from fuselab.judge.kernelbench import candidate_passes
 from fuselab.spec.workloads import Case
 from fuselab.tasks.state import phase
-from fuselab.variants import Variant
+from fuselab.variants import CandidateVariant
 
 
-def passes(case: Case, variant: Variant) -> bool:
+def passes(case: Case, variant: CandidateVariant) -> bool:
     with phase("kernelbench", case, variant):
-        return bool(passes_allclose(case, variant, may_crash=True))
+        return candidate_passes(case, variant)

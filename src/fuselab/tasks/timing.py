@@ -9,7 +9,7 @@ from fuselab.judge import Fault, Truth, stateful, tampering
 from fuselab.judge.comparison import call_and_compare
 from fuselab.judge.timed_calls import TimedCalls
 from fuselab.judge.trials import TIMED, make_problem
-from fuselab.measure import ceilings
+from fuselab.measure import ceilings, own_kernel
 from fuselab.measure import trace as tracing
 from fuselab.measure.ranges import within
 from fuselab.measure.timing import time_together
@@ -20,7 +20,7 @@ from fuselab.spec.shapes import Shape
 from fuselab.spec.workloads import Case
 from fuselab.store.records import Ceilings, Footprint, Timing, Verdict
 from fuselab.tasks.state import clean_state, phase
-from fuselab.variants import Variant
+from fuselab.variants import CandidateVariant, Variant
 from fuselab.variants.candidate import Candidate, instance_of
 from fuselab.variants.instance import Instance
 
@@ -28,9 +28,9 @@ SHALLOWEST_PROBE = 64  # under this depth, the epilogue and the padding of a til
 SHORTEST_PROBE_S = 0.02  # a shorter call is mostly overhead, and cannot be extrapolated
 
 
-def measure_ceilings(case: Case, own_kernel: bool) -> Ceilings:
+def measure_ceilings(case: Case, with_own_kernel: bool) -> Ceilings:
     with clean_state(case), within("ceilings"):
-        return ceilings.measure(case.device, own_kernel)
+        return ceilings.measure(case.device, with_own_kernel)
 
 
 def projected_call_s(case: Case, variant: Variant, limit_s: float) -> float | None:
@@ -96,10 +96,13 @@ def time(
 
 def trace(case: Case, variants: Sequence[Variant], calls: Sequence[int], file: Path) -> dict[str, Footprint]:
     with clean_state(case, variants):
-        instances = side_by_side(case, variants)
-        found = tracing.trace(case, instances, calls, file)
-        for instance in instances:
-            if isinstance(instance, Candidate) and case.device == "cpu":
-                name = instance.variant.name
-                found[name] = found[name].model_copy(update={"own_kernel": instance.calls_native_code()})
-        return found
+        return tracing.trace(case, side_by_side(case, variants), calls, file)
+
+
+def runs_own_kernel(case: Case, variant: CandidateVariant, may_profile: bool) -> bool | None:
+    """Whether a candidate runs anything but PyTorch's operators. On a CPU a profiler could not tell."""
+    with phase("trace", case, variant):
+        candidate = Candidate(variant, make_problem(case, TIMED), share=True)
+        if may_profile and case.device != "cpu":
+            return own_kernel.from_launches(case, candidate)
+        return own_kernel.from_calls(candidate)

@@ -85,14 +85,18 @@ class Logger:
             for tag in old.tags.keys() & {*entries.TAGS, entries.DESCRIPTION} - entry.tags.keys():
                 client.delete_tag(run, tag)
             return True
-        client.set_tag(run, "kind", SUPERSEDED)
-        client.update_run(run, "KILLED", f"{SUPERSEDED}: {entry.name}")
+        self._set_aside(run, entry.name)
+        return False
+
+    def _set_aside(self, run: str, name: str) -> None:
+        """Marks a run as superseded, and moves it to the deleted ones where the server allows that."""
+        self._client.set_tag(run, "kind", SUPERSEDED)
+        self._client.update_run(run, "KILLED", f"{SUPERSEDED}: {name}")
         try:
-            client.delete_run(run)
+            self._client.delete_run(run)
         except MlflowException as error:
             if error.error_code != "PERMISSION_DENIED":
                 raise
-        return False
 
     def _log(self, logged: dict[str, _Logged], entry: Entry) -> None:
         old, client, manifest = logged.get(entry.key), self._client, self.manifest
@@ -127,6 +131,9 @@ class Logger:
     def log_summary(self, folder: SweepFolder, sweep: Sweep) -> list[str]:
         """Uploads the files that have changed since they were last logged, and returns their names."""
         with self._opened() as logged:
+            deleted = set(sweep.manifest.bench.deleted) if sweep.manifest.bench else set()
+            for key in [key for key in logged if key.rpartition("/")[2] in deleted]:
+                self._set_aside(logged.pop(key).run, key)
             self._log(logged, entries.of_sweep(sweep, self.label))
             client, run, uploaded = self._client, logged[SUMMARY].run, []
             tags = client.get_run(run).data.tags

@@ -2,13 +2,9 @@
 
 import contextlib
 import math
-import os
-import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,13 +16,13 @@ from fuselab.backends import extensions
 from fuselab.reference import dropout
 from fuselab.reference.flags import Flags
 from fuselab.reference.loading import execute_candidate, seed_all, sizes_in
-from fuselab.reference.tensors import Problem, leaves, mapped, share_memory, state_of
+from fuselab.reference.tensors import DTYPES, Problem, leaves, mapped, share_memory, state_of
 from fuselab.runtime import heartbeat
 from fuselab.runtime.blame import OUT_OF_MEMORY
 from fuselab.spec.errors import EarlyVerdict
 from fuselab.spec.sources import Source
 from fuselab.spec.workloads import Case
-from fuselab.variants import CandidateVariant, StatedPair, Variant
+from fuselab.variants import CandidateVariant, StatedPair, Variant, caught_builds
 from fuselab.variants.instance import Instance
 from fuselab.variants.matching import Pair, Slot, match
 
@@ -79,8 +75,8 @@ def _laid_out(value: Tensor, pair: Pair, shape: torch.Size) -> Tensor:
 
 
 @contextlib.contextmanager
-def _running(variant: Variant, flags: Flags, failure: str) -> Iterator[None]:
-    with heartbeat.calling_or_building(variant.name), flags.applied():
+def _running(variant: CandidateVariant, flags: Flags, failure: str) -> Iterator[None]:
+    with heartbeat.calling_or_building(variant.name), flags.applied(), caught_builds.recording(variant.file):
         try:
             yield
         except Exception as error:
@@ -91,11 +87,9 @@ def _running(variant: Variant, flags: Flags, failure: str) -> Iterator[None]:
             raise EarlyVerdict("invalid", f"{failure}: {said.splitlines()[0][:300].rstrip('.')!r}.") from error
 
 
-def _import(variant: CandidateVariant, case: Case, folder: Path) -> tuple[ModuleType, Flags]:
+def _import(variant: CandidateVariant, case: Case) -> tuple[ModuleType, Flags]:
     source = variant.file.source
     if (key := (source, sizes_in(source, case))) not in _imported:
-        for stale in folder.rglob("lock"):  # torch's own: left by a killed build, it would block for ever
-            stale.unlink()
         with _running(variant, flags := Flags(), "Importing it failed"):
             module = execute_candidate(source, case)
         _imported[key] = module, flags.values
@@ -109,7 +103,7 @@ def import_only(variant: CandidateVariant, case: Case) -> ModuleType:
     """Imports a candidate, and so builds what it builds at import, without making a model or an input."""
     folder = extensions.build_folder(variant.file.source.path, torch.device(case.device))
     with extensions.move_into(folder):
-        return _import(variant, case, folder)[0]
+        return _import(variant, case)[0]
 
 
 def _keeping_the_stream(model: nn.Module, device: torch.device, *inputs: Any) -> Any:
@@ -120,13 +114,12 @@ def _keeping_the_stream(model: nn.Module, device: torch.device, *inputs: Any) ->
 
 
 class Candidate(Instance):
-    """It gets the reference's own types in every accuracy class, since it was written for those.
+    """A user's model on one problem. Where the reference is cast to a half type, so is it, once it is constructed.
 
     `seed` is that of its constructor. Without `weights` it keeps those that it draws itself.
     """
 
     variant: CandidateVariant
-    dtype = None
 
     def __init__(
         self, variant: CandidateVariant, problem: Problem, *, share: bool = False, seed: int = 0, weights: bool = True
@@ -190,13 +183,13 @@ class Candidate(Instance):
     def set_up(self, problem: Problem, share: bool) -> None:
         self.folder = extensions.build_folder(self.source.path, self.device)
         with extensions.move_into(self.folder):
-            module, self.flags = _import(self.variant, problem.case, self.folder)
+            module, self.flags = _import(self.variant, problem.case)
             model = self._construct(module, problem, pinned := _PinnedValues({}))
             if self.weights:
                 indices = {id(tensor): index for index, tensor in reversed(list(enumerate(pinned.registered)))}
                 model = self._with_weights(module, problem, model, indices)
         with self._running("Moving it to the device failed"):
-            model.to(self.device)
+            model.to(device=self.device, dtype=DTYPES.get(problem.case.workload.precision))
             model.train(problem.model.training)
         if problem.without_dropout:
             dropout.switch_off_layers(model)
@@ -225,28 +218,11 @@ class Candidate(Instance):
         """None: it may repack them on its first call. Real damage shows in the calls that follow."""
         return {}
 
-    def calls_native_code(self) -> bool | None:
-        """Whether a call reaches an extension, a custom operator or compiled code. On a CPU no trace can tell."""
-        if re.search(r"\b(ctypes|cffi|numba)\b", self.source.text):  # calls through these are not seen
-            return None
-        libraries = {library.name.partition(".")[0] for library in self.folder.rglob("*.so")}
-        seen = []
-
-        def note(frame: FrameType, event: str, function: Any) -> None:
-            owner = frame.f_locals.get("self") if frame.f_code.co_filename.endswith("torch/_ops.py") else None
-            operator = owner and (vars(owner).get("_qualified_op_name") or vars(owner).get("_name"))
-            if (
-                (event == "c_call" and getattr(function, "__module__", None) in libraries)
-                or (operator and not operator.startswith(("aten::", "prim")))
-                or frame.f_code.co_filename.startswith(os.environ["TORCHINDUCTOR_CACHE_DIR"])
-            ):
-                seen.append(event)
-
-        with self.watched():
-            sys.setprofile(note)
-            self.call()
-            sys.setprofile(None)
-        return bool(seen)
+    def __call__(self, around: contextlib.AbstractContextManager[object] | None = None) -> Any:
+        if self.calls:
+            return super().__call__(around)
+        with caught_builds.recording(self.variant.file):  # it may build on its first call
+            return super().__call__(around)
 
 
 def instance_of(variant: Variant, problem: Problem, *, share: bool = False) -> Instance:

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from fuselab.reference.flags import Flags, use_tf32
-from fuselab.reference.tensors import Problem, cast, copy_of, leaves, mapped, state_of
+from fuselab.reference.layout import overwrite
+from fuselab.reference.tensors import DTYPES, Problem, copy_inputs, copy_of, leaves, state_of
 from fuselab.runtime import heartbeat
-from fuselab.spec.terms import Precision
 from fuselab.variants import Variant
 
-DTYPES: dict[Precision, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
 SLOW_S = 0.1
 
 
@@ -31,15 +30,12 @@ class Instance:
         if variant.precision == "tf32":
             with self.flags.applied():
                 use_tf32(True)
-        self.inputs = mapped(lambda x: cast(x, self.dtype, share=share), problem.inputs)
+        # What its inputs and parameters are converted to, unless the problem is in its class already.
+        self.dtype = None if variant.precision == problem.case.half_type else DTYPES.get(variant.precision)
+        self.inputs = problem.inputs if share and not self.dtype else copy_inputs(problem.inputs, self.dtype)
         dense = [x for x in leaves(self.inputs) if x.layout == torch.strided]
         self.layouts = [(x, x.shape, x.stride(), x.storage_offset()) for x in dense]
         self.set_up(problem, share)
-
-    @property
-    def dtype(self) -> torch.dtype | None:
-        """What its inputs and parameters are converted to, if anything."""
-        return DTYPES.get(self.variant.precision)
 
     @property
     def slow(self) -> bool:
@@ -79,7 +75,7 @@ class Instance:
         given = {name: tensor for name, tensor in state_of(problem.model).items() if name in state}
         carried = [(state[name], tensor) for name, tensor in given.items() if not isinstance(tensor, nn.Parameter)]
         for mine, theirs in (*zip(leaves(self.inputs), leaves(problem.inputs), strict=True), *carried):
-            mine.data.copy_(theirs)
+            overwrite(mine, theirs)
 
     def wait(self) -> None:
         if self.device.type == "cuda":
