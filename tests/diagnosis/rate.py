@@ -1,6 +1,6 @@
 """Measures how many of the corpus's attempts get their true cause.
 
-PYTHONPATH=tests/helpers python tests/diagnosis/rate.py [development | held_out | traps | right | NAME]...
+PYTHONPATH=tests/helpers python tests/diagnosis/rate.py [development | held_out | traps | lookalikes | right | NAME]...
 """
 
 import functools
@@ -14,6 +14,7 @@ from pathlib import Path
 import blind
 import torch
 from corpus import RIGHT, TRAPS, WRONG
+from lookalikes import LOOKALIKES
 
 from attempts import write
 from fuselab.diagnosis.cause import diagnose
@@ -26,11 +27,12 @@ from fuselab.spec.errors import EarlyVerdict
 from fuselab.spec.workloads import Case, Workload
 from fuselab.variants import CandidateVariant
 
-ATTEMPTS = WRONG | TRAPS | RIGHT | blind.HELD_OUT | blind.OTHERS
+ATTEMPTS = LOOKALIKES | WRONG | TRAPS | RIGHT | blind.HELD_OUT | blind.OTHERS
 PARTS = {
     "development": [*WRONG, *blind.OTHERS],
     "held_out": list(blind.HELD_OUT),
     "traps": list(TRAPS),
+    "lookalikes": list(LOOKALIKES),
     "right": list(RIGHT),
 }
 

@@ -8,10 +8,12 @@ from types import SimpleNamespace
 import corpus
 import pytest
 import torch
+from lookalikes import LOOKALIKES
 from rate import ATTEMPTS, grade, verdict_on
 
 from attempts import LINEAR, MLP
 from fuselab.diagnosis import Kind, mistakes, operators, search
+from fuselab.diagnosis.mutant import Reference, mutant
 from fuselab.diagnosis.outline import outline
 from fuselab.reference.tensors import Problem
 from fuselab.store.records import Status
@@ -111,6 +113,49 @@ def test_a_fault_gets_its_true_cause_and_kind(folder, name):
 def test_a_fault_without_a_hypothesis_gets_no_false_cause(folder, name):
     verdict = verdict_on(ATTEMPTS[name].problem, ATTEMPTS[name].source, folder)
     assert verdict.cause.startswith("The cause is unknown") and verdict.cause_kind == "unknown", verdict.cause
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_mistake_that_only_looks_alike_is_not_named(folder, name):
+    attempt = LOOKALIKES[name]
+    verdict = verdict_on(attempt.problem, attempt.source, folder)
+    allowed = {"unknown"} if attempt.faults == ("nothing",) else {"true"}
+    if name.startswith("cap_"):  # their errors are near the limit, and depend on the processor's exp
+        allowed = {"true", "unknown", "correct"}
+    assert grade(attempt, verdict) in allowed, verdict.cause
+
+
+@pytest.mark.parametrize(
+    ("name", "rival"),
+    [
+        ("one_of_two_halvings", "the division by 2 is left out"),
+        ("symmetric_result_transposed", "operands the other way round"),
+        ("max_pool_starts_from_zero", None),  # a relu after it is the same mistake in other words
+    ],
+)
+def test_a_cause_is_only_probable_if_a_different_mistake_fits_as_well(folder, name, rival):
+    cause = verdict_on(ATTEMPTS[name].problem, ATTEMPTS[name].source, folder).cause
+    if rival:
+        assert re.search(f"^The cause is probably .* would also fit .*{rival}", cause)
+    else:
+        assert cause.startswith("The cause is that") and "also fit" not in cause
+
+
+def test_every_size_of_a_tile_that_fits_is_named(folder):
+    attempt = ATTEMPTS["matmul_drops_the_partial_tile"]
+    assert "whole tiles of 4, 8 or 16, and" in verdict_on(attempt.problem, attempt.source, folder).cause
+
+
+@pytest.mark.parametrize(("mean", "cancels"), [(0, False), (100, True)])
+@torch.no_grad()
+def test_a_variance_in_one_pass_has_an_effect_only_where_it_cancels(mean, cancels):
+    x = torch.randn(8, 200, generator=torch.Generator().manual_seed(0)).add(mean).double()
+    problem = Problem(torch.nn.LayerNorm(200).double(), (x,), (), None)
+    (mistake,) = (
+        h for h in mistakes.derive(problem.model, outline(problem), []) if getattr(h, "kind", "") == "cancellation"
+    )
+    right, wrong = (mutant(Reference(problem), some)["output"] for some in ([], [mistake]))
+    assert ((right - wrong).abs().max() > 1e-12) == cancels
 
 
 @pytest.mark.parametrize(

@@ -30,11 +30,16 @@ class Hypothesis:
     after: Callable[[dict[str, Tensor]], object] | None = None  # changes the results
     confusable: tuple[str, ...] = ()  # tensors whose wrong pairing with a candidate's would have this effect too
     rows: Callable[[Tensor], Tensor | None] = lambda _: None  # an output as one row for each variance that cancels
+    is_factor: bool = False  # it scales a step's result by one number, whatever the input
+    milder: "Hypothesis | None" = None  # a part of it, which is named in its place if that explains as much
 
     @property
     def approximate(self) -> bool:
         """Rounding errors depend on the order of the arithmetic, so no mutation gives the very same ones."""
         return self.kind in ("precision", "cancellation")
+
+
+Mistakes = tuple[Hypothesis, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,3 +48,7 @@ class Fit:
 
     right: float
     at: Callable[[float], Hypothesis]
+
+    @property
+    def is_factor(self) -> bool:
+        return self.at(self.right).is_factor

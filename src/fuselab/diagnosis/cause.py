@@ -86,6 +86,8 @@ def diagnose(
     aside = "that is within the limits of" if where.confined else "it meets the lower precision"
     cause = f"{lead if mistake else f'The cause is unknown, and the error {where.text}'}: {wrong.symptom}"
     cause += f"; {aside} {meets}." if meets else "."
+    for rival in found.rivals:
+        cause += f" These results would also fit the mistake that {rival.text}."
     if mistake and (rest := next(iter(found.unexplained), None)):
         cause += f" Another fault, of unknown cause, shows in {in_words(rest.name)} on the {rest.trial.name} input."
     kinds = [*verdict.cause_kind.split("+"), *(mistake.kind for mistake in found.mistakes)]

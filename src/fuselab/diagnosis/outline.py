@@ -73,9 +73,9 @@ class Node:
     def changed(self, change: Change) -> dict[Address, Change]:
         return dict.fromkeys(self.addresses, change)
 
-    def mistake(self, kind: Kind, text: str, change: Change) -> Hypothesis:
+    def mistake(self, kind: Kind, text: str, change: Change, *, is_factor: bool = False) -> Hypothesis:
         """In `text`, {} stands for the title of this node or of a group."""
-        return Hypothesis(kind, text, self.changed(change))
+        return Hypothesis(kind, text, self.changed(change), is_factor=is_factor)
 
 
 def is_transposed(x: Tensor) -> bool:

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import torch
 
-from fuselab.diagnosis import Fit, Hypothesis, mistakes
+from fuselab.diagnosis import Fit, Hypothesis, Mistakes, mistakes
 from fuselab.diagnosis.evidence import FAR, Gap, Target
 from fuselab.diagnosis.mutant import Reference, Results, mutant
 from fuselab.diagnosis.outline import Node, outline
 from fuselab.diagnosis.pairs import Trying, closest, likely_pairs
-from fuselab.diagnosis.sequence import in_model_order
+from fuselab.diagnosis.review import Review
+from fuselab.diagnosis.sequence import Steps
 from fuselab.judge import ILL_CONDITIONED, StoredTensor, Trial
 from fuselab.judge.distance import load
 from fuselab.judge.trials import LARGE_VALUES, SECOND, TIMED, make_problem
@@ -23,6 +24,7 @@ from fuselab.spec.workloads import Case
 from fuselab.store.records import Loss
 
 BUDGET_S = 20
+REVIEW_S = 2  # for each find, to look for other mistakes that fit as well
 EXACT_SHARE = 0.3  # of the error, the most that may be left, even within the limits: a slight error fits many mistakes
 NEARLY_SHARE = 0.01  # of the error, the most that may be left beyond the limits
 ROUNDING_SHARE, LARGEST_ROUNDING = 0.8, 0.1
@@ -34,14 +36,13 @@ FITTING_STEPS = 12
 SAFE_TO_SQUARE = 1e15  # fp32 holds the sum of many such squares
 LARGE = 2**22  # elements of a problem, from which only one trial's is kept in memory
 
-Mistakes = tuple[Hypothesis, ...]
-
 
 class Explanation(NamedTuple):
     mistakes: Mistakes
     unexplained: Sequence[Target] = ()
     probable: bool = False  # the evidence is of a kind that another mistake could give too
     tried: int = 0
+    rivals: Mistakes = ()  # each could stand in for one of the mistakes
 
 
 class Search:
@@ -57,7 +58,8 @@ class Search:
         self.open = [target for target in targets if not target.check.passed]
         self.allowed = dict.fromkeys(targets, 0.0)  # in norm, for the errors of the approximate mistakes so far
         self.derived: dict[bool, list[Hypothesis | Fit]] = {}
-        self.nodes: list[Node] = []  # the first outline that was made
+        self.outlines: dict[bool, list[Node]] = {}  # by mode, like `derived`
+        self.rivals: Mistakes = ()
         self.tried, self.probable, self.until = 0, False, math.inf  # the clock starts once there is an outline
 
     def _run(
@@ -79,8 +81,7 @@ class Search:
         if target.trial.training not in self.derived:
             problem, values = self.reference_of(target.trial).restored(), target.sample().nan_to_num(0, 0, 0)
             fills = [values.min().item(), values.max().item()]
-            nodes = outline(problem)
-            self.nodes = self.nodes or nodes
+            nodes = self.outlines[target.trial.training] = outline(problem)
             self.derived[target.trial.training] = [*self.more, *mistakes.derive(problem.model, nodes, fills)]
             self.until = min(self.until, time.monotonic() + BUDGET_S)
         return self.derived[target.trial.training]
@@ -196,7 +197,9 @@ class Search:
             if hypothesis in (*self.chosen, *given):
                 continue
             if isinstance(hypothesis, Fit):
-                trying = None if fitting else self._fitted(target, given, start, hypothesis)
+                # Once a mistake explains some trials, a plain factor is still worth fitting: it may explain them all.
+                is_worth_it = not fitting or hypothesis.is_factor
+                trying = self._fitted(target, given, start, hypothesis) if is_worth_it else None
             elif hypothesis.kind == "cancellation":
                 cancelling.append(hypothesis)
                 continue
@@ -211,7 +214,9 @@ class Search:
             if trying.mistakes[-1].approximate:
                 if gap.norm <= NEARLY_SHARE * before.norm:
                     return trying.mistakes, []
-                roundings += [trying] * (gap.norm <= ROUNDING_SHARE * before.norm)
+                # Cutting bits off makes positive products smaller, so it must also explain what a factor cannot.
+                if gap.norm <= ROUNDING_SHARE * before.norm and gap.angle <= ROUNDING_SHARE * before.angle:
+                    roundings.append(trying)
                 continue
             closer = gap.norm <= EXACT_SHARE * before.norm or gap.element <= EXACT_SHARE * before.element < math.inf
             near = gap.element <= NEARLY_SHARE or gap.norm <= self.allowed[target]
@@ -274,6 +279,30 @@ class Search:
                 found = rest
         return found
 
+    def _reviewed(self, target: Target, found: Mistakes) -> Mistakes:
+        """Cuts the mistakes down to what the results show, and notes any other mistake that would fit as well."""
+
+        def fit(given: Mistakes, hypothesis: Fit) -> Hypothesis | None:
+            start = self._run(target.trial, given)
+            trying = self._fitted(target, given, start, hypothesis) if start else None
+            return trying.mistakes[-1] if trying else None
+
+        review = Review(
+            target=target,
+            targets=self.targets,
+            hypotheses=self._hypotheses(target),
+            nodes=self.outlines[target.trial.training],
+            earlier=tuple(mistake for mistake in self.chosen if not mistake.approximate),
+            reference_of=self.reference_of,
+            fit=fit,
+            until=time.monotonic() + REVIEW_S,
+        )
+        found = review.plainest(found)
+        if rival := review.rival(found):
+            self.rivals += (rival,)
+            self.probable = True
+        return found
+
     def _is_out_of_range(self, target: Target, results: Results | None) -> bool:
         """Whether the chosen mistakes come near overflow on a wide input, where a mismatch then proves no other fault.
 
@@ -314,7 +343,8 @@ class Search:
             if found := self._explain(target):
                 if found[-1].kind == "overflow" and not target.sample().isfinite().any():
                     self.probable |= not self._overflows_alike(target, found)
-                self._choose(found)
+                self._choose(self._reviewed(target, found))
             if target in self.open:
                 failed.add(sort_of(target))
-        return Explanation(in_model_order(self.chosen, self.nodes), self.open, self.probable, self.tried)
+        steps = Steps(next(iter(self.outlines.values()), []))
+        return Explanation(steps.in_order(self.chosen), self.open, self.probable, self.tried, self.rivals)

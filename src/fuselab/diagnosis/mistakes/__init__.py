@@ -12,6 +12,7 @@ from fuselab.diagnosis import Fit, Hypothesis
 from fuselab.diagnosis.mistakes import (
     constants,
     dataflow,
+    exponentials,
     layouts,
     masks,
     order,
@@ -39,7 +40,8 @@ RULES: tuple[Callable[[Node], Iterable[Hypothesis]], ...] = (
     statistics.of_a_norm,
     statistics.of_a_batch_norm,
     statistics.of_a_variance,
-    statistics.overflows,
+    exponentials.overflows,
+    exponentials.lost_digits,
     masks.masks,
     masks.of_a_softmax,
     windows.windows,
@@ -85,7 +87,8 @@ def _together(title: str, members: Sequence[Hypothesis]) -> Hypothesis:
     before = members[0].before and partial(_alter_all, members)
     alters = tuple(name for member in members for name in member.alters)
     text = members[0].text.replace("{}", title)
-    return replace(members[0], text=text, changes=changes, before=before, alters=alters)
+    milder = members[0].milder and _together(title, [member.milder for member in members if member.milder])
+    return replace(members[0], text=text, changes=changes, before=before, alters=alters, milder=milder)
 
 
 def _merged(title: str, members: Sequence[Hypothesis | Fit]) -> Hypothesis | Fit:
@@ -125,17 +128,21 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
     """The likelier first. `fills` are values of the wrong result that may stand in for an infinity."""
     nodes = [node for node in nodes if not constants.is_half_of_a_scale(node)]
     outer = [node for node in nodes if not node.inner]
+    inner = [node for node in nodes if node.inner]
     families = [
         _at_nodes(dataflow.left_out, outer),
         (Found(*one) for one in parameters.of_each(model)),
         (Found(*one) for one in recurrent.of_each(model)),
         _at_nodes(partial(masks.fills, fills), nodes),
         *(_at_nodes(rule, nodes) for rule in RULES),
-        _at_nodes(dataflow.left_out, [node for node in nodes if node.inner]),
+        _at_nodes(dataflow.left_out, inner),
         *(_at_nodes(rule, nodes) for rule in LATER_RULES),
         (Found(mistake, "", (mistake.text,)) for mistake in parameters.swaps(model)),
-        _at_nodes(constants.arguments, nodes),
-        _at_nodes(constants.factors, nodes[::-1]),  # a factor commutes with linear steps, and is named at the last
+        _at_nodes(constants.arguments, outer),
+        _at_nodes(constants.factors, outer[::-1]),  # a factor commutes with linear steps, and is named at the last
+        # A candidate need not have the parts of PyTorch's decompositions, so these come after a plain factor.
+        _at_nodes(constants.arguments, inner),
+        _at_nodes(constants.factors, inner[::-1]),
         _at_nodes(constants.operands, nodes),
     ]
     spread = sorted((one for family in families for one in _spread(family)), key=lambda one: one[0])

@@ -16,12 +16,21 @@ from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node
 from fuselab.reference.tensors import leaves
 
+WHOLE = 0.005  # a fitted divisor is taken for a count only if it is this close to a whole number
 UNNAMED = ("self", "other", "exponent")  # the schema's names that would tell a reader nothing
+
+
+def _shown(value: float, right: float) -> str:
+    """The value, with enough digits to show how far it is from the right one."""
+    share = abs(value / right - 1) if right else 1.0
+    digits = max(5, 2 - math.floor(math.log10(share))) if 0 < share < 1 else 5
+    return f"{value:.{digits}g}"
 
 
 def _with_argument(node: Node, key: str, value: float) -> Hypothesis:
     what = "the constant" if key in UNNAMED else f"{key} ="
-    text = f"{{}} has {what} {value:.5g}, and not {node.args[key]:.5g}"
+    right = node.args[key]
+    text = f"{{}} has {what} {_shown(value, right)}, and not {_shown(right, value)}"
     return node.mistake("constant", text, lambda call: call(**{key: value}))
 
 
@@ -49,13 +58,16 @@ def _times(factor: float, call: Call) -> Tensor:
 
 
 def _scaled(node: Node, factor: float) -> Hypothesis:
-    text = f"the result of {{}} is multiplied by {factor:.5g}"
+    text = f"the result of {{}} is multiplied by {_shown(factor, 1)}"
     if scale := _shared_scale(node):
-        text = f"the scores of {{}} are scaled by {factor * scale:.5g}, and not by {scale:.5g}"
+        wrong = factor * scale
+        text = f"the scores of {{}} are scaled by {_shown(wrong, scale)}, and not by {_shown(scale, wrong)}"
     elif factor and (node.name == "mean" or node.name.startswith("avg_pool")):
         count = count_of(node) or math.prod(each_axis(node, "kernel_size"))
-        text = f"{{}} divides by {count / factor:.5g}, and not by {count}"
-    return node.mistake("constant", text, partial(_times, factor))
+        divisor = round(count / factor) if math.isfinite(count / factor) else count
+        if divisor != count and abs(count / factor - divisor) < WHOLE:
+            text = f"{{}} divides by {divisor:,}, and not by {count:,}"
+    return node.mistake("constant", text, partial(_times, factor), is_factor=True)
 
 
 def scales(node: Node) -> Iterator[Hypothesis]:
@@ -65,9 +77,8 @@ def scales(node: Node) -> Iterator[Hypothesis]:
 
 
 def _argument_scaled(node: Node, key: str, text: str, factor: float) -> Hypothesis:
-    return node.mistake(
-        "constant", f"{text} is multiplied by {factor:.5g}", partial(on_argument, key, lambda x: x * factor)
-    )
+    change = partial(on_argument, key, lambda x: x * factor)
+    return node.mistake("constant", f"{text} is multiplied by {_shown(factor, 1)}", change)
 
 
 def operands(node: Node) -> Iterator[Fit]:

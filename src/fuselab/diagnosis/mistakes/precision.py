@@ -63,6 +63,8 @@ def _outputs_rounded(shorten: Shorten, results: dict[str, Tensor]) -> None:
 def derive(outline: Sequence[Node]) -> Iterator[Hypothesis]:
     nodes = [node for node in outline if not (node.is_view or node.inner) and node.dtype.is_floating_point]
     products = [node for node in nodes if node.name in FACTORS]
+    matrices = [node for node in products if node.name != "convolution"]
+    deepest = max((node.args[FACTORS[node.name][0]].shape[-1] for node in matrices), default=0)
     halves: dict[str, Shorten] = {"bf16": Tensor.bfloat16, "fp16": Tensor.half}
     operands: dict[str, Shorten] = {
         "rounded to bf16": halves["bf16"],
@@ -80,9 +82,10 @@ def derive(outline: Sequence[Node]) -> Iterator[Hypothesis]:
             if addresses := [address for node in some for address in node.addresses]:
                 changes = dict.fromkeys(addresses, partial(_all_rounded, shorten))
                 yield Hypothesis("precision", f"it {text} in the lower precision {name}", changes)
-        for size in ACCUMULATED_TILES:
+        # With one tile nothing is accumulated: that is a result which is rounded once.
+        for size in (size for size in ACCUMULATED_TILES if size < deepest):
             sums: dict[Address, Change] = {}
-            for node in (node for node in products if node.name != "convolution"):
+            for node in matrices:
                 if node.args[(factors := FACTORS[node.name])[0]].shape[-1] <= size * MOST_TILES:
                     sums |= node.changed(partial(_short_accumulator, shorten, size, factors))
             text = f"it accumulates in the lower precision {name}, rounding after each tile of {size} along K"

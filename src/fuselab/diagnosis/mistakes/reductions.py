@@ -1,7 +1,8 @@
 """Sums, maxima and products of matrices that miss terms, or that threads do not share properly."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from fuselab.reference.tensors import leaves, mapped
 WARP = 32
 TILES = (4, 8, 16, 32, 64, 128)
 BLOCKS = (32, 64, 128, 256, 512, 1024)
+SIZES = sorted({*TILES, *BLOCKS})
 SUMS, VARIANCES = ("sum", "mean"), ("var_mean", "var")
 MAXIMA, MINIMA = ("amax", "max", "argmax"), ("amin", "min", "argmin")
 
@@ -107,15 +109,23 @@ def padded_counts(count: int) -> list[int]:
     return sorted({count + -count % size for size in sizes} - {count})
 
 
+def _either(sizes: Iterable[int]) -> str:
+    """Lists the sizes of a tile that have one effect, since the result cannot show which of them a kernel has."""
+    *others, last = map(str, sizes)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def _ranges(count: int, *, tiled: bool) -> dict[tuple[int, int], str]:
     """The terms that a loop with a wrong bound takes. Where two mistakes take the same, the later text is kept."""
     found = {(1, count): f"leaves out the first of its {count:,} terms"}
     for tile in (tile for tile in (*TILES, *BLOCKS) if tile < count):
         found[0, tile] = f"covers only the first {tile:,} of its {count:,} terms"
-        text = f"keeps only the last tile of {tile} of its {count:,} terms, and overwrites the earlier ones"
+        sizes = _either(size for size in SIZES if (count - 1) % size == (count - 1) % tile and size < count)
+        text = f"keeps only the last tile of {sizes} of its {count:,} terms, and overwrites the earlier ones"
         found[(count - 1) // tile * tile, count] = text
-    for tile in (tile for tile in sorted({*TILES, *BLOCKS}) if 2 * tile < count and count % tile):
-        text = f"takes only whole tiles of {tile}, and drops the last {count % tile} of its {count:,} terms"
+    for tile in (tile for tile in SIZES if 2 * tile < count and count % tile):
+        sizes = _either(size for size in SIZES if count % size == count % tile and size < count)
+        text = f"takes only whole tiles of {sizes}, and drops the last {count % tile} of its {count:,} terms"
         if tiled or count // tile * tile not in BLOCKS:  # a plain reduction is likelier to have one block and no loop
             found[0, count // tile * tile] = text
     for tile in (tile for tile in TILES if 2 * tile < count and count % tile == 0):
@@ -231,7 +241,7 @@ def _totals(node: Node, count: int) -> Iterator[tuple[str, Total]]:
             yield f"averages the means of blocks of {size}, though the last is shorter", partial(_mean_of_means, size)
     if node.name in VARIANCES:
         results, what = node.shape.numel(), "features" if node.step == "batch_norm" else "groups"
-        for size in (*(size for size in sorted({*TILES, *BLOCKS}) if size < results), results):
+        for size in (*(size for size in SIZES if size < results), results):
             yield f"sums {size} different {what} together in one reduction", partial(_pooled, size)
 
 
@@ -262,12 +272,14 @@ def counts(node: Node) -> Iterator[Hypothesis]:
     count, extreme = count_of(node), node.name in (*MAXIMA, *MINIMA) or node.name.startswith("max_pool")
     if node.name.startswith("avg_pool"):
         text = "{} does not divide by the count"
-        yield node.mistake("reduction", text, lambda call: call(divisor_override=1))
+        yield node.mistake("reduction", text, lambda call: call(divisor_override=1), is_factor=True)
     elif node.name in SUMS and count > 1:
         text, power = ("takes the mean", -1) if node.name == "sum" else ("does not divide by the count", 1)
-        yield node.mistake(
-            "reduction", f"{{}} {text}", lambda call: call() * (call.first.numel() / node.shape.numel()) ** power
-        )
+
+        def miscounted(call: Call) -> Tensor:
+            return call() * (call.first.numel() / node.shape.numel()) ** power
+
+        yield node.mistake("reduction", f"{{}} {text}", miscounted, is_factor=True)
     elif extreme and len(node.operands) == 1:
         least = node.name in MINIMA
         yield node.mistake(
@@ -293,10 +305,11 @@ def divisors(node: Node) -> Iterator[Hypothesis]:
     origin, right, text = node.first.origin, node.args.get("other"), "divides by {:,}, and not by {:,}"
     if node.name in ("mean", *VARIANCES) and (count := count_of(node)) > 1:
         for divisor in (divisor for divisor in _other_counts(node) if divisor != count):
-            yield from _with_total(node, text.format(divisor, count), partial(_scaled_total, count / divisor))
+            mistakes = _with_total(node, text.format(divisor, count), partial(_scaled_total, count / divisor))
+            yield from (replace(mistake, is_factor=True) for mistake in mistakes)
     if node.name == "div" and isinstance(right, int) and isinstance(origin, Node) and count_of(origin) > 1:
         for divisor in _other_counts(origin):
-            yield node.mistake("reduction", f"{{}} {text.format(divisor, right)}", given(other=divisor))
+            yield node.mistake("reduction", f"{{}} {text.format(divisor, right)}", given(other=divisor), is_factor=True)
 
 
 def _neighbours(node: Node, count: int, broadcast: bool, call: Call) -> Any:

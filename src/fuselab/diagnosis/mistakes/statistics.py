@@ -1,6 +1,6 @@
-"""Mistakes in variances, running statistics, modes and exponentials."""
+"""Mistakes in variances, running statistics and modes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,13 +22,6 @@ from fuselab.diagnosis.mistakes.reductions import (
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node
 from fuselab.reference.tensors import leaves
-
-TEXTBOOK: dict[str, Callable[[Tensor], Tensor]] = {  # of e = exp(x)
-    "sigmoid": lambda e: e / (1 + e),
-    "tanh": lambda e: (e * e - 1) / (e * e + 1),
-    "softplus": torch.log1p,
-    "log_sigmoid_forward": lambda e: (e / (1 + e)).log(),
-}
 
 
 def _has_running_statistics(node: Node) -> bool:
@@ -119,11 +112,15 @@ def _sequential_sum(terms: Tensor) -> Tensor:
 
 def _one_pass(name: str, call: Call) -> Any:
     """In fp32, with a rounding for each term, as a kernel's running sums have."""
-    rows = as_rows(call.first, dims_of(call.args["dim"], call.first.dim())).float()
-    count = rows.shape[1]
-    mean, squares = (_sequential_sum(terms) / count for terms in (rows, rows * rows))
-    variance = from_rows((squares - mean * mean).double() * count / degrees_of_freedom(call, count), call)
-    return variance if name == "var" else (variance, from_rows(mean.double(), call))
+    rows = as_rows(call.first, dims_of(call.args["dim"], call.first.dim()))
+    short, count = rows.float(), rows.shape[1]
+    mean, squares = (_sequential_sum(terms) / count for terms in (short, short * short))
+    exact_variance, exact_mean = torch.var_mean(rows, 1, correction=0, keepdim=True)
+    # Where the mean is below the spread nothing cancels, and the rounding that is left is no evidence of this mistake.
+    cancels = exact_mean**2 > exact_variance
+    biased = torch.where(cancels, (squares - mean * mean).double(), exact_variance)
+    variance = from_rows(biased * count / degrees_of_freedom(call, count), call)
+    return variance if name == "var" else (variance, from_rows(torch.where(cancels, mean.double(), exact_mean), call))
 
 
 def _rows_of(node: Node, output: Tensor) -> Tensor | None:
@@ -153,30 +150,3 @@ def of_a_variance(node: Node) -> Iterator[Hypothesis]:
         yield node.mistake("mask", text, partial(_about_zero, False, share=padded / count - 1))
     text = "{} takes its variance as E[z^2] - E[z]^2, which cancels when the mean dwarfs the spread"
     yield replace(node.mistake("cancellation", text, partial(_one_pass, node.name)), rows=partial(_rows_of, node))
-
-
-def _maximum_behind(node: Node) -> Node | None:
-    """Of exp(x - max(x))."""
-    difference = node.first.origin
-    if node.name != "exp" or not isinstance(difference, Node) or difference.name != "sub":
-        return None
-    origin = getattr(difference.args["other"], "origin", None)
-    if isinstance(origin, Node) and origin.name == "masked_fill":  # logsumexp guards against an infinite maximum
-        origin = origin.first.origin
-    return origin if isinstance(origin, Node) and origin.name in ("amax", "max") else None
-
-
-def overflows(node: Node) -> Iterator[Hypothesis]:
-    """Exponentials have the range of fp32 here, and the accuracy of float64."""
-
-    def limited(e: Tensor) -> Tensor:
-        short = e.float()
-        return torch.where(short.isinf() | (short == 0), short, e)
-
-    if maximum := _maximum_behind(node):
-        text = "{} does not subtract the maximum, so its exponentials overflow"
-        changes = maximum.changed(lambda call: call(torch.zeros_like(call.first)))
-        yield Hypothesis("overflow", text, changes | node.changed(lambda call: limited(call())))
-    elif node.name in TEXTBOOK:
-        text = "{} is built from exp(x), so its exponentials overflow"
-        yield node.mistake("overflow", text, lambda call: TEXTBOOK[node.name](call.first.float().exp()).double())

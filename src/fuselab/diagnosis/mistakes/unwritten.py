@@ -31,7 +31,7 @@ def tails(name: str, actual: Tensor, truth: Tensor) -> Iterator[Hypothesis]:
     """A grid that is too small leaves the end of an axis, or of the flat output, as it was allocated."""
     blanks = {math.nan: actual.isnan()} if actual.is_floating_point() else {}
     for value, blank in (blanks | {0: actual == 0}).items():
-        how = "it never writes {}" + (", which it leaves at zero" if value == 0 else "")
+        how = "it never writes {}" + (", which it leaves at zero" if value == 0 else ", or writes NaN there")
         starts, edges = {}, []
         for axis in range(blank.dim()) if blank.dim() > 1 else ():
             whole = blank.all([other for other in range(blank.dim()) if other != axis])

@@ -1,0 +1,145 @@
+"""Asks whether mistakes that reproduce a result are the only ones that would.
+
+A sum over equal terms comes out the same if a term is dropped, if an index is off by one, or if it is merely scaled.
+The search names the first mistake that fits, so each find is held against the others here.
+"""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from fuselab.diagnosis import Fit, Hypothesis, Mistakes
+from fuselab.diagnosis.evidence import Gap, Target
+from fuselab.diagnosis.mutant import Reference, Results, mutant
+from fuselab.diagnosis.outline import Node
+from fuselab.diagnosis.sequence import Steps
+from fuselab.judge import Trial
+from fuselab.judge.trials import is_continuous
+from fuselab.reference.tensors import cast, leaves, mapped
+
+# Mistakes of these kinds say which elements went astray. A result that is only scaled is no evidence of that.
+POSITIONAL = ("indexing", "layout", "mask", "boundary", "reduction", "scan", "recurrence", "unwritten")
+# Of these kinds, two mistakes at different steps are different mistakes, even if no input could tell them apart.
+LOCAL = ("omission", "operation")
+AS_WELL = 1.1  # a mistake that leaves up to this many times another's error fits as well
+MOST_RIVALS = 100  # mistakes that are tried in place of each one found
+JITTER = 0.25  # of an input's mean magnitude
+
+
+def _without_structure(reference: Reference) -> Reference:
+    """The same model with noise on its inputs, so that none is symmetric, triangular or made of equal values."""
+    inputs = mapped(lambda x: cast(x, None), reference.given.inputs)
+    for seed, x in enumerate(leaves(inputs)):
+        if is_continuous(x) and 0 not in x.stride():  # an expanded tensor's elements cannot differ
+            size = JITTER * x.nan_to_num(0, 0, 0).abs().mean().item()
+            x.add_(torch.empty_like(x).uniform_(generator=torch.Generator(x.device).manual_seed(seed)), alpha=size)
+    noisy = copy.copy(reference)
+    noisy.given = reference.given._replace(inputs=inputs)
+    return noisy
+
+
+@dataclass
+class Review:
+    """The review of what was found for one target."""
+
+    target: Target
+    targets: Sequence[Target]  # on every trial
+    hypotheses: Sequence[Hypothesis | Fit]
+    nodes: Sequence[Node]
+    earlier: Mistakes  # what was found for other targets
+    reference_of: Callable[[Trial], Reference]
+    fit: Callable[[Mistakes, Fit], Hypothesis | None]  # fits a number to the target, given some other mistakes
+    until: float
+
+    def _run(self, trial: Trial, mistakes: Mistakes) -> Results | None:
+        return mutant(self.reference_of(trial), [*self.earlier, *mistakes])
+
+    def _gaps(self, mistakes: Mistakes) -> dict[Target, Gap]:
+        gaps: dict[Target, Gap] = {}
+        for trial in dict.fromkeys(target.trial for target in self.targets):
+            results = self._run(trial, mistakes)
+            gaps |= {target: target.gap(results) for target in self.targets if target.trial == trial}
+        return gaps
+
+    def _fits_as_well(self, mistakes: Mistakes, usual: dict[Target, Gap]) -> bool:
+        """Whether these mistakes come as close as `usual` to every target. Most fail on the first, at little cost."""
+
+        def is_as_close(target: Target, gap: Gap) -> bool:
+            return gap.within(target.limit) or gap.norm <= AS_WELL * usual[target].norm
+
+        if not is_as_close(self.target, self.target.gap(self._run(self.target.trial, mistakes))):
+            return False
+        return all(is_as_close(target, gap) for target, gap in self._gaps(mistakes).items())
+
+    def _plainer(self, mistake: Hypothesis, rest: Mistakes, usual: dict[Target, Gap]) -> Hypothesis:
+        """A mistake that claims less and fits as well, or else the mistake itself."""
+        if mistake.milder and self._fits_as_well((*rest, mistake.milder), usual):
+            return mistake.milder
+        if mistake.kind not in POSITIONAL or mistake.is_factor:
+            return mistake
+        for fit in self.hypotheses:
+            if time.monotonic() > self.until:
+                break
+            if isinstance(fit, Fit) and fit.is_factor:
+                factor = self.fit(rest, fit)
+                if factor and self._fits_as_well((*rest, factor), usual):
+                    return factor
+        return mistake
+
+    def plainest(self, found: Mistakes) -> Mistakes:
+        """Replaces each mistake that claims more than the results show."""
+        if not any(mistake.milder or mistake.kind in POSITIONAL for mistake in found):
+            return found
+        usual = self._gaps(found)
+        for place in range(len(found)):
+            before, mistake, after = found[:place], found[place], found[place + 1 :]
+            found = (*before, self._plainer(mistake, before + after, usual), *after)
+        return found
+
+    @cached_property
+    def _steps(self) -> Steps:
+        return Steps(self.nodes)
+
+    @cached_property
+    def _generic(self) -> Reference:
+        return _without_structure(self.reference_of(self.target.trial))
+
+    def _is_different(self, mistake: Hypothesis, other: Hypothesis, rest: Mistakes) -> bool:
+        """Whether they are two mistakes, and not two descriptions of one."""
+        if mistake.kind == other.kind and mistake.kind in LOCAL and self._steps.of(mistake) - self._steps.of(other):
+            return True
+        ours, theirs = (mutant(self._generic, [*self.earlier, *rest, one]) for one in (mistake, other))
+        if ours is None or theirs is None:
+            return False
+        return not self.target.gap(theirs, ours[self.target.name]).within(self.target.limit)
+
+    def _nearest(self, mistake: Hypothesis) -> list[Hypothesis]:
+        """The exact mistakes likeliest to have the same effect: those at the same step, or of the same kind."""
+        step = self._steps.first(mistake)
+
+        def remoteness(other: Hypothesis) -> tuple[bool, float]:
+            distance = abs(self._steps.first(other) - step)
+            return distance > 0 and other.kind != mistake.kind, distance
+
+        exact = [one for one in self.hypotheses if isinstance(one, Hypothesis) and not one.approximate]
+        return sorted(exact, key=remoteness)[:MOST_RIVALS]
+
+    def rival(self, found: Mistakes) -> Hypothesis | None:
+        """A different mistake that could stand in for one of those found, and fit as well."""
+        # A factor claims only what was measured, an overflow has a test of its own, and a rounding fits only in part.
+        claims = [one for one in found if not one.approximate and one.kind not in ("constant", "overflow")]
+        usual = self._gaps(found) if claims else {}
+        for mistake in claims:
+            rest = tuple(one for one in found if one is not mistake)
+            for other in self._nearest(mistake):
+                if time.monotonic() > self.until:
+                    return None
+                if other in found or not self._fits_as_well((*rest, other), usual):
+                    continue
+                if self._is_different(mistake, other, rest):
+                    return other
+        return None
