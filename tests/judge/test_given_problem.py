@@ -153,6 +153,12 @@ def test_a_model_with_a_closure_or_a_top_level_tensor_is_judged(tmp_path):
     assert re.search("tanh.* left out", rows["no_tanh"].verdict.cause)
 
 
+def test_a_model_that_passes_its_operands_by_keyword_is_judged(tmp_path):
+    problem = LINEAR._replace(forward="return F.linear(input=x, weight=self.fc.weight, bias=self.fc.bias)")
+    verdict = check(tmp_path, problem, {"same": problem.candidate()}, "timed=false")["same"].verdict
+    assert verdict.status == "correct" and "wide 1e4" in {check.trial for check in verdict.checks}
+
+
 def test_an_error_never_reads_the_same_as_its_limit():
     assert told_apart(2.4e-6, 1.1e-6) == ("2.4e-06", "1.1e-06")
     assert told_apart(2.4312e-6, 2.4291e-6) == ("2.431e-06", "2.429e-06")

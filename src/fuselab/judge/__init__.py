@@ -92,5 +92,5 @@ def why_unjudgeable(truths: Sequence[Truth]) -> str | None:
         return f"The reference is random: two calls on the same input give different outputs{remedy}."
     comparable = (truth for truth in truths if truth.trial.training and truth.trial.spread == 1)
     if len(truths) > 1 and not any(truth.differs_from_first for truth in comparable):
-        return "The reference's output ignores its input, so a constant would pass for a kernel."
+        return "The reference's output ignores its input, or follows it by no more than its own rounding error."
     return None

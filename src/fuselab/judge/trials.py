@@ -81,8 +81,10 @@ def summarise(case: Case, training: bool) -> ModelSummary:
             sums.append(_longest_sum(step, result))
             sizes.append(result.numel())
             flops.append(_flops(step, result))
-        if step.name == "linear" and step.args[0] is problem.inputs[0] and id(step.args[1]) in names:
-            weights[names[id(step.args[1])]] = None
+        if step.name == "linear":
+            operands = dict(zip(("input", "weight"), step.args, strict=False)) | step.kwargs
+            if problem.inputs and operands["input"] is problem.inputs[0] and id(operands["weight"]) in names:
+                weights[names[id(operands["weight"])]] = None
         return result
 
     steps.run(problem, None, watch)

@@ -62,8 +62,9 @@ def run(problem: Problem, dtype: torch.dtype | None, take: Callable[[Step], Any]
         return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype
 
     def take_in_type(step: Step) -> Any:
-        if dtype and any(map(is_of_another_type, step.args)):  # such as a tensor at the top level of the model's file
-            step = replace(step, args=mapped(lambda x: cast(x, dtype, share=True), step.args))
+        if dtype and any(map(is_of_another_type, (*step.args, *step.kwargs.values()))):  # as a global tensor may be
+            args, kwargs = mapped(lambda x: cast(x, dtype, share=True), (step.args, step.kwargs))
+            step = replace(step, args=args, kwargs=kwargs)
         result = take(step)
         return cast(result, dtype, share=True) if isinstance(result, Tensor) else result
 
