@@ -13,11 +13,12 @@ def merge(
     features = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, groups = features < out, tl.cdiv(batch, TILE)
     origin = tl.load(means + features, inside)
+    origin = tl.where(tl.abs(origin) < float("inf"), origin, 0.0)  # Inf - Inf would make an infinite mean NaN
     distance, m2 = tl.zeros([32, BLOCK], tl.float32), tl.zeros([32, BLOCK], tl.float32)
     for start in range(0, groups, 32):
         at, rows, wanted = _groups_from(start, features, batch, out, TILE)
-        distance += tl.where(wanted, rows * (tl.load(means + at, wanted) - origin[None, :]), 0.0)
-    mean = origin + tl.sum(distance, 0) / batch
+        distance += tl.where(wanted, rows / batch * (tl.load(means + at, wanted) - origin[None, :]), 0.0)
+    mean = origin + tl.sum(distance, 0)
     for start in range(0, groups, 32):
         at, rows, wanted = _groups_from(start, features, batch, out, TILE)
         apart = tl.load(means + at, wanted) - mean[None, :]

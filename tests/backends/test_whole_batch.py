@@ -110,3 +110,19 @@ def test_a_cuda_graph_replays_it_on_new_data():
         given[0].normal_()
         graph.replay()
         assert all(map(torch.equal, results, ours(*given)))
+
+
+def test_a_refused_cooperative_launch_takes_two_passes():
+    """A green context of 16 multiprocessors cannot hold the blocks that the whole GPU could."""
+    given = operands(2000, 70, 1001)
+    expected, context = plain(*given), torch.cuda.green_contexts.GreenContext.create(16)
+    torch.cuda.synchronize()
+    with torch.profiler.profile() as profiler:
+        context.set_context()
+        try:
+            *results, count = ours(*given)
+            torch.cuda.synchronize()
+        finally:
+            context.pop_context()
+    torch.testing.assert_close(results, list(expected), rtol=1e-4, atol=1e-4)
+    assert count == 1 and any("normalise_kernel" in event.name for event in profiler.events())

@@ -33,17 +33,21 @@ namespace {
 
 constexpr int64_t kWidth = 64;  // features that are merged at a time
 
-// Chan's parallel form of Welford's update, in float64 and in group order, so no number of threads changes it.
+// Merges the groups' means, and then their M2 and that of their means. It adds in float64 and in group order, so no
+// number of threads changes it. The mean is a plain sum, in which an Inf stays an Inf.
 void merge_features(const Problem& p, const Partials& in, int64_t first, int64_t count, float* whole_mean,
                     float* whole_m2) {
   double mean[kWidth] = {}, m2[kWidth] = {};
+  const auto rows_in = [&](int64_t group) -> double { return std::min(in.rows, p.batch - group * in.rows); };
   for (int64_t group = 0; group < in.groups; ++group) {
-    const double before = group * in.rows, rows = std::min(in.rows, p.batch - group * in.rows),
-                 share = rows / (before + rows);
+    const double share = rows_in(group) / p.batch;
+    for (int64_t f = 0, at = group * p.out + first; f < count; ++f) mean[f] += share * in.mean[at + f];
+  }
+  for (int64_t group = 0; group < in.groups; ++group) {
+    const double rows = rows_in(group);
     for (int64_t f = 0, at = group * p.out + first; f < count; ++f) {
       const double apart = in.mean[at + f] - mean[f];
-      mean[f] += apart * share;
-      m2[f] += in.m2[at + f] + apart * apart * before * share;
+      m2[f] += in.m2[at + f] + rows * apart * apart;
     }
   }
   std::copy_n(mean, count, whole_mean), std::copy_n(m2, count, whole_m2);

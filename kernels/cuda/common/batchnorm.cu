@@ -14,12 +14,12 @@ __global__ void scale_kernel(Operands a, const float* scale) {
 constexpr int kFewGroups = 4;  // what a thread merges with all its loads in flight
 
 // Merges one feature's groups in a fixed order, by Chan's parallel form of Welford's update. This thread takes the
-// groups first, first + step, ... and `total` adds up the shares of all threads. Means are summed as distances from
-// the first, which keeps them small.
+// groups first, first + step, ... and `total` adds up the shares of all threads.
 template <class Total>
 __device__ float2 merge(const Operands& a, const Partials& in, int64_t feature, int first, int step, Total total) {
   const int groups = in.groups;
-  const float rows = in.rows, last_rows = a.batch - (groups - 1) * in.rows, origin = in.mean[feature];
+  const float rows = in.rows, last_rows = a.batch - (groups - 1) * in.rows;
+  const float origin = origin_from(in.mean[feature]), one_row = 1.f / a.batch;
   const auto for_each_group = [&](auto visit) {
 #pragma unroll 1
     for (int start = first; start < groups; start += kFewGroups * step)
@@ -31,8 +31,11 @@ __device__ float2 merge(const Operands& a, const Partials& in, int64_t feature, 
       }
   };
   float distance = 0, whole_m2 = 0;
-  for_each_group([&](float count, float mean, float m2) { distance += count * (mean - origin), whole_m2 += m2; });
-  const float whole_mean = origin + total(distance) / a.batch;
+  for_each_group([&](float count, float mean, float m2) {
+    distance += count * one_row * (mean - origin);  // weighted first, so that one huge group does not overflow the sum
+    whole_m2 += m2;
+  });
+  const float whole_mean = origin + total(distance);
   if (groups > 1)
     for_each_group(
         [&](float count, float mean, float) { whole_m2 += count * (mean - whole_mean) * (mean - whole_mean); });

@@ -11,6 +11,9 @@ struct Affine {
   __device__ float operator()(float z) const { return fmaf(z - mean, gain, beta); }
 };
 
+// Means are summed as distances from the first, which keeps them small. An infinite one cannot serve: Inf - Inf is NaN.
+__device__ inline float origin_from(float first_mean) { return isfinite(first_mean) ? first_mean : 0.f; }
+
 // One feature's parameters and buffers. Make it early: its loads then travel together, and beside the data's.
 struct FeatureNorm {
   float gamma, beta, running_mean, running_var;

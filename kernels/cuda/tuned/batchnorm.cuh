@@ -104,7 +104,7 @@ struct StatisticsExchange {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const auto mean_of = [&](int i) { return __uint_as_float(side ? theirs[i].z : theirs[i].x); };
-      const float origin = __shfl_sync(kAllLanes, mean_of(0), 0, 4);
+      const float origin = origin_from(__shfl_sync(kAllLanes, mean_of(0), 0, 4));
       float distance = 0, within = 0, between = 0;
 #pragma unroll
       for (int i = 0; i < kEach; ++i) distance += weight_of(i) * (mean_of(i) - origin);
@@ -150,7 +150,8 @@ __device__ __forceinline__ void apply_whole_batch(Fragment<kRows>& f, const Oper
       mine[side].track(norm, feature + side, whole.mean[side], whole.m2[side], batch);
 }
 
-// Launches it. It has a file of its own, so that it compiles beside the other form.
-void launch_whole_batch(const Problem& p, const Schedule& schedule);
+// Launches it, or returns false if the driver refuses, which changes neither y nor the buffers.
+// It has a file of its own, so that it compiles beside the other form.
+bool launch_whole_batch(const Problem& p, const Schedule& schedule);
 
 }  // namespace fuselab::tuned

@@ -8,7 +8,8 @@ namespace fuselab::tuned {
 
 // `p` is the problem that the schedule is for, so with swapped operands the bias comes beside it.
 template <int kRows, class Weight, class Epilogue>
-void launch_tiles(const Problem& p, const Schedule& schedule, Epilogue epilogue, const float* swapped_bias = nullptr) {
+cudaError_t launch_tiles(const Problem& p, const Schedule& schedule, Epilogue epilogue,
+                         const float* swapped_bias = nullptr) {
   using L = LayoutFor<kRows, Epilogue>;
   const bool splits = schedule.k_splits > 1;
   // Split-K's counters, or else a list for each feature; then any slots for BatchNorm's statistics.
@@ -37,7 +38,7 @@ void launch_tiles(const Problem& p, const Schedule& schedule, Epilogue epilogue,
   const cudaLaunchConfig_t config{dim3(schedule.blocks), dim3(kThreads), L::kBytes, stream_of(p), attributes, 2};
   const auto kernel = split_gemm<kRows, Epilogue, Weight>;
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, L::kBytes);
-  cudaLaunchKernelEx(&config, kernel, args, epilogue);
+  return cudaLaunchKernelEx(&config, kernel, args, epilogue);
 }
 
 // `Weight` is how x lies in memory.
@@ -65,6 +66,11 @@ struct SplitGemm {
       if constexpr (std::is_same_v<Weight, TransposedWeight>)
         if (p.x_transposed && rows_aligned(p.x, p.batch) && launch_swapped_if_faster<Weight>(p, epilogue)) return;
     }
+    launch_unswapped(p, epilogue);
+  }
+
+  template <class Epilogue>
+  cudaError_t launch_unswapped(const Problem& p, Epilogue epilogue) const {
     switch (tile_rows) {
       case 32:
         return launch_tiles<32, Weight>(p, schedule, epilogue);
@@ -72,7 +78,7 @@ struct SplitGemm {
         return launch_tiles<64, Weight>(p, schedule, epilogue);
       case 128:
         return launch_tiles<128, Weight>(p, schedule, epilogue);
-      case 256:
+      default:
         return launch_tiles<256, Weight>(p, schedule, epilogue);
     }
   }

@@ -5,8 +5,10 @@ namespace fuselab::tuned {
 
 static const Kernel kernel("tuned", Model::kScaleBatchNorm, [](const Problem& p) {
   if (const SmallGemm small(p); small.is_faster) return small.launch(p, ScaleBatchNorm{p.norm});
-  if (p.norm.training)
-    if (const auto schedule = choose_whole_batch_schedule(p)) return launch_whole_batch(p, *schedule);
+  if (p.norm.training) {
+    const auto schedule = choose_whole_batch_schedule(p);
+    if (schedule && launch_whole_batch(p, *schedule)) return;
+  }
   fuse_scale_batchnorm<SplitGemm<>>(p);
 });
 
