@@ -116,6 +116,7 @@ void traced_gemm(int64_t launcher, const Tensor& x, const Tensor& weight, const 
 
 // The epilogue as a pass of its own. It finds z in the Problem's x, which may be y.
 void traced_pass(int64_t launcher, const Tensor& z, Tensor& y, at::TensorList operands, at::TensorList results) {
+  if (y.numel() == 0) return;  // CUDA refuses a grid of no blocks
   Problem p{y.size(0), y.size(1), y.size(1), data("z", z, y.sizes(), z)};
   p.y = data("y", y, y.sizes(), z);
   run_traced(launcher, p, operands, results, z);

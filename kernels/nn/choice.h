@@ -6,7 +6,8 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <atomic>
+#include <cstdlib>
+#include <string_view>
 
 #include "nn/rule.h"
 
@@ -23,7 +24,17 @@ struct Library {
 // Builds and loads it on first use. Null if the device has none.
 const Library* library_of(c10::Device device);
 
-inline std::atomic<bool> ignores_the_rule = false;  // for tests, and for the benchmark that the rule comes from
+enum class Setting { kAuto, kAlways, kNever };
+
+// Reads FUSELAB_KERNELS, as fuselab/nn/dispatch.py does. It is read for each product, so a program may change it.
+inline Setting setting() {
+  const char* text = std::getenv("FUSELAB_KERNELS");
+  const std::string_view value = text ? text : "";
+  if (value.empty() || value == "auto") return Setting::kAuto;
+  if (value == "always") return Setting::kAlways;
+  TORCH_CHECK_VALUE(value == "never", "FUSELAB_KERNELS must be auto, always or never, not '", value, "'");
+  return Setting::kNever;
+}
 
 // Dense fp32 on that device, and no subclass, functorch wrapper, lazy negation or forward-mode dual.
 inline bool is_ordinary(const Tensor& tensor, c10::Device device) {
@@ -56,7 +67,9 @@ inline bool is_transposed_weight(const Tensor& weight) {
 }
 
 inline const Library* faster_library(const Product& p, c10::Device device) {
-  const bool always = ignores_the_rule;
+  const Setting wanted = setting();
+  if (wanted == Setting::kNever) return nullptr;
+  const bool always = wanted == Setting::kAlways;
   if (!(device.is_cpu() || device.is_cuda()) || p.shortest_side() < 1 || std::max({p.batch, p.in, p.out}) > 1 << 30)
     return nullptr;
   if (!always && !(device.is_cpu() ? cpu_is_faster(p, at::get_num_threads()) : hopper_is_faster(p))) return nullptr;
@@ -65,9 +78,11 @@ inline const Library* faster_library(const Product& p, c10::Device device) {
   return library && (always || !library->is_triton || triton_is_faster(p)) ? library : nullptr;
 }
 
+// Whether autograd would record an operator on these tensors. In inference mode it never does, even under enable_grad.
 template <class... Tensors>
 bool is_recorded(const Tensors&... tensors) {
-  return at::GradMode::is_enabled() && ((tensors.defined() && tensors.requires_grad()) || ...);
+  return at::GradMode::is_enabled() && ((tensors.defined() && tensors.requires_grad()) || ...) &&
+         !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
 }
 
 // The library for x W^T + bias, or null for PyTorch. Operands that do not fit are PyTorch's too, for its own errors.

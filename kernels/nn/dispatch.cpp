@@ -47,9 +47,9 @@ PyObject* without_the_gil(Work work) {
   Tensor y;
   {
     const py::gil_scoped_release released;
-    y = work();
+    y = if_it_fits(work);
   }
-  return THPVariable_Wrap(std::move(y));
+  return THPVariable_Wrap(std::move(y));  // None if it is undefined
 }
 
 // (x, weight, bias)
@@ -106,10 +106,6 @@ PyObject* py_is_faster(PyObject* const* arguments) {
   return PyBool_FromLong(faster_library(p, py::handle(arguments[0]).cast<c10::Device>()) != nullptr);
 }
 
-PyObject* py_ignore_the_rule(PyObject* const* arguments) {
-  return PyBool_FromLong(ignores_the_rule.exchange(py::handle(arguments[0]).cast<bool>()));
-}
-
 template <PyObject* (*function)(PyObject* const*), int kArguments>
 PyMethodDef method(const char* name) {
   const auto checked = +[](PyObject*, PyObject* const* arguments, Py_ssize_t count) -> PyObject* {
@@ -125,7 +121,6 @@ PyMethodDef methods[] = {method<py_linear, 3>("linear"),
                          method<py_sigmoid_residual, 4>("sigmoid_residual"),
                          method<py_scale_batchnorm, 12>("scale_batchnorm"),
                          method<py_is_faster, 6>("is_faster"),
-                         method<py_ignore_the_rule, 1>("ignore_the_rule"),
                          {}};
 
 }  // namespace

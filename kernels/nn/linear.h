@@ -18,6 +18,21 @@ inline at::DimVector output_sizes(const Tensor& x, const Tensor& weight) {
   return sizes;
 }
 
+// Returns the tensor that `work` makes, or an undefined one if it runs out of memory. Our kernels need a workspace and
+// may copy an operand, so PyTorch's can still fit. They allocate all that before they change a buffer.
+template <class Work>
+Tensor if_it_fits(Work work) {
+  try {
+    return work();
+  } catch (const c10::OutOfMemoryError&) {
+    return {};
+  } catch (const c10::Error& error) {
+    // The CPU's allocator has no exception of its own.
+    if (error.msg().find("DefaultCPUAllocator") == std::string::npos) throw;
+    return {};
+  }
+}
+
 // Calls an operator of binding.cpp, and returns its output with those sizes. The output is no view.
 template <class... Rest>
 Tensor call(const c10::OperatorHandle& op, at::IntArrayRef sizes, const Tensor& x, const Tensor& weight,
@@ -28,6 +43,8 @@ Tensor call(const c10::OperatorHandle& op, at::IntArrayRef sizes, const Tensor& 
   c10::Stack stack{"tuned",      x,      weight, bias.defined() ? c10::IValue(bias.contiguous()) : c10::IValue(),
                    as_matrix(y), rest...};
   op.callBoxed(stack);
+  // Triton's operators are Python functions, which return false in place of raising this.
+  TORCH_CHECK_WITH(OutOfMemoryError, stack.empty() || stack.front().toBool(), "no memory for the workspace");
   return y;
 }
 
@@ -43,7 +60,15 @@ Tensor linear(const Library& library, const Tensor& x, const Tensor& weight, con
 // x W^T for the backward pass. It is differentiable, and is PyTorch's for a batched or a dual gradient.
 inline Tensor product(const Tensor& x, const Tensor& weight) {
   const Library* library = library_for(x, weight, {});
-  return library ? linear(*library, x, weight, {}) : at::mm(x, weight.t());
+  const Tensor y = library ? if_it_fits([&] { return linear(*library, x, weight, {}); }) : Tensor();
+  return y.defined() ? y : at::mm(x, weight.t());
+}
+
+// Returns the gradient in a layout that our kernels read, so that the two products do not each copy it.
+inline Tensor readable(const Tensor& grad) {
+  if (!is_ordinary(grad, grad.device()) || is_transposed(grad)) return grad;
+  const Tensor dense = if_it_fits([&] { return grad.contiguous(); });
+  return dense.defined() ? dense : grad;
 }
 
 // x w + bias, where w is the transposed weight. It saves the tensors that PyTorch's addmm or mm would, in their order:
@@ -54,6 +79,7 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
 
   static Tensor forward(Context* context, const Tensor& x, const Tensor& w, const std::optional<Tensor>& bias,
                         const Library* library, at::IntArrayRef sizes, bool as_addmm) {
+    context->set_materialize_grads(false);
     Tensors saved{w.requires_grad() ? x : Tensor(), x.requires_grad() ? w : Tensor()};
     context->save_for_backward(as_addmm ? saved : Tensors{saved[1], saved[0]});
     context->saved_data["as_addmm"] = as_addmm, context->saved_data["has_bias"] = bias.has_value();
@@ -64,9 +90,9 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     const Tensors saved = context->get_saved_variables();
     const bool as_addmm = context->saved_data["as_addmm"].toBool();
     const Tensor &x = saved[!as_addmm], &w = saved[as_addmm];
-    Tensor grad = as_matrix(outputs[0]);
-    if (!is_transposed(grad)) grad = grad.contiguous();  // once for both products
     Tensors grads(6);
+    if (!outputs[0].defined()) return grads;  // not zeros: an optimiser skips a parameter that has no gradient
+    const Tensor grad = readable(as_matrix(outputs[0]));
     if (context->needs_input_grad(0)) grads[0] = product(grad, w);
     if (context->needs_input_grad(1)) grads[1] = product(grad.t(), x.t()).t();
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) grads[2] = grad.sum(0);

@@ -28,6 +28,18 @@ VECTORISED(powf, float, float); VECTORISED(atan2f, float, float); VECTORISED(hyp
 
 namespace fuselab::math {
 
+// A product that is always rounded, as PyTorch's is. The compiler would merge `a * b` into a sum that uses it, and
+// `t - floorf(t)` would then see two values of t. No compiler merges an FMA into another.
+FUSELAB_INLINE float multiply(float a, float b) {
+#if defined(__CUDACC__)
+  return __fmul_rn(a, b);
+#elif defined(__FP_FAST_FMAF)
+  return fmaf(a, b, -0.f);
+#else
+  return a * b;
+#endif
+}
+
 // CUDA's own division calls a subroutine for rare operands, and that branch keeps neighbouring values from
 // overlapping. div.full has none. It is good to 2 ulp over the whole range, and is what torch.compile uses.
 FUSELAB_INLINE float divide(float a, float b) {

@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
-from epilogues import BINARY, REDUCTIONS, UNARY, Many, Staged, random_epilogue
+from epilogues import BINARY, REDUCTIONS, TIES, UNARY, Many, Staged, random_epilogue, spread
 from fuselab.backends import build
 from fuselab.backends.epilogue import operators, source
 from fuselab.backends.epilogue.export import export
@@ -40,7 +41,8 @@ def assert_as_accurate_as_eager(name, model, *inputs):
     exact, plain, ours = copy.deepcopy(model).double(), copy.deepcopy(model), copy.deepcopy(model)
     results = exact(*(x.double() for x in inputs)), plain(*inputs), run(name, ours, *inputs)
     triples = zip(
-        *([*result, *m.buffers()] for result, m in zip(results, (exact, plain, ours), strict=True)), strict=True
+        *([*tree_leaves(result), *m.buffers()] for result, m in zip(results, (exact, plain, ours), strict=True)),
+        strict=True,
     )
     for number, (truth, eager, got) in enumerate(triples):
         assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
@@ -79,7 +81,7 @@ def random_model():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WAYS)
 def test_random_epilogues_on_an_input_of_rank_3(name, device, random_model):
-    inputs = [torch.randn(3, 47, width, device=device) for width in (70, 150, 1)]
+    inputs = [given.to(device) for given in (torch.randn(3, 47, 70), spread(3, 47, 150), torch.randn(3, 47, 1))]
     model = copy.deepcopy(random_model).to(device)
     assert len(traced.outline(model, tuple(inputs)).gemms) == 12
     assert_as_accurate_as_eager(name, model, *inputs)
@@ -102,6 +104,43 @@ def test_a_nan_or_an_inf_reaches_just_the_reductions_that_it_reaches_in_pytorch(
         layer.weight[40, 0] = value
     for got, eager in zip(run("fused", copy.deepcopy(model), x), model(x), strict=True):
         torch.testing.assert_close(got, eager, equal_nan=True, rtol=1e-3, atol=1e-3)
+
+
+def with_odd_values(rows, width):
+    """Returns zeros, but for lines that hold an Inf first or last, both signs, a NaN, one huge value, or only Inf."""
+    matrix = torch.zeros(rows, width)
+    for lines, start in ((matrix, 20), (matrix.T, 40)):
+        lines[start, 0] = lines[start + 1, -1] = lines[start + 2, 1] = math.inf
+        lines[start + 2, -2] = lines[start + 3, 2] = lines[start + 4, :17] = -math.inf
+        lines[start + 5, 3], lines[start + 6, 18] = math.nan, 3e38
+    matrix[30, 60:], matrix[31, :] = math.inf, -math.inf
+    return matrix
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fused", "manual_registers", "tuned"])
+def test_infinities_wherever_they_lie_give_pytorchs_statistics(name, device):
+    def of_rows(z, _, matrix):
+        y = z + matrix
+        pooled = [pool(y[:, None], 2) for pool in (F.max_pool1d, F.avg_pool1d)]
+        return y.sum(1), y.mean(1), y.amax(1), y.amin(1), y.var(1), y.logsumexp(1), y.softmax(1), pooled
+
+    def of_features(z, _, matrix):
+        y = z + matrix
+        return y.mean(0), y.var(0)
+
+    def shifted_by_the_minimum(z, _, matrix):
+        y = z + matrix
+        return (y - y.amin(1, keepdim=True)).exp().sum(1)
+
+    model = Many([of_rows, of_features, shifted_by_the_minimum], 70, 150).to(device)
+    x, matrix = torch.randn(300, 70, device=device), with_odd_values(300, 150).to(device)
+    assert {"mean", "var", "logsumexp"} <= set(traced.outline(model, (x, matrix)).gathered)
+    for row_31 in (-math.inf, 0):  # the first hides all else in a feature's statistics
+        matrix[31] = row_31
+        found, expected = tree_leaves(run(name, model, x, matrix)), tree_leaves(model(x, matrix))
+        for got, eager in zip(found, expected, strict=True):
+            torch.testing.assert_close(got, eager, equal_nan=True, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.gpu
@@ -180,6 +219,7 @@ def test_every_way_to_write_a_product_and_operators_that_stay_with_inductor(name
         (lambda z, _: z.view(3, 2, 12).mean(1), ()),
         (lambda z, _: z.view(6, 3, 4).amax(1), ()),
         (lambda z, _: z.view(6, 3, 4).amax(2), ("amax",)),
+        (lambda z, _: z.view(torch.int32).sum(1, dtype=torch.float32), ()),
     ],
 )
 def test_only_whole_runs_of_features_are_gathered(function, gathered):
@@ -204,7 +244,57 @@ def test_a_product_whose_size_depends_on_the_data_is_left_to_inductor():
 def test_a_number_in_a_tensor_on_the_cpu_joins_the_epilogue_on_another_device():
     model = Many([lambda z, _: torch.minimum(z * torch.tensor(3), torch.tensor(0.25))], 5, 12).to("meta")
     outline = traced.outline(model, (torch.randn(6, 5, device="meta"),))
-    assert outline.left == () and "z * 3" in outline.source and "0.25f" in outline.source
+    assert outline.left == () and "multiply(z, 3.f)" in outline.source and "0.25f" in outline.source
+
+
+@pytest.mark.slow
+def test_a_constant_has_its_own_type_and_a_product_is_rounded_before_it_is_used(device):
+    def constants(z, _):
+        def full(number, dtype):
+            return torch.full((40,), number, dtype=dtype, device=z.device)
+
+        scaled = [z * full(2.7, dtype) for dtype in (torch.bool, torch.int64, torch.float16, torch.bfloat16)]
+        return sum(scaled) + full(-1, torch.uint8) + torch.tensor(0.1, dtype=torch.float64)
+
+    functions = [
+        constants,
+        lambda z, _: z * (z.clamp(max=0.1) > torch.full_like(z, 0.1, dtype=torch.float64)),  # float32's 0.1 is larger
+        lambda z, _: z * (torch.full_like(z, 2**24 + 1, dtype=torch.int64) > 2**24),
+        lambda z, _: z * torch.full_like(z, 1e-60, dtype=torch.float64).bool(),
+        lambda z, _: (1e5 * z - (1e5 * z).floor()) + (z * z - z.abs().square()),
+    ]
+    model, x = Many(functions, 1, 40).to(device), torch.randn(30, 1, device=device)
+    for layer in model.layers:  # so that z is exact
+        layer.weight.fill_(1), layer.register_parameter("bias", None)
+    for got, eager in zip(run("fused", model, x), model(x), strict=True):
+        assert torch.equal(got, eager)
+
+
+@pytest.mark.parametrize("tie", ["top-k mask", "equal at the argmax", "root", "hard softmax"])
+def test_an_operand_that_meets_its_other_copy_is_read_and_not_computed_again(tie):
+    def epilogue(z, _, matrix):
+        shared = F.gelu(matrix)
+        return z.tanh() * TIES[tie](shared, shared) + shared
+
+    inside = traced.outline(Many([epilogue], 5, 12), (torch.randn(6, 5), torch.randn(6, 12))).inside
+    assert "tanh" in inside and "gelu" not in inside
+
+
+def test_a_product_that_meets_its_own_repetition_has_no_epilogue():
+    """Gathering statistics can change a GPU's schedule, and with it the product's last bits."""
+
+    def epilogue(z, model, x):
+        return z.relu() >= model.layers[0](x).relu().amax(1, keepdim=True)
+
+    outline = traced.outline(Many([epilogue], 5, 12), (torch.randn(6, 5),) * 2)
+    assert (len(outline.gemms), outline.inside, outline.gathered) == (2, (), ())
+
+
+def test_no_jump_follows_the_epilogues_own_rounding_of_an_operand():
+    """The threshold may have been picked from another graph's GELU."""
+    model = Many([lambda z, _, matrix, least: z * (F.gelu(matrix) >= least) + matrix.floor()], 5, 12)
+    outline = traced.outline(model, (torch.randn(6, 5), torch.randn(6, 12), torch.randn(6, 1)))
+    assert outline.left == ("gelu", "ge") and "floor" in outline.inside
 
 
 def test_two_models_of_one_class_that_differ_in_a_setting_are_traced_apart():

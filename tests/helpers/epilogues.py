@@ -39,6 +39,39 @@ BINARY = {
 }
 SMOOTH = (torch.tanh, torch.sigmoid, torch.sin, F.gelu, F.silu, F.softplus, torch.abs, F.leaky_relu, lambda z: 0.3 - z)
 JOINS = (torch.add, torch.sub, torch.mul, torch.maximum, lambda a, b: a / (1 + b * b), lambda a, b: a * (b > -1e3))
+CONSTANTS = (
+    lambda like, number, dtype: torch.full(like.shape[-1:], number, dtype=dtype, device=like.device),
+    lambda like, number, dtype: torch.full((), number, dtype=dtype),
+    lambda like, number, dtype: torch.full_like(like, number, dtype=dtype),
+    lambda like, number, dtype: torch.scalar_tensor(number, dtype=dtype, device=like.device),
+    lambda like, number, dtype: torch.tensor(number).to(dtype),
+)
+TYPES = (torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Each meets a value with something picked from it, in the forward pass or in its derivative. `again` is the same
+# tensor as `v`, or the same steps taken a second time. One ulp between the two changes the result in many rows.
+TIES = {
+    "top-k mask": lambda v, again: v >= again.topk(4).values[..., -1:],
+    "equal to the maximum": lambda v, again: v == again.amax(-1, keepdim=True),
+    "above the minimum": lambda v, again: v > again.min(-1, keepdim=True).values,
+    "equal at the argmax": lambda v, again: v == again.gather(-1, v.argmax(-1, keepdim=True)),
+    "picked by a mask": lambda v, again: v > (again * F.one_hot(v.argmin(-1), v.shape[-1])).sum(-1, keepdim=True),
+    "first of two copies": lambda v, again: torch.stack([v, again]).argmin(0),
+    "sorted": lambda v, again: v <= again.sort().values[..., 7:8],
+    "sign": lambda v, again: (v - again.median(-1, keepdim=True).values).sign(),
+    "root": lambda v, again: (again.amax(-1, keepdim=True) - v).sqrt().isnan(),
+    "threshold": lambda v, again: (v - again.kthvalue(5, keepdim=True).values).relu(),
+    "hard softmax": lambda v, again: (1e7 * v).softmax(-1).detach(),
+    "amax": lambda v, again: v.amax(-1, keepdim=True),
+    "amin": lambda v, again: v.amin(-1, keepdim=True),
+    "largest size": lambda v, again: torch.linalg.vector_norm(v + 9, math.inf, -1, keepdim=True),
+    "clamped": lambda v, again: torch.maximum(v, again.topk(3).values[..., -1:]),
+}
+RISING = (F.gelu, F.silu, F.softplus, torch.tanh, torch.sigmoid, torch.erf, lambda a: 0.37 * a + 0.1)
+
+
+def spread(*shape):
+    """Returns rows whose values lie evenly from -2 to 2, in a random order, so that no rounding can reorder them."""
+    return torch.rand(shape).argsort(-1) / shape[-1] * 4 - 2
 
 
 class Many(nn.Module):
@@ -50,21 +83,59 @@ class Many(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(depth, width, bias=n % 4 != 3) for n in range(len(self.functions)))
         self.vector, self.number = nn.Parameter(torch.randn(width)), nn.Parameter(torch.randn(1))
         self.norm = nn.BatchNorm1d(width)
+        self.ramp = nn.Parameter(spread(width))
 
     def forward(self, x, *more):
         return [function(layer(x), self, *more) for function, layer in zip(self.functions, self.layers, strict=True)]
 
 
+class _Draws:
+    """Makes choices from numbers that were drawn beforehand. Dynamo would turn a call of `random` into an input."""
+
+    def __init__(self, numbers):
+        self.numbers = list(numbers)
+
+    def random(self):
+        return self.numbers.pop()
+
+    def choice(self, options):
+        return options[int(self.random() * len(options))]
+
+
+def _random_constant(draw, like):
+    """A float64 one has no dimensions, or it would make the whole step float64."""
+    dtype, number = draw.choice(TYPES), 1 + 2 * draw.random()
+    make = CONSTANTS[1] if dtype == torch.float64 else draw.choice(CONSTANTS)
+    return make(like, number, dtype)
+
+
+def _random_tie(draw, value, model, matrix):
+    """Returns a shared value, which follows the product or is an operand, and one of TIES on it."""
+    rising, follows_the_product = draw.choice(RISING), draw.random() < 0.5
+    start = model.ramp + value.tanh() / 1000 if follows_the_product else matrix
+    shared = rising(start) + start
+    again = draw.choice([shared, rising(start) + start])
+    return shared, draw.choice(list(TIES.values()))(shared, again)
+
+
 def random_epilogue(seed):
-    """It uses values twice, and reads a number, a vector, a value for each row and a second matrix."""
+    """Returns an epilogue that uses values twice, and reads constants, a number, a vector, a value for each row and a
+    second matrix, which must be `spread`. Most have a tie, and some return the shared value too."""
+    generator = random.Random(seed)
+    numbers = tuple(generator.random() for _ in range(60))
 
     def epilogue(z, model, matrix, column):
-        draw = random.Random(seed)
+        draw = _Draws(numbers)
         values, operands = [z], [model.vector, model.number, matrix, column, model.vector.exp(), matrix.tanh()]
-        for _ in range(draw.randint(2, 8)):
-            joined = draw.choice(JOINS)(*draw.sample([values[-1], draw.choice(values + operands)], 2))
+        for _ in range(draw.choice(range(2, 9))):
+            pair = [values[-1], draw.choice(values + operands)]
+            joined = draw.choice(JOINS)(*draw.choice([pair, pair[::-1]]))
             values.append(draw.choice([joined, draw.choice(SMOOTH)(joined)]))
-        return values[-1] + values[0]
+        result = draw.choice([torch.add, torch.mul, torch.div, torch.minimum])(values[-1], _random_constant(draw, z))
+        if draw.random() < 0.25:
+            return result + z
+        shared, tie = _random_tie(draw, result, model, matrix)
+        return draw.choice([(result * tie + z,), (result, tie), (result, shared, tie), (z * tie, shared)])
 
     return epilogue
 

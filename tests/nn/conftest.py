@@ -4,7 +4,6 @@ from torch import nn
 
 import fuselab.nn
 from fuselab import models
-from fuselab.nn import dispatch
 
 PAIRS = {
     "linear": (nn.Linear, fuselab.nn.Linear),
@@ -13,12 +12,16 @@ PAIRS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_setting_of_the_users(monkeypatch):
+    monkeypatch.delenv("FUSELAB_KERNELS", raising=False)
+
+
 @pytest.fixture
-def our_kernels():
+def our_kernels(monkeypatch):
     """They run at every shape, so that small tests reach them on any machine."""
     torch.manual_seed(0)
-    with dispatch.ignoring_the_rule():
-        yield
+    monkeypatch.setenv("FUSELAB_KERNELS", "always")
 
 
 @pytest.fixture(params=PAIRS)

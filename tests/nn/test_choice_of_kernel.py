@@ -78,6 +78,29 @@ def test_a_large_shape_is_ours_on_the_devices_where_we_are_faster(device, no_gra
     assert launches(lambda: layer(x)) == faster
 
 
+def test_the_setting_is_read_at_each_call(pair, x, monkeypatch):
+    plain, ours = pair
+    for value, count in (("always", 3), ("never", 0), ("auto", 0), ("", 0), ("always", 3)):
+        monkeypatch.setenv("FUSELAB_KERNELS", value)
+        assert launches(lambda: ours(x.requires_grad_()).sum().backward()) == count
+    monkeypatch.setenv("FUSELAB_KERNELS", "never")
+    assert torch.equal(ours(x), plain(x))
+
+
+def test_never_leaves_even_the_largest_product_to_pytorch(device, monkeypatch):
+    monkeypatch.setenv("FUSELAB_KERNELS", "never")
+    assert not dispatch.load().is_faster(torch.device(device), *[2**16] * 3, False, False)
+
+
+@pytest.mark.parametrize("value", ["Always", "1", "never "])
+def test_any_other_setting_is_an_error(pair, x, value, monkeypatch):
+    pair[1](x)
+    monkeypatch.setenv("FUSELAB_KERNELS", value)
+    for call in (lambda: pair[1](x), dispatch.setting):  # C++ reads it in the first, and Python in the second
+        with pytest.raises(ValueError, match=f"FUSELAB_KERNELS must be auto, always or never, not '{value}'"):
+            call()
+
+
 def test_a_toolkit_that_is_newer_than_the_driver_is_named(monkeypatch):
     def launch(*_):
         raise RuntimeError("CUDA error in kernel 'tuned': CUDA driver version is insufficient for CUDA runtime version")
@@ -93,7 +116,7 @@ from fuselab.nn import dispatch
 from profiled import assert_same, launches
 warnings.simplefilter("always", UserWarning)
 exec(sys.argv[2])
-with torch.device(sys.argv[1]), dispatch.ignoring_the_rule():
+with torch.device(sys.argv[1]):
     layer, x = fuselab.nn.Linear(24, 16), torch.randn(20, 24, requires_grad=True)
     for _ in range(3):
         assert_same(layer(x), x @ layer.weight.T + layer.bias)
@@ -104,7 +127,7 @@ with torch.device(sys.argv[1]), dispatch.ignoring_the_rule():
 
 def trains(device="cpu", first="", **changes):
     """In a new process: how many launches were ours, and the warnings of fuselab."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **changes}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "FUSELAB_KERNELS": "always", **changes}
     done = subprocess.run(
         [sys.executable, "-c", TRAINS, device, first], env=environment, capture_output=True, text=True
     )
@@ -116,6 +139,12 @@ def trains(device="cpu", first="", **changes):
 def test_without_a_compiler_it_says_so_once_and_uses_pytorch(tmp_path):
     count, (warning,) = trains(CXX=str(tmp_path / "g++"), XDG_CACHE_HOME=str(tmp_path))
     assert count == 0 and "no C++ compiler was found. Install g++" in warning
+
+
+@pytest.mark.slow
+def test_never_builds_nothing_and_so_needs_no_compiler(tmp_path):
+    assert trains(CXX=str(tmp_path / "g++"), XDG_CACHE_HOME=str(tmp_path), FUSELAB_KERNELS="never") == (0, [])
+    assert not (tmp_path / "fuselab").exists()
 
 
 @pytest.mark.slow
@@ -145,3 +174,17 @@ def test_without_nvcc_a_data_centre_gpu_trains_on_triton():
         pytest.skip("needs a Hopper GPU")
     count, (warning,) = trains("cuda", "dispatch.build.nvcc_version = lambda: None")
     assert count == 3 and "slower Triton kernels" in warning
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "where", ["cpu", *(pytest.param(one, marks=pytest.mark.gpu) for one in ("cuda", "cuda triton"))]
+)
+def test_a_product_whose_workspace_does_not_fit_runs_on_pytorch(where, our_kernels):
+    program, environment = Path(__file__).with_name("short_of_memory.py"), {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, program, *where.split()], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    names = ("Linear", "LinearSigmoidResidual", "LinearScaleBatchNorm", "back end", "backward")
+    assert done.stdout.splitlines() == [f"{name} False True" for name in names]

@@ -5,15 +5,19 @@ import copy
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib.metadata import distributions
 
 import pytest
 import torch
 from torch import nn
+from torch._inductor import custom_graph_pass
 from torch.nn import functional as F
 
+import fuselab.nn
 from fuselab.backends import build
-from fuselab.nn import compiler, dispatch
+from fuselab.nn import compiler
+from profiled import assert_same
 
 pytestmark = pytest.mark.slow
 
@@ -79,18 +83,83 @@ def test_dynamic_shapes_graph_breaks_and_inductor_beside_it(device, our_kernels,
     assert calls_in(lambda: theirs(x)) == (0, False, 2)
 
 
-def test_the_rule_is_asked_when_compiling_and_again_for_each_call(device, no_grad):
-    """So code that was cached under one answer is not served under the other."""
+def test_no_cache_serves_code_that_was_compiled_under_another_setting(device, no_grad, monkeypatch):
+    """Dynamo's cache is met in the first round, and Inductor's in the second. In auto this product is too small."""
     model, x = nn.Sequential(nn.Linear(48, 80), nn.Tanh()).to(device), torch.randn(20, 48, device=device)
     ours = torch.compile(model, backend=compiler.backend)
-    with dispatch.ignoring_the_rule():
+    accelerated = torch.compile(fuselab.nn.accelerate(copy.deepcopy(model)))
+    for _ in range(2):
+        for value in ("never", "always", "auto"):
+            monkeypatch.setenv("FUSELAB_KERNELS", value)
+            torch.testing.assert_close([ours(x), accelerated(x)], [model(x)] * 2)
+            assert calls_in(lambda: ours(x)) == ((1, False, 0) if value == "always" else (0, False, 1))
+            assert calls_in(lambda: accelerated(x)) == ((0, True, 0) if value == "always" else (0, False, 1))
+        torch.compiler.reset()
+    monkeypatch.setenv("FUSELAB_KERNELS", "off")
+    with pytest.raises(RuntimeError, match="FUSELAB_KERNELS must be auto, always or never, not 'off'"):
         ours(x)
-        assert calls_in(lambda: ours(x)) == (1, False, 0)
-    torch.testing.assert_close(ours(x), model(x))
-    assert calls_in(lambda: ours(x))[::2] == (0, 1)
-    torch.compiler.reset()
-    ours(x)
-    assert calls_in(lambda: ours(x)) == (0, False, 1)
+
+
+def test_an_expert_that_is_sent_no_rows(device, our_kernels):
+    """Its weights' gradients are then products of depth 0, with an epilogue for the one that is scaled."""
+    first, second = nn.Linear(48, 80, device=device), nn.Linear(80, 16, device=device)
+
+    def expert(x, chosen):
+        hidden = F.linear(x[chosen], 2 * first.weight, first.bias).relu()
+        return second(hidden).softmax(-1)
+
+    ours, x = torch.compile(expert, backend=compiler.backend, fullgraph=True), torch.randn(20, 48, device=device)
+    both = nn.ModuleList([first, second])
+    for least in (0, 9):
+        chosen = x[:, 0] > least
+        found, expected = (results_of(both, partial(call, chosen=chosen), x) for call in (ours, expert))
+        assert_same(found, expected)
+        with_epilogue, _, pytorchs = calls_in(partial(ours, x.detach().requires_grad_(), chosen))
+        assert (with_epilogue, pytorchs) == ((2, 0) if chosen.any() else (0, 2))
+
+
+@pytest.mark.parametrize(
+    ("options", "with_epilogue"),
+    [({"cpp_wrapper": True, "implicit-fallbacks": False}, 2), ({"emulate_precision_casts": True}, 0)],
+    ids=["C++ wrapper", "eager's rounding"],
+)
+def test_options_mean_what_they_do_for_inductor(device, our_kernels, no_grad, options, with_epilogue):
+    layers, x = [nn.Linear(48, 48, device=device) for _ in range(3)], torch.randn(20, 48, device=device)
+
+    def model(x):  # our operators then have one result, several, and no epilogue
+        return layers[0](x).tanh() + x, layers[1](x).amax(1), layers[2](x)
+
+    ours = torch.compile(model, backend=compiler.backend, options=options)
+    for _ in range(2):
+        assert_same(ours(x), model(x))
+    assert calls_in(lambda: ours(x)) == (with_epilogue, True, 0)
+
+
+def test_an_unknown_option_is_refused_as_inductor_refuses_it():
+    with pytest.raises(RuntimeError, match="Unexpected optimization option no_such"):
+        torch.compile(torch.sin, backend=compiler.backend, options={"no_such": 1})(torch.ones(2))
+
+
+@pytest.mark.parametrize("form", [list, tuple])
+def test_the_users_own_passes_run_first_in_every_form(our_kernels, no_grad, form):
+    seen = []
+
+    def tanh_to_sine(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
+            node.target = torch.ops.aten.sin.default
+
+    class Keyed(custom_graph_pass.CustomGraphPass):
+        __call__, uuid = lambda self, graph: seen.append("keyed"), lambda self: b"key"
+
+    class Aware(getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", Keyed)):
+        __call__, uuid = lambda self, graph, is_inference="not told": seen.append(is_inference), lambda self: 1
+
+    layer, x = nn.Linear(48, 80), torch.randn(20, 48)
+    options = {"post_grad_custom_pre_pass": form([Keyed(), tanh_to_sine, Aware()])}
+    ours = torch.compile(lambda x: layer(x).tanh(), backend=compiler.backend, options=options)
+    assert_same(ours(x), layer(x).sin())
+    assert seen == ["keyed", "not told" if issubclass(Aware, Keyed) else True]
+    assert calls_in(lambda: ours(x)) == (1, False, 0)
 
 
 def test_an_epilogue_that_does_not_build_is_left_to_inductor(device, our_kernels, no_grad, monkeypatch):

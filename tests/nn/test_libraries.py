@@ -26,6 +26,7 @@ def test_ddp_fsdp2_and_dtensor_on_two_processes(tmp_path):
     ]
     try:
         assert [rank.communicate(timeout=200)[0] for rank in ranks] == ["DDP 5\nFSDP2 5\nDTensor 0\n"] * 2
+        assert [rank.returncode for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()

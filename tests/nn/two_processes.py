@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fuselab.nn
-from fuselab.nn import dispatch
 from profiled import assert_same, launches
 
 
@@ -34,6 +33,27 @@ def step(model, x):
     return [y + 0, *(p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad for p in model.parameters())]
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.unused = nn.Linear(24, 8), nn.Linear(24, 8)
+
+    def forward(self, x):
+        return self.used(x), self.unused(x)
+
+
+def unused_head_stays(x):
+    """Trains with weight decay on the first output alone, and returns whether the second head is as it was."""
+    model = fuselab.nn.accelerate(TwoHeads())
+    parallel = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    optimiser, before = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.5), model.unused.weight.clone()
+    for _ in range(2):
+        optimiser.zero_grad()
+        parallel(x)[0].square().sum().backward()
+        optimiser.step()
+    return model.unused.weight.grad is None and torch.equal(model.unused.weight, before)
+
+
 def main(rank, store):
     distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
@@ -45,9 +65,9 @@ def main(rank, store):
         ours = wrap(fuselab.nn.accelerate(copy.deepcopy(plain)), mesh)
         assert_same(step(ours, x), step(wrap(plain, mesh), x))
         print(name, launches(lambda: step(ours, x)))  # noqa: B023
+    assert unused_head_stays(x)
     distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    with dispatch.ignoring_the_rule():
-        main(int(sys.argv[1]), sys.argv[2])
+    main(int(sys.argv[1]), sys.argv[2])

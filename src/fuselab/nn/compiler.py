@@ -10,36 +10,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import config, list_mode_options
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor import config, custom_graph_pass, lowering
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from fuselab.backends import build
-from fuselab.backends.epilogue import launch, nodes, rewrite
-from fuselab.backends.epilogue.program import Program, decoded
-from fuselab.nn import dispatch, ops, traced
+from fuselab.backends.epilogue import nodes, rewrite
+from fuselab.backends.epilogue.program import Program
+from fuselab.nn import dispatch, fused_gemm, ops, traced
 
+HOOK = "post_grad_custom_pre_pass"
+# Before torch 2.13 no pass is told whether its graph is for inference.
+_TAKES_IS_INFERENCE: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
+_Pass: Any = _TAKES_IS_INFERENCE or custom_graph_pass.CustomGraphPass
 
-@functools.cache
-def _run_of(program: Program, kernel: str | None, device: torch.device) -> launch.Run:
-    """Each is a build of its own, so that a later process finds it whichever graphs it takes from Inductor's cache."""
-    if kernel:
-        return launch.inside([program], kernel, "tuned", device)[0]
-    return launch.after([program], None, "tuned", device, fused=True)[0]
-
-
-def _kernel_for(weight: Tensor) -> str:
-    return "transposed" if launch.reads_transposed(weight) else "tuned"
-
-
-@torch.library.impl(rewrite.library, "gemm", "CompositeExplicitAutograd")
-def _gemm(program: str, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]) -> list[Tensor]:
-    """A dynamic size may turn out too small for our GEMM. The epilogue is then one pass after PyTorch's."""
-    kernel, x_transposed = _kernel_for(weight), not x.is_contiguous()
-    ours = dispatch.load().is_faster(x.device, *x.shape, len(weight), x_transposed, kernel == "transposed")
-    return _run_of(decoded(program), kernel if ours else None, x.device)(x, weight, bias, *operands)
+for _operator in (rewrite.GEMM.default, rewrite.GEMM.several, ops.linear_fp32):
+    # As Inductor would by itself, unless its option implicit_fallbacks is off.
+    lowering.make_fallback(_operator, lowering.constrain_to_fake_tensors, warn=False)
 
 
 def _is_faster(product: Node) -> bool:
@@ -49,52 +38,74 @@ def _is_faster(product: Node) -> bool:
     return x.device.type in ("cpu", "cuda") and traced.is_faster(x.device, sizes, transposed)
 
 
+def _eagers_rounding_is_asked_for() -> bool:
+    """Whether one of Inductor's options wants elementwise steps to round as eager's do, which an epilogue's do not."""
+    numerics = ("division_rounding", "disable_ftz", "use_pytorch_libdevice")
+    chosen = [getattr(config.eager_numerics, name, False) for name in numerics]
+    return config.emulate_precision_casts or config.fallback_by_default or any(chosen)
+
+
 def _builds(fusions: Sequence[rewrite.Fusion]) -> bool:
     """Builds the epilogues side by side. The Triton GEMM takes none, so on its GPUs they stay Inductor's."""
-    wanted = {(f.program, _kernel_for(f.weight), f.weight.device) for f in fusions if f.program != Program()}
+    wanted = {(f.program, fused_gemm.kernel_for(f.weight), f.weight.device) for f in fusions if f.program != Program()}
     if not all(dispatch.takes_epilogues(device) for _, _, device in wanted):
         return False
     try:
         with ThreadPoolExecutor() as threads:
-            list(threads.map(lambda arguments: _run_of(*arguments), wanted))
+            list(threads.map(lambda arguments: fused_gemm.built(*arguments), wanted))
     except (RuntimeError, OSError) as error:
         dispatch.warn("its epilogues could not be built", error, instead="Inductor's epilogues")
         return False
     return True
 
 
+def _move_products(graph: Graph) -> None:
+    """Puts each product that we are faster at on the tuned GEMM, with its epilogue where that can be built."""
+    with_epilogues = not _eagers_rounding_is_asked_for() and _builds(rewrite.rewrite(copy.deepcopy(graph), _is_faster))
+    for fusion in rewrite.rewrite(graph, _is_faster, with_epilogues):
+        if fusion.program == Program():  # a plain product needs no build
+            fusion.call.target, fusion.call.args = ops.linear_fp32, fusion.call.args[1:4]
+
+
 @functools.cache
 def _digest_of_sources() -> str:
-    files = [Path(__file__), *Path(rewrite.__file__).parent.glob("*.py"), *build.dispatcher_sources()]
+    folders = (Path(__file__).parent, Path(rewrite.__file__).parent)
+    files = [*(file for folder in folders for file in folder.glob("*.py")), *build.dispatcher_sources()]
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
-class _OntoTheTunedGemm(CustomGraphPass):
-    """It sees the forward and the backward graph, after the decompositions and before Inductor's own patterns."""
+class _OntoTheTunedGemm(_Pass):
+    """Runs the user's own passes, and then ours.
+
+    It sees the forward and the backward graph, after the decompositions and before Inductor's own patterns.
+    """
 
     def __init__(self, devices: set[torch.device], users_own: Any) -> None:
-        self.devices, self.users_own = devices, users_own
+        self.devices = sorted(devices, key=str)
+        if users_own is None:
+            self.users_own = []
+        else:
+            self.users_own = list(users_own) if isinstance(users_own, list | tuple) else [users_own]
 
-    def __call__(self, graph: Graph) -> None:
-        if self.users_own:
-            self.users_own(graph)
-        with_epilogues = _builds(rewrite.rewrite(copy.deepcopy(graph), _is_faster))
-        for fusion in rewrite.rewrite(graph, _is_faster, with_epilogues):
-            if fusion.program == Program():  # a plain product needs no build
-                (y,) = fusion.outputs
-                y.replace_all_uses_with(nodes.insert(fusion.call, ops.linear, *fusion.call.args[1:4]))
-                graph.erase_node(y)
-                graph.erase_node(fusion.call)
+    def __call__(self, graph: Graph, is_inference: bool = False) -> None:
+        for theirs in self.users_own:
+            if _TAKES_IS_INFERENCE and isinstance(theirs, _TAKES_IS_INFERENCE):
+                theirs(graph, is_inference=is_inference)
+            else:
+                theirs(graph)
+        _move_products(graph)
 
     def uuid(self) -> Any:
-        """For Inductor's cache key: all but the graph that decides what the pass does. None turns the cache off."""
-        theirs = self.users_own and isinstance(self.users_own, CustomGraphPass) and self.users_own.uuid()
-        if self.users_own and not theirs:
+        """Returns, for Inductor's cache key, all but the graph that decides what the pass does.
+
+        None turns the cache off, as a pass of the user's that has no key does.
+        """
+        theirs = [isinstance(one, custom_graph_pass.CustomGraphPass) and one.uuid() for one in self.users_own]
+        if not all(theirs):
             return None
-        sides = (8, traced.ANY_BATCH)  # the first tells whether the rule is ignored, the second whether a kernel works
-        kernels = [(str(d), [traced.is_faster(d, [side] * 3) for side in sides]) for d in self.devices]
-        epilogues = [dispatch.takes_epilogues(device) for device in sorted(self.devices, key=str)]
-        return repr((_digest_of_sources(), sorted(kernels), epilogues, torch.get_num_threads(), theirs))
+        large = [traced.ANY_BATCH] * 3
+        kernels = [(str(d), traced.is_faster(d, large), dispatch.takes_epilogues(d)) for d in self.devices]
+        return repr((_digest_of_sources(), dispatch.setting(), kernels, torch.get_num_threads())), *theirs
 
 
 def _pads_in_vain(graph: GraphModule, devices: set[torch.device]) -> bool:
@@ -104,15 +115,24 @@ def _pads_in_vain(graph: GraphModule, devices: set[torch.device]) -> bool:
     return not has_halves and any(traced.is_faster(device, [traced.ANY_BATCH] * 3) for device in devices)
 
 
+def _compile_outside_autocast(*args: Any, **kwargs: Any) -> Any:
+    """A backward graph is compiled at its first call. Inside autocast, its fp32 products would pass for half ones."""
+    with torch._C._DisableAutocast():
+        return compile_fx_inner(*args, **kwargs)
+
+
 def backend(
     graph: GraphModule, inputs: list[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`mode` and `options` are those of torch.compile, and mean what they do for Inductor."""
-    settings = list_mode_options(mode or "default") | {key.replace("-", "_"): v for key, v in (options or {}).items()}
-    devices = {given.device for given in inputs if isinstance(given, Tensor) and given.dtype == torch.float32}
-    devices = {device for device in devices if device.type in ("cpu", "cuda")}
-    if _pads_in_vain(graph, devices):
-        settings = {"shape_padding": False} | settings
-    hook = "post_grad_custom_pre_pass"
-    ours = _OntoTheTunedGemm(devices, settings.get(hook, getattr(config, hook)))
-    return compile_fx(graph, inputs, config_patches=settings | {hook: ours})  # type: ignore[return-value]
+    """Compiles a graph of Dynamo's. `mode` and `options` are torch.compile's, and mean what they do for Inductor."""
+    settings = torch._TorchCompileInductorWrapper(mode, options, dynamic=None).config  # it checks them as well
+    if traced.guarded_setting() != "never":
+        devices = {given.device for given in inputs if isinstance(given, Tensor) and given.dtype == torch.float32}
+        devices = {device for device in devices if device.type in ("cpu", "cuda")}
+        if _pads_in_vain(graph, devices):
+            settings.setdefault("shape_padding", False)
+        settings[HOOK] = _OntoTheTunedGemm(devices, settings.get(HOOK, getattr(config, HOOK)))
+    return compile_fx(graph, inputs, _compile_outside_autocast, config_patches=settings)  # type: ignore[return-value]
+
+
+backend.reset = reset_cudagraph_trees  # type: ignore[attr-defined]  # torch.compiler.reset calls it, as for Inductor

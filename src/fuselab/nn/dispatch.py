@@ -1,9 +1,9 @@
 """Loads the C++ dispatcher of kernels/nn, and a library of kernels for each device. What fails is left to PyTorch."""
 
 import functools
+import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +19,19 @@ FUNCTIONS = ("linear", "sigmoid_residual", "scale_batchnorm")
 # Three fp16 products beat one in fp32 only where the tensor cores are several times faster: not on consumer GPUs.
 TRITON_CAPABILITIES = (80, 90, 100, 103)
 _with_epilogues: set[torch.device] = set()
+
+
+def setting() -> str:
+    """Returns the value of FUSELAB_KERNELS. The dispatcher reads it for itself, in kernels/nn/choice.h."""
+    value = os.environ.get("FUSELAB_KERNELS") or "auto"
+    if value not in ("auto", "always", "never"):
+        raise ValueError(f"FUSELAB_KERNELS must be auto, always or never, not {value!r}")
+    return value
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Whether an allocation failed. The CPU's allocator has no exception of its own."""
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def warn(what: str, error: Exception, instead: str = "PyTorch's kernels") -> None:
@@ -44,29 +57,21 @@ def load() -> Any:
     try:
         native = build.dispatcher()
     except Exception as error:
-        native = SimpleNamespace(**dict.fromkeys((*FUNCTIONS, "is_faster", "ignore_the_rule"), lambda *_: None))
+        native = SimpleNamespace(**dict.fromkeys((*FUNCTIONS, "is_faster"), lambda *_: None))
         warn("its own could not be built", error)
     return native
 
 
 def _load_and_call(name: str, x: Any, *rest: Any) -> Tensor | None:
-    """A model that is never run in fp32 needs no build."""
+    """Stands in for a function of the dispatcher, which is not built until one of our kernels might run."""
+    if setting() == "never":
+        return None
     if type(x) in (Tensor, torch.nn.Parameter) and x.dtype == torch.float32 and (x.is_cpu or x.is_cuda):
         return getattr(load(), name)(x, *rest)
     return None
 
 
 native: Any = SimpleNamespace(**{name: functools.partial(_load_and_call, name) for name in FUNCTIONS})
-
-
-@contextmanager
-def ignoring_the_rule() -> Iterator[None]:
-    """Runs our kernels even at shapes where PyTorch's are faster. For tests and benchmarks."""
-    before = load().ignore_the_rule(True)
-    try:
-        yield
-    finally:
-        load().ignore_the_rule(before)
 
 
 def _choose(device: torch.device) -> str | None:
@@ -87,13 +92,25 @@ def _choose(device: torch.device) -> str | None:
     return "triton" if triton else None
 
 
+def _has_run(operator: Callable[..., None], *args: Any) -> bool:
+    """Calls the operator, and returns False if memory ran out. C++ could not tell that from other errors of Python."""
+    try:
+        operator(*args)
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
 @functools.cache
 def _triton_namespace() -> str:
     """Registers the Triton kernels as operators, which is how C++ calls them."""
     from fuselab.backends import triton_operators
 
     for name in FUNCTIONS:
-        torch.library.custom_op(f"fuselab_triton::{name}", getattr(triton_operators, name), mutates_args="unknown")
+        operator = getattr(triton_operators, name)
+        arguments, _ = torch.library.infer_schema(operator, mutates_args="unknown").split(" -> ")
+        torch.library.define(f"fuselab_triton::{name}", f"{arguments} -> bool")
+        torch.library.impl(f"fuselab_triton::{name}", "cuda", functools.partial(_has_run, operator))
     return "fuselab_triton"
 
 

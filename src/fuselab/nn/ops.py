@@ -1,4 +1,8 @@
-"""The layers as operators, `torch.ops.fuselab.*`, on float32 matrices. Compiled and exported graphs call these."""
+"""The layers as operators, `torch.ops.fuselab.*`, on float32 matrices.
+
+An exported program calls one that follows autocast, as the plain layer does. A compiled graph calls its twin, `*_fp32`,
+which ignores autocast: the graph's types are fixed, and its backward pass may still be called inside autocast.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -38,28 +42,40 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
-        return linear(x, weight, bias)
+        return linear_fp32(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         (grad,), (x, weight), (for_x, for_weight, for_bias) = grads, ctx.saved_tensors, ctx.needs_input_grad
+        if grad is None:
+            return None, None, None
+        product = functional.linear if torch.is_autocast_enabled(grad.device.type) else linear_fp32
         return (
-            linear(grad, weight.T, None) if for_x else None,
-            linear(grad.T, x.T, None) if for_weight else None,
+            product(grad, weight.T, None) if for_x else None,
+            product(grad.T, x.T, None) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )
 
 
-def _define(name: str, arguments: str, native: str, in_steps: Callable[..., Tensor]) -> Any:
-    """`in_steps(linear, *args)` computes the operator from a Linear layer and PyTorch's own operators."""
+def _register(name: str, arguments: str, native: str, in_steps: Callable[..., Tensor]) -> Any:
+    """Defines an operator that ignores autocast, and returns it.
+
+    `in_steps(linear, *args)` computes it from a Linear layer and PyTorch's own operators.
+    """
     _library.define(
         f"{name}(Tensor x, Tensor weight, Tensor? bias{arguments}) -> Tensor", tags=torch.Tag.pt2_compliant_tag
     )
-    packet, plain = getattr(torch.ops.fuselab, name), partial(in_steps, functional.linear)
+    packet = getattr(torch.ops.fuselab, name)
+
+    def plain(*args: Any) -> Tensor:
+        with torch._C._DisableAutocast():
+            return in_steps(functional.linear, *args)
 
     def compute(*args: Any) -> Tensor:
-        y = getattr(dispatch.native, native)(*args)
+        with torch._C._DisableAutocast():
+            y = getattr(dispatch.native, native)(*args)
         return plain(*args) if y is None else y
 
     def differentiate(*args: Any) -> Tensor:
@@ -78,9 +94,19 @@ def _define(name: str, arguments: str, native: str, in_steps: Callable[..., Tens
     return packet.default
 
 
-linear = _define("linear", "", "linear", lambda linear, *args: linear(*args))
-linear_sigmoid_residual = _define("linear_sigmoid_residual", ", float factor", "sigmoid_residual", _sigmoid_residual)
-linear_scale_batchnorm = _define(
+def _define(name: str, arguments: str, native: str, in_steps: Callable[..., Tensor]) -> tuple[Any, Any]:
+    """Defines and returns the operator that follows autocast, and its twin that does not."""
+    follows = _register(name, arguments, native, in_steps)
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        _library.impl(name, partial(in_steps, functional.linear), key)
+    return follows, _register(f"{name}_fp32", arguments, native, in_steps)
+
+
+linear, linear_fp32 = _define("linear", "", "linear", lambda linear, *args: linear(*args))
+linear_sigmoid_residual, linear_sigmoid_residual_fp32 = _define(
+    "linear_sigmoid_residual", ", float factor", "sigmoid_residual", _sigmoid_residual
+)
+linear_scale_batchnorm, linear_scale_batchnorm_fp32 = _define(
     "linear_scale_batchnorm",
     ", Tensor scale, Tensor gamma, Tensor beta, Tensor(a6!) running_mean, Tensor(a7!) running_var, Tensor(a8!) batches"
     ", float momentum, float eps, bool training",

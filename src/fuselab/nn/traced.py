@@ -4,12 +4,13 @@ Like its functions, these return None where PyTorch is to compute the result.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
@@ -17,8 +18,34 @@ from torch.utils._device import DeviceContext
 from fuselab.nn import dispatch, ops
 
 ANY_BATCH = 2**16  # stands for one that is not known yet. The operator chooses again when it runs
+F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _runs_while_tracing(function: F) -> F:
+    """Has Dynamo call the function and take its result as a constant. `assume_constant_result` would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_runs_while_tracing
+def guarded_setting() -> str:
+    """Returns the value of FUSELAB_KERNELS, and has Dynamo compile the current frame again when that changes."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
+
+    if TracingContext.try_get() and not torch.compiler.is_exporting():
+        module = AttrSource(AttrSource(ImportSource("fuselab"), "nn"), "dispatch")
+        install_guard(CallFunctionNoArgsSource(AttrSource(module, "setting")).make_guard(GuardBuilder.EQUALS_MATCH))
+    return dispatch.setting()
+
+
+@_runs_while_tracing
+def _is_exporting() -> bool:
+    """Traced by Dynamo, torch 2.11's own function would say so under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
+@_runs_while_tracing
 def is_faster(device: torch.device, sizes: Sequence[int], transposed: Sequence[bool] = (False, False)) -> bool:
     """`sizes` are the batch, in and out. `transposed` says how x and the weight lie in memory."""
     if torch.onnx.is_in_onnx_export():
@@ -27,12 +54,11 @@ def is_faster(device: torch.device, sizes: Sequence[int], transposed: Sequence[b
         return bool(thread.submit(lambda: dispatch.load().is_faster(device, *sizes, *transposed)).result())
 
 
-is_faster._dynamo_marked_constant = True  # type: ignore[attr-defined]  # assume_constant_result would import Dynamo
-
-
 def _is_ours(x: Any, weight: Any, *per_feature: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_static_value  # it imports sympy
 
+    if guarded_setting() == "never":
+        return False
     tensors = [x, weight, *per_feature]
     if not all(type(t) in (Tensor, nn.Parameter, FakeTensor) for t in tensors):
         return False
@@ -62,15 +88,18 @@ def _on_rows(operator: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     ours = _is_ours(x, weight) if bias is None else _is_ours(x, weight, bias)
-    return _on_rows(ops.linear, x, weight, bias) if ours else None
+    operator = ops.linear if _is_exporting() else ops.linear_fp32
+    return _on_rows(operator, x, weight, bias) if ours else None
 
 
 def sigmoid_residual(x: Tensor, weight: Tensor, bias: Tensor | None, factor: Any) -> Tensor | None:
     ours = isinstance(factor, (int, float)) and _can_fuse(x, weight, bias)
-    return _on_rows(ops.linear_sigmoid_residual, x, weight, bias, factor) if ours else None
+    operator = ops.linear_sigmoid_residual if _is_exporting() else ops.linear_sigmoid_residual_fp32
+    return _on_rows(operator, x, weight, bias, factor) if ours else None
 
 
 def scale_batchnorm(x: Tensor, *args: Any) -> Tensor | None:
     *tensors, batches, momentum, _, training = args
     ours = batches is not None and isinstance(momentum, (int, float)) and _can_fuse(x, *tensors) and x.dim() == 2
-    return ops.linear_scale_batchnorm(x, *args) if ours and (not training or x.shape[0] > 1) else None
+    operator = ops.linear_scale_batchnorm if _is_exporting() else ops.linear_scale_batchnorm_fp32
+    return operator(x, *args) if ours and (not training or x.shape[0] > 1) else None

@@ -91,7 +91,7 @@ def _write_back(program: torch.export.ExportedProgram) -> None:
     returned = list(zip(signature.output_specs, end.args[0], strict=True))
     for spec, value in returned:
         if spec.kind is not OutputKind.USER_OUTPUT:
-            nodes.insert(end, torch.ops.aten.copy_.default, by_name[spec.target], value, step=nodes.step_of(value))
+            nodes.insert(end, torch.ops.aten.copy_.default, by_name[spec.target], value, like=value)
     end.args = (tuple(value for spec, value in returned if spec.kind is OutputKind.USER_OUTPUT),)
 
 

@@ -1,5 +1,6 @@
 """What the matcher asks of an ATen graph's nodes. Sizes may be symbolic, and no question here adds a guard on them."""
 
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch._guards import detect_fake_mode
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fuselab.backends.epilogue import operators
 from fuselab.backends.epilogue.program import Type
 
 Size = int | torch.SymInt
@@ -18,6 +20,8 @@ DTYPES = {name: dtype for dtype, name in TYPES.items()}
 # They keep the order of the elements.
 RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach")
 VIEWS = (*RESHAPES, "permute", "t", "transpose", "expand", "slice", "select")
+# The entries of a node's meta that describe its own value or arguments. The rest say where it is from and how it runs.
+_OF_ITS_VALUE = ("val", "tensor_meta", "example_value", "eager_input_vals", "unbacked_bindings")
 
 
 def operator_of(node: Node) -> str:
@@ -32,6 +36,18 @@ def value_of(node: Node) -> Tensor:
 
 def is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and isinstance(node.meta.get("val"), Tensor)
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether it has its input's values in their order. A view as another type has not."""
+    if operator_of(node) not in RESHAPES or not (is_tensor(node) and is_tensor(node.args[0])):
+        return False
+    return value_of(node).dtype == value_of(node.all_input_nodes[0]).dtype
+
+
+def rounds(node: Node) -> bool:
+    """Whether two correct kernels for it can differ in the last bits."""
+    return operator_of(node) not in (*VIEWS, *operators.COPIES, *operators.EXACT)
 
 
 def step_of(node: Node) -> str:
@@ -84,13 +100,15 @@ def is_stored_anyway(node: Node) -> bool:
     )
 
 
-def insert(before: Node, target: Any, *args: Any, step: str = "") -> Node:
-    """A new call, with the fake value that Inductor needs of every node."""
+def insert(before: Node, target: Any, *args: Any, like: Node) -> Node:
+    """Adds a call that does part of the work of `like`, and so takes its meta: its stream, its step, its stack trace.
+
+    The call also gets the fake value that Inductor needs of every node.
+    """
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args)
+    node.meta = {key: copy.copy(entry) for key, entry in like.meta.items() if key not in _OF_ITS_VALUE}
     inputs = torch.fx.node.map_arg(args, value_of)
-    with detect_fake_mode(inputs) or value_of(before).fake_mode:  # type: ignore[attr-defined]
+    with detect_fake_mode(inputs) or value_of(like).fake_mode:  # type: ignore[attr-defined]
         node.meta["val"] = target(*inputs)
-    if step:
-        node.meta["torch_fn"] = step, step
     return node

@@ -15,7 +15,7 @@ _OWN = "floor_divide maximum minimum remainder sigmoid sign"  # kernels/traced/m
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _LOGIC = {"and": "&", "or": "|", "xor": "^"}
 _POWERS = {
-    "1.f": "{0}", "2.f": "{0} * {0}", "3.f": "{0} * {0} * {0}", "0.5f": "sqrtf({0})",
+    "1.f": "{0}", "2.f": "math::multiply({0}, {0})", "3.f": "math::multiply({0} * {0}, {0})", "0.5f": "sqrtf({0})",
     "(-0.5f)": "1.f / sqrtf({0})", "(-1.f)": "1.f / {0}", "(-2.f)": "1.f / ({0} * {0})",
 }  # fmt: skip
 
@@ -62,12 +62,12 @@ EXPRESSIONS: dict[str, Callable[..., str]] = {
     "rsub": lambda a, b, alpha="1.f": f"{b} - {_times(alpha, a)}",
     "addcmul": lambda a, b, c, value="1.f": f"{a} + {_times(value, b)} * {c}",
     "addcdiv": lambda a, b, c, value="1.f": f"{a} + {_times(value, f'({b} / {c})')}",
-    "mul": "{} * {}".format,
+    "mul": _call("math::multiply"),
     "div": _divide,
     "neg": "-{}".format,
     "reciprocal": "math::divide(1.f, {})".format,
     "rsqrt": "1.f / sqrtf({})".format,
-    "square": "{0} * {0}".format,
+    "square": "math::multiply({0}, {0})".format,
     "pow": lambda a, b: _POWERS.get(b, "powf({0}, {1})").format(a, b),
     "round": lambda a: f"rintf({a})",
     "relu": "math::maximum({}, 0.f)".format,
@@ -81,6 +81,14 @@ EXPRESSIONS: dict[str, Callable[..., str]] = {
 }
 # Only their first argument counts: the type of the variable that takes it does the rest.
 COPIES = ("clone", "convert_element_type", "_to_copy", "lift_fresh_copy")
+_TESTS = (*_COMPARISONS, *(f"logical_{name}" for name in (*_LOGIC, "not")), "isinf", "isnan", "signbit")
+# The last bit of an argument can change their result by any amount.
+JUMPS = (*_TESTS, "ceil", "copysign", "floor", "floor_divide", "fmod", "remainder", "round", "sign", "trunc")
+# They do not round, so every kernel gives the same bits.
+EXACT = (
+    *_TESTS, *(f"bitwise_{name}" for name in (*_LOGIC, "not")), "abs", "ceil", "clamp", "clamp_max", "clamp_min",
+    "copysign", "floor", "maximum", "minimum", "neg", "relu", "round", "sign", "trunc", "where",
+)  # fmt: skip
 
 
 def expression(operator: str, arguments: list[Any], keywords: dict[str, Any]) -> str | None:

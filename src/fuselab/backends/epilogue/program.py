@@ -1,5 +1,6 @@
 """An epilogue as straight-line code. It holds no sizes, so one build serves every shape."""
 
+import base64
 import functools
 import json
 from typing import Literal, NamedTuple
@@ -59,11 +60,12 @@ class Program(NamedTuple):
         return batch * out * matrices + (len(self.statistics) * batch * out // self.chunk if self.chunk else 0)
 
     def encoded(self) -> str:
-        return json.dumps(self, separators=(",", ":"))
+        """Returns it as text with no quotes, since Inductor's C++ wrapper does not escape a string argument."""
+        return base64.b64encode(json.dumps(self, separators=(",", ":")).encode()).decode()
 
 
 @functools.cache
 def decoded(text: str) -> Program:
-    lines, result, saved, statistics, chunk, source = json.loads(text)
+    lines, result, saved, statistics, chunk, source = json.loads(base64.b64decode(text))
     values = tuple(Value(*line)._replace(inputs=tuple(line[4])) for line in lines)
     return Program(values, result, tuple(saved), tuple(statistics), chunk, source)

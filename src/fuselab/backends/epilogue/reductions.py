@@ -5,6 +5,7 @@ is cut into chunks, and the epilogue leaves one value for each chunk. Merging th
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from fuselab.backends.epilogue import nodes
-from fuselab.backends.epilogue.nodes import RESHAPES, operator_of, value_of
+from fuselab.backends.epilogue.nodes import operator_of, value_of
 from fuselab.backends.epilogue.program import Statistic
 
 aten = torch.ops.aten
@@ -87,7 +88,7 @@ def _segment(node: Node, out: int) -> int | None:
 
 def _direct(node: Node, out: int) -> list[Reduction]:
     kinds = OVER_DIMENSIONS.get(node.target) or POOLS.get(operator_of(node), ((), {}))[0]
-    if not kinds or (segment := _segment(node, out)) is None:
+    if not kinds or "val" not in node.meta or (segment := _segment(node, out)) is None:
         return []
     correction = _arguments(node).get("correction")
     uses = [(node, kinds[0])] if len(kinds) == 1 else [(user, kinds[user.args[1]]) for user in node.users if user.users]  # type: ignore[index]
@@ -98,14 +99,26 @@ def _direct(node: Node, out: int) -> list[Reduction]:
     return found if fits and all(nodes.sizes_for_reshape(value_of(r.node)) is not None for r in found) else []
 
 
+def _is_maximum_of(shift: Node, source: Node) -> bool:
+    """Whether it is a maximum of the source. logsumexp puts a `where` after that, to replace an infinite one by 0."""
+    if operator_of(shift) in ("amax", "max"):
+        return shift.args[0] is source
+    passes_it_on = nodes.is_reshape(shift) or shift.target is operator.getitem or operator_of(shift) == "where"
+    return passes_it_on and any(_is_maximum_of(given, source) for given in shift.all_input_nodes)
+
+
 def _sums_of_exponentials(source: Node, out: int) -> Iterator[Reduction]:
-    """sum(exp(y - shift)), as softmax and logsumexp are decomposed."""
+    """Yields each sum(exp(y - shift)), as softmax and logsumexp are decomposed.
+
+    The shift must be the maximum. For another one that is infinite, a chunk's statistics cannot tell Inf from NaN.
+    """
     for less in source.users:
         if (
             less.target is aten.sub.Tensor
             and less.args[0] is source
             and not less.kwargs
             and nodes.is_tensor(less.args[1])
+            and _is_maximum_of(less.args[1], source)  # type: ignore[arg-type]
         ):
             shift: Any = less.args[1]
             sums = (user for power in less.users if power.target is aten.exp.default for user in power.users)
@@ -119,7 +132,7 @@ def _reductions_of(source: Node, out: int) -> Iterator[Reduction]:
     yield from _sums_of_exponentials(source, out)
     for user in source.users:
         if user.args and user.args[0] is source:
-            yield from _reductions_of(user, out) if operator_of(user) in RESHAPES else _direct(user, out)
+            yield from _reductions_of(user, out) if nodes.is_reshape(user) else _direct(user, out)
 
 
 @dataclass(frozen=True)
@@ -137,10 +150,11 @@ class Gathering:
         return tuple(statistic for statistic in get_args(Statistic) if statistic in needed)
 
 
-def find(aliases: list[Node], out: Any) -> Gathering:
-    """`aliases` all hold the result. The first reduction decides between the rows and the batch."""
+def find(aliases: list[Node], out: Any, may_join: Callable[[Node], bool]) -> Gathering:
+    """Returns the reductions of the result, which `aliases` all hold. The first decides between rows and batch."""
     found = [r for alias in aliases for r in _reductions_of(alias, out)] if isinstance(out, int) else []
-    found = sorted({reduction.node: reduction for reduction in found}.values(), key=lambda reduction: reduction.node)
+    by_node = {reduction.node: reduction for reduction in found if may_join(reduction.node)}
+    found = [by_node[node] for node in sorted(by_node)]
     if found and not found[0].segment:
         return Gathering(tuple(reduction for reduction in found if not reduction.segment))
     # Only a row's last chunk may be short, so a chunk must divide any segment that is less than the row.
@@ -180,7 +194,7 @@ def _over_a_segment(call: Callable[..., Node], reduction: Reduction, chunk: int,
 def replace(gathering: Gathering, arrays: list[Node], batch: int) -> None:
     """`arrays` hold the gathering's statistics."""
     for reduction in gathering.reductions:
-        call = partial(nodes.insert, reduction.node, step=nodes.step_of(reduction.node))
+        call = partial(nodes.insert, reduction.node, like=reduction.node)
         if reduction.segment:
             partials: dict[str, Node] = dict(zip(gathering.statistics, arrays, strict=True))
             merged = _over_a_segment(call, reduction, gathering.chunk, partials)

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from fuselab.backends.epilogue import nodes, operators
-from fuselab.backends.epilogue.nodes import RESHAPES, TYPES, Size, equal, is_tensor, operator_of, same_shape, value_of
+from fuselab.backends.epilogue.nodes import TYPES, Size, equal, is_tensor, operator_of, same_shape, value_of
 from fuselab.backends.epilogue.program import Extent, Program, Value, Z
+from fuselab.backends.epilogue.scopes import Scopes
+from fuselab.backends.epilogue.ties import Ties
 
 MOST_VALUES, MOST_OPERANDS, MOST_STORED = 256, 24, 4
 DEEPEST_OPERAND = 16  # steps that are computed again from an operand's own inputs
@@ -24,11 +28,39 @@ def _is_elementwise(node: Node) -> bool:
     return operator_of(node) in (*operators.EXPRESSIONS, *operators.COPIES)
 
 
+def _computes_in_our_types(node: Node) -> bool:
+    """Whether PyTorch computes it in float32 or bool. A comparison with a constant of another type may not."""
+    if not all(map(is_tensor, node.all_input_nodes)):  # a symbolic number
+        return False
+    if operator_of(node) in operators.COPIES:
+        source = value_of(node.all_input_nodes[0]).dtype
+        return source in TYPES or (value_of(node).dtype == torch.float32 and not source.is_complex)
+    arguments = torch.fx.node.map_arg((*node.args, *node.kwargs.values()), value_of)
+    numbers = [argument for argument in arguments if isinstance(argument, torch.Tensor | int | float | complex)]
+    _, common = elementwise_dtypes(*numbers, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)
+    return common in TYPES
+
+
+def _constant(number: bool | int | float, dtype: torch.dtype) -> str:
+    """Returns the literal for what a tensor of that type holds once it is filled with the number."""
+    try:
+        with unset_fake_temporarily():
+            return operators.literal(torch.full((), number, dtype=dtype, device="cpu").item())
+    except RuntimeError as overflow:
+        raise _Unsupported from overflow
+
+
+def _jumps(node: Node) -> bool:
+    """Whether the last bit of an argument can change its result by any amount."""
+    is_mask = value_of(node).dtype == torch.bool
+    return is_mask or operator_of(node) in operators.JUMPS or node.kwargs.get("rounding_mode") is not None
+
+
 class Region:
     """`names` has the nodes that depend on the product, in the graph's order. A reshape shares its input's name."""
 
-    def __init__(self, product: Node) -> None:
-        self.product = product
+    def __init__(self, product: Node, scopes: Scopes, ties: Ties) -> None:
+        self.product, self._scopes, self._ties = product, scopes, ties
         self.batch, self.out = value_of(product).shape
         self.names: dict[Node, str] = {product: Z}
         self.sizes: dict[Node, Any] = {product: None}  # what reshapes a matrix into each node; None is no reshape
@@ -42,10 +74,14 @@ class Region:
         """It stops at the first user that it cannot take, so no operand can depend on the product."""
         while users := [user for node in self.names for user in node.users if user not in self.names]:
             node = min(users)
+            if not (self._scopes.are_shared(node, self.product) and self._ties.may_move(node)):
+                break
             try:
                 self.sizes[node] = self._sizes_of(node)
-                is_reshape = operator_of(node) in RESHAPES and value_of(node).dtype == value_of(node.args[0]).dtype  # type: ignore[arg-type]
-                self.names[node] = self.names[node.args[0]] if is_reshape else self._translated(node, "matrix")  # type: ignore[index]
+                if nodes.is_reshape(node):
+                    self.names[node] = self.names[node.all_input_nodes[0]]
+                else:
+                    self.names[node] = self._translated(node, "matrix")
             except _Unsupported:
                 break
         while not self._is_worth_storing():
@@ -105,6 +141,8 @@ class Region:
     def _translated(self, node: Node, extent: Extent, depth: int = 0) -> str:
         if not _is_elementwise(node) or value_of(node).device != value_of(self.product).device:
             raise _Unsupported
+        if not _computes_in_our_types(node):
+            raise _Unsupported
         whole, inputs = value_of(node), []
 
         def text(argument: Any) -> Any:
@@ -112,8 +150,6 @@ class Region:
                 return operators.literal(argument)
             if not isinstance(argument, Node):
                 return argument
-            if not is_tensor(argument):  # a symbolic number
-                raise _Unsupported
             if argument in self.names:
                 name = self.names[argument]
             elif extent == "matrix":
@@ -134,25 +170,28 @@ class Region:
             raise _Unsupported
         return self._add(operator, node, extent, expression, inputs)
 
-    def _matrices_read(self, names: set[str]) -> int:
-        values = Program(tuple(self.values)).needed_for(names)
-        return sum(value.extent == "matrix" and not value.expression for value in values)
-
     def _recomputed(self, node: Node, extent: Extent, depth: int) -> str:
         """An operand's own elementwise steps join the epilogue where that reads no more memory: it saves a kernel."""
         operator, first = operator_of(node), node.args[0] if node.args else None
         if operator in CONSTANTS and isinstance(number := node.args[CONSTANTS[operator]], bool | int | float):
-            return operators.literal(bool(number) if value_of(node).dtype == torch.bool else float(number))
+            return _constant(number, value_of(node).dtype)
         if depth > DEEPEST_OPERAND or not isinstance(first, Node) or not is_tensor(first):
             raise _Unsupported
-        if operator in RESHAPES and value_of(first).dtype == value_of(node).dtype:
+        if not (self._scopes.are_shared(node, self.product) and self._ties.may_recompute(node)):
+            raise _Unsupported
+        if nodes.is_reshape(node):
             return self._operand(first, extent, depth + 1)
         if operator == "expand" and extent == "matrix":
             return self._operand(first, self._extent(value_of(first), value_of(node).shape), depth + 1)
         if extent == "matrix" and nodes.is_stored_anyway(node):
             raise _Unsupported
         name = self._translated(node, extent, depth + 1)
-        if self._matrices_read({name}) > 1:
+        needed = Program(tuple(self.values)).needed_for({name})
+        if sum(value.extent == "matrix" and not value.expression for value in needed) > 1:
+            raise _Unsupported
+        # An operand may be exact, or be compared with a copy from another graph, so no jump may follow our rounding.
+        earlier = [self.recomputed[value.name] for value in needed if value.name in self.recomputed]
+        if _jumps(node) and any(map(nodes.rounds, earlier)):
             raise _Unsupported
         self.recomputed[name] = node
         return name
