@@ -22,8 +22,23 @@ GOOD = LINEAR.candidate()
         (b"", "no class ModelNew"),
         (b"\0", "syntax error"),
         (b"#" * 2**21, "limit of 1 MiB"),
+        (b"# coding: hex\n" + GOOD.encode(), "encoding that it declares"),
+        (b"# coding: punycode\n" + GOOD.encode(), "encoding that it declares"),
+        (b"# coding: unicode_escape\nModelNew = '\\ud800'", "syntax error"),
     ],
-    ids=["BOM and CRLF", "open fence", "tildes", "error in a fence", "UTF-16", "empty", "NUL", "huge"],
+    ids=[
+        "BOM and CRLF",
+        "open fence",
+        "tildes",
+        "error in a fence",
+        "UTF-16",
+        "empty",
+        "NUL",
+        "huge",
+        "hex",
+        "punycode",
+        "surrogate",
+    ],
 )
 def test_a_file_is_read_as_it_comes_or_has_its_flaw_named(tmp_path, content, flaw):
     reference, _ = write(tmp_path, LINEAR, {})
@@ -70,3 +85,43 @@ def test_a_model_that_cannot_be_read_is_refused(tmp_path, unreadable):
         sources.read(str(tmp_path / "locked.py"), [])
     with pytest.raises(UsageError, match=r"model .* cannot be read: Permission denied"):
         sources.read_models([str(tmp_path)])
+
+
+def test_a_candidate_whose_helper_cannot_be_read_has_no_flaw(tmp_path, unreadable):
+    (tmp_path / "locked_ops.py").write_text("")
+    (tmp_path / "gone.cu").symlink_to("nowhere.cu")
+    errors = []
+    for line in ("import locked_ops", "load('gone.cu')"):
+        (tmp_path / "a.py").write_text(f"{line}\n{GOOD}")
+        file = sources.read_file(tmp_path / "a.py", "ModelNew")
+        errors.append(file.flaw + file.read_error)
+    assert errors == [
+        "Permission denied (locked_ops.py, which it uses)",
+        "Dangling symbolic link (gone.cu, which it uses)",
+    ]
+
+
+def test_every_reply_in_a_folder_is_a_candidate_and_no_document_is(tmp_path):
+    fenced = f"```python\n{GOOD}```\n"
+    replies = {
+        "right.md": f"# A kernel\n{fenced}",
+        "as_text.txt": fenced,
+        "broken.md": fenced.replace("):", ")"),
+        "cut_in_reasoning.md": "<think>\nFirst,",
+        "cut_in_code.md": "# A kernel\n```python\nimport torch\nsource = (",
+        "refusal.md": "I cannot write that kernel.",
+        "empty.md": "",
+    }
+    documents = {
+        "README.md": f"Each file looks so:\n{fenced}",
+        "my_notes.md": "The second one is quicker.",
+        "design.md": "# Design\nEach file has a `ModelNew`, and no `<think>` tag.\n```python\nx = 1\n```\n",
+        "level_1_prompt.txt": fenced,
+        "requirements.txt": "torch",
+    }
+    reference, folder = write(tmp_path, LINEAR, {})
+    for name, text in (replies | documents).items():
+        Path(folder, name).write_text(text)
+    files = {Path(file.source.path).name: file for file in sources.read(reference, [folder]).candidates}
+    assert files.keys() == replies.keys()
+    assert {name for name, file in files.items() if not file.flaw} == {"right.md", "as_text.txt"}

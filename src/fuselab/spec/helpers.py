@@ -2,36 +2,68 @@
 
 import ast
 import hashlib
+import itertools
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from fuselab.spec.syntax import tree_of
+
 MOST_HELPERS, MOST_BYTES = 1000, 2**24
-COMPILED = re.compile(r"[\w./-]+\.(?:c|cc|cpp|cu|cuh|h|hpp|ptx)\b")
+MOST_NAMES, LONGEST_NAME = 10_000, 300  # of the modules, and of the other files, that one file mentions
+COMPILED = re.compile(r"(?<![\w./-])[\w./-]+\.(?:c|cc|cpp|cu|cuh|h|hpp|ptx)\b")
 
 
 def _modules(node: ast.AST) -> list[str]:
     if isinstance(node, ast.ImportFrom):  # what it imports may be a module too
-        return [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
+        package = (node.module or "")[:LONGEST_NAME]
+        return [".".join(filter(None, [package, alias.name])) for alias in node.names]
     return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def _files_of(module: str, folder: Path) -> Iterator[Path]:
+    """The files that importing the module from this folder may run."""
+    for part in module.split("."):
+        yield folder / f"{part}.py"
+        folder /= part
+        if not os.path.isdir(folder):  # noqa: PTH112  (it raises for a name that is too long)
+            return
+        yield folder / "__init__.py"
 
 
 def _imported(text: str, home: Path, folder: Path) -> Iterator[Path]:
     """Where each import would be found in `home`, or a relative one from `folder`."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return
-    for node in ast.walk(tree):
+    tree = tree_of(text) if "import" in text else None
+    imports: dict[tuple[int, str], None] = {}
+    for node in ast.walk(tree) if tree else ():
         level = node.level if isinstance(node, ast.ImportFrom) else 0
-        for module in _modules(node):
-            path = folder.joinpath(*[".."] * (level - 1)) if level else home
-            for part in module.split("."):
-                path /= part
-                yield from (path.parent / f"{part}.py", path / "__init__.py")
+        imports.update(dict.fromkeys((level, module) for module in _modules(node)))
+    folders = [home, folder, *folder.parents]  # by the number of dots
+    for level, module in itertools.islice(imports, MOST_NAMES):
+        if level < len(folders):
+            yield from _files_of(module, folders[level])
+
+
+def _named(text: str, folder: Path) -> Iterator[Path]:
+    """Where each source file or header that the text names would be."""
+    names = dict.fromkeys(name for name in COMPILED.findall(text) if len(name) <= LONGEST_NAME)
+    for name in itertools.islice(names, MOST_NAMES):
+        yield from (folder / name, folder / name.lstrip("/"))  # as in f"{HERE}/gemm.cu"
+
+
+def _content(helper: Path, home: Path) -> bytes | None:
+    """None if there is no such file. One in the user's own folder that cannot be read raises OSError."""
+    is_dangling = os.path.islink(helper) and not os.path.exists(helper)  # noqa: PTH110, PTH114
+    if not (os.path.isfile(helper) or is_dangling):  # noqa: PTH113  (it raises for a name that is too long)
+        return None
+    try:
+        with helper.open("rb") as stream:
+            return stream.read(MOST_BYTES)
+    except OSError:
+        if helper.is_relative_to(home):
+            raise
+        return None
 
 
 def helpers_of(path: Path, text: str) -> dict[Path, bytes]:
@@ -41,14 +73,13 @@ def helpers_of(path: Path, text: str) -> dict[Path, bytes]:
     waiting = [(path, text)]
     while waiting and len(found) < MOST_HELPERS:
         file, code = waiting.pop()
-        names = {name for word in code.split() if "." in word for name in COMPILED.findall(word[:300])}
-        named = (file.parent / form for name in names for form in (name, name.lstrip("/")))  # as in f"{HERE}/gemm.cu"
         imported = _imported(code, path.parent, file.parent) if file == path or file.suffix == ".py" else ()
-        for helper in {Path(os.path.normpath(other)) for other in (*imported, *named)}.difference(found, [path]):
-            if os.path.isfile(helper) and os.access(helper, os.R_OK):  # noqa: PTH113  (it raises for no name at all)
-                with helper.open("rb") as stream:
-                    found[helper] = stream.read(MOST_BYTES)
-                waiting.append((helper, found[helper].decode("utf-8-sig", "replace")))
+        mentioned = {Path(os.path.normpath(other)) for other in (*imported, *_named(code, file.parent))}
+        for helper in mentioned.difference(found, [path]):
+            content = _content(helper, path.parent)
+            if content is not None:
+                found[helper] = content
+                waiting.append((helper, content.decode("utf-8-sig", "replace")))
     return found
 
 

@@ -3,24 +3,30 @@
 import ast
 import errno
 import hashlib
+import io
 import os
 import re
 import stat
+import tokenize
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.util import decode_source
 from pathlib import Path
 
+from fuselab.spec import replies
 from fuselab.spec.errors import UsageError
 from fuselab.spec.helpers import checksum_of, helpers_of
+from fuselab.spec.syntax import TooCostly, syntax_error
 
 MAX_BYTES, MAX_CANDIDATES, MAX_MODELS, MAX_NAME_BYTES = 2**20, 1000, 250, 120
 LONGEST_LINE = 200
 NO_TEXT = hashlib.sha256().hexdigest()  # the checksum of a file that could not be read
-CODE = re.compile(r"^\s*(class|def|import|from|return)\s|[=(]", re.M)
-FENCED = re.compile(
-    r"^(`{3,}|~{3,})[ \t]*(?:python3?|py)?[ \t]*\n(.*?)(?:^\1[ \t]*$|\Z)|^`{3,}.*?^`{3,}", re.M | re.S | re.I
+CODE = re.compile(r"^[ \t]*+(class|def|import|from|return)\s|[=(]", re.M)
+DEFINES_CANDIDATE = re.compile(r"^[ \t]*+class ModelNew\b", re.M)
+PLAIN_ASCII = "# x.xn--bcher-kva\n"  # an encoding for source files leaves this alone, unlike hex, UTF-16 or idna
+MARKDOWN = (".md", ".markdown")
+DOCUMENT = re.compile(  # a word in the name of a file that lies among replies, and is none
+    r"(?<![a-z])(readme|notes?|todo|changelog|licen[sc]e|contributing|prompts?)(?![a-z])", re.I
 )
 
 
@@ -77,35 +83,27 @@ class Files:
     candidates: tuple[File, ...]
 
 
-def _syntax_error(text: str) -> str | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            compile(text, "", "exec", dont_inherit=True)
-    except SyntaxError as error:
-        return f"{error.msg} at line {error.lineno or 1}"
-    except (ValueError, RecursionError, MemoryError) as error:
-        return str(error) or "it is nested too deeply"
-    return None
-
-
-def _unfenced(text: str, wanted: str) -> str:
-    """The code in Markdown fences, up to the last block that defines the class. Line numbers are kept."""
-    blocks = [found for found in FENCED.finditer(text) if found[2] is not None]
-    defining = [found for found in blocks if re.search(rf"^class {wanted}\b", found[2], re.M)] or blocks
-    code = ""
-    for found in blocks:
-        if found is defining[-1] or (found.start() < defining[-1].start() and not _syntax_error(found[2])):
-            code += "\n" * (text.count("\n", 0, found.start(2)) - code.count("\n")) + found[2]
-    return code or text
-
-
 def _line_of(error: str, text: str) -> str:
     number = error.rpartition(" at line ")[2]
     lines = text.split("\n")[int(number) - 1 : int(number)] if number.isdecimal() else []
     return "".join(f"line {number}: {printable(line.expandtabs(4)[:LONGEST_LINE])}" for line in lines if line.strip())
 
 
-def _code_of(path: Path, wanted: str) -> str:
+def _decoded(content: bytes, is_python: bool) -> str:
+    """The text, with Unix newlines. Only a Python file can declare an encoding."""
+    try:
+        encoding = tokenize.detect_encoding(io.BytesIO(content).readline)[0] if is_python else "utf-8-sig"
+        if PLAIN_ASCII.encode().decode(encoding) != PLAIN_ASCII:
+            raise LookupError(encoding)
+        with warnings.catch_warnings(action="ignore"):
+            return io.TextIOWrapper(io.BytesIO(content), encoding).read()
+    except (SyntaxError, LookupError, ValueError):
+        if is_python and any(b"coding" in line for line in content.split(b"\n", 2)[:2]):
+            raise Unreadable("cannot be read in the encoding that it declares; save it as UTF-8") from None
+        raise Unreadable("is not UTF-8 text; save it as that") from None
+
+
+def _text_of(path: Path) -> str:
     if path.suffix == ".ipynb":
         raise Unreadable("is a notebook; save its code as a .py file, as `jupyter nbconvert --to script` does")
     status = path.stat()
@@ -113,13 +111,16 @@ def _code_of(path: Path, wanted: str) -> str:
         raise OSError(errno.EINVAL, "Not a regular file")
     if status.st_size > MAX_BYTES:
         raise Unreadable(f"is larger than the limit of {MAX_BYTES // 2**20} MiB")
-    try:
-        text = decode_source(path.read_bytes())
-    except (SyntaxError, UnicodeError):
-        raise Unreadable("is not UTF-8 text; save it as that") from None
-    if _syntax_error(text):
-        text = _unfenced(text, wanted)
-    if error := _syntax_error(text):
+    return _decoded(path.read_bytes(), is_python=path.suffix.lower() not in (*MARKDOWN, ".txt"))
+
+
+def _code_of(text: str, wanted: str) -> str:
+    """Valid Python as it is, and of anything else the code that it holds as a reply."""
+    error = syntax_error(text)
+    if error and "\0" not in text:
+        text = replies.code_of(text, wanted)
+        error = syntax_error(text)
+    if error:
         flaw = f"is not Python, for there is a syntax error: {error}"
         if "\0" not in text and not CODE.search(text):
             raise Unreadable(f"{flaw}. It has no code in it, only text")
@@ -130,9 +131,12 @@ def _code_of(path: Path, wanted: str) -> str:
 
 
 def _read_error(path: Path, error: OSError) -> str:
-    if isinstance(error, FileNotFoundError) and os.path.islink(path):  # noqa: PTH114
-        return "Dangling symbolic link"
-    return error.strerror or type(error).__name__
+    """Why the file, or a helper of it, could not be read."""
+    failed = Path(error.filename or path)
+    reason = error.strerror or type(error).__name__
+    if isinstance(error, FileNotFoundError) and os.path.islink(failed):  # noqa: PTH114
+        reason = "Dangling symbolic link"
+    return reason if failed.name == path.name else f"{reason} ({printable(failed.name)}, which it uses)"
 
 
 def _real(path: Path | str) -> str:
@@ -156,34 +160,52 @@ def read_file(path: Path, wanted: str) -> File:
         raise UsageError(f"the name of {path} is longer than the limit of {MAX_NAME_BYTES} bytes")
     text = flaw = detail = helpers = ""
     try:
-        text = _code_of(path, wanted)
+        text = _code_of(_text_of(path), wanted)
         helpers = checksum_of(helpers_of(path, text))
     except Unreadable as error:
         flaw, detail = str(error), error.detail
+    except (replies.NoAnswer, TooCostly) as error:
+        flaw = str(error)
     except OSError as error:
         return File(Source(str(path.absolute()), ""), checksum=NO_TEXT, read_error=_read_error(path, error))
-    checksum = hashlib.sha256((text + flaw + detail).encode()).hexdigest()
+    checksum = hashlib.sha256((text + flaw + detail).encode(errors="replace")).hexdigest()
     return File(Source(str(path.absolute()), text), flaw, detail, checksum, helpers)
 
 
+def _is_reply(path: Path) -> bool:
+    """Whether a Markdown or text file in a folder of candidates is a model's reply, and not a document about them."""
+    if DOCUMENT.search(path.stem):
+        return False
+    is_markdown = path.suffix.lower() in MARKDOWN
+    try:
+        text = _text_of(path)
+    except (Unreadable, OSError):  # its row will say why
+        return is_markdown
+    if "class ModelNew" in text or replies.has_markers(text):
+        return True
+    # A refusal has no code at all, so all that sets other notes apart from one is their title.
+    return is_markdown and (not text.lstrip().startswith("#") or replies.ends_in_code(text))
+
+
 def _in_folder(folder: Path) -> list[Path]:
-    """Every Python file, and each Markdown file that holds a candidate. One that cannot be read is among them."""
+    """All that is not hidden or a folder. That includes what cannot be read, such as a dangling link."""
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
         raise UsageError(f"the folder {printable(str(folder))} cannot be read: {error.strerror}") from None
     visible = [path for path in entries if not path.name.startswith(".") and path.name != "__init__.py"]
-    files = [path for path in visible if not os.path.isdir(path)]  # noqa: PTH112  (it raises without permission)
-    markdown = {path: read_file(path, "ModelNew") for path in files if path.suffix == ".md"}
-    fenced = {path for path, file in markdown.items() if file.read_error or "class ModelNew" in file.source.text}
-    return [path for path in files if path.suffix == ".py" or path in fenced]
+    return [path for path in visible if not os.path.isdir(path)]  # noqa: PTH112  (it raises without permission)
+
+
+def _is_candidate(path: Path) -> bool:
+    return path.suffix == ".py" or (path.suffix.lower() in (*MARKDOWN, ".txt") and _is_reply(path))
 
 
 def _without_helpers(files: Sequence[File]) -> tuple[File, ...]:
     """A file that another one imports, and that defines no candidate itself, is none."""
     users = (file.source for file in files if file.helpers)
     used = {_real(path) for source in users for path in helpers_of(Path(source.path), source.text)}
-    defines = re.compile(r"^\s*class ModelNew\b", re.M).search
+    defines = DEFINES_CANDIDATE.search
     return tuple(file for file in files if _real(file.source.path) not in used or defines(file.source.text))
 
 
@@ -205,9 +227,9 @@ def read(reference: str, candidates: Sequence[str]) -> Files:
     for given in map(Path, candidates):
         inside = [given]
         if os.path.isdir(given):  # noqa: PTH112
-            inside = [path for path in _in_folder(given) if not _is_same_file(path, reference)]
+            inside = [path for path in _in_folder(given) if _is_candidate(path) and not _is_same_file(path, reference)]
         if not inside:
-            raise UsageError(f"{given} has no .py file to check; folders within it are not searched")
+            raise UsageError(f"{given} has no .py file or reply to check; folders within it are not searched")
         paths |= {_real(path): path for path in inside}
     if len(paths) > MAX_CANDIDATES:
         raise UsageError(f"there are {len(paths):,} candidates, and the limit is {MAX_CANDIDATES:,}")
@@ -220,7 +242,7 @@ def read_models(names: Sequence[str]) -> tuple[File, ...]:
     """The files of `fuselab sweep MODEL.py...`. A folder stands for the Python files in it."""
     paths: dict[str, Path] = {}
     for given in map(Path, names):
-        inside = _in_folder(given) if given.is_dir() else [given]
+        inside = [path for path in _in_folder(given) if path.suffix == ".py"] if given.is_dir() else [given]
         if not (inside and os.path.lexists(inside[0])):
             raise UsageError(f"{printable(str(given))} is neither a file nor a folder with .py files")
         paths |= {_real(path): path for path in inside}
