@@ -11,7 +11,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 os.environ.pop("MLFLOW_TRACKING_URI", None)  # no test may log to the user's own store
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
-os.environ["FUSELAB_BUSY_MACHINE"] = "1"  # tests run side by side, and need timings all the same
+# Tests run side by side, and need timings all the same. Those in measure/test_contention.py unset this.
+os.environ["FUSELAB_BUSY_MACHINE"] = "1"
 
 
 def pytest_runtest_setup(item):

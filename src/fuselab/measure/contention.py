@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +15,9 @@ LEAST_WAIT_MS, LEAST_WAIT_SHARE = 0.5, 0.25
 LEAST_OTHER_CORES = 0.5
 LEAST_GPU_PERCENT = 5
 LOOK_BACK_S = 1.0  # the driver samples a GPU's users only a few times a second
+LEAST_IDLE_PERCENT = 10  # higher than for one process, since a desktop's drawing counts too
+# NVML's sample period is up to 1 s, and the one in which our last kernel ended still counts it.
+LONGEST_SETTLING_S, POLL_S = 2.2, 0.01
 
 
 def held_up(latencies_ms: Sequence[float], waits_ms: Sequence[float]) -> bool:
@@ -61,18 +64,57 @@ class RunQueue:
         return self.watching and _busy_elsewhere_s() - busy > LEAST_OTHER_CORES * (time.perf_counter() - start)
 
 
+def _is_a_stranger(pid: int, workers: Container[int]) -> bool:
+    """An MPS server is none, since the driver credits it with its clients' kernels, ours among them."""
+    try:
+        return pid not in workers and not psutil.Process(pid).name().startswith("nvidia-cuda-mps")
+    except psutil.Error:
+        return False
+
+
 def other_gpu_users(handle: Any, since: float) -> int:
-    """How many processes other than fuselab's workers have run kernels since that time.time(). 0 if NVML refuses."""
+    """How many processes other than fuselab's workers NVML names as having run kernels since that time.time().
+
+    It is 0 where NVML refuses, and where it gives the process ids of another namespace: we could not tell our own.
+    """
     try:
         running = {process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
-        if len(running) < 2:
+        if os.getpid() not in running or len(running) < 2:
             return 0
         samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int(1e6 * (since - LOOK_BACK_S)))
     except pynvml.NVMLError:
         return 0
     active = running & {sample.pid for sample in samples if sample.smUtil >= LEAST_GPU_PERCENT}
     workers = {process.pid for process in psutil.Process(os.getppid()).children(recursive=True)}
-    if os.getpid() in running:
-        return len(active - workers)
-    # In a container NVML gives the host's process ids, so they can only be counted.
-    return max(0, min(len(active) - 1, len(running) - len(workers)))
+    return sum(_is_a_stranger(pid, workers) for pid in active)
+
+
+def load_without_us(handle: Any) -> int:
+    """The percentage of the time that the GPU stays busy while this process is idle. 0 if it falls quiet.
+
+    It needs no process ids, so it sees a neighbour in another container or behind an MPS server. The caller must have
+    waited for its own kernels. They count in NVML's figure until a whole sample period has passed without them.
+    """
+    until = time.monotonic() + LONGEST_SETTLING_S
+    try:
+        while True:
+            percent = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+            if percent < LEAST_IDLE_PERCENT:
+                return 0
+            if time.monotonic() > until:
+                return percent
+            time.sleep(POLL_S)
+    except pynvml.NVMLError:  # as under MIG
+        return 0
+
+
+def gpu_disturbance(handle: Any, since: float) -> str:
+    """Says who else has used the GPU since that time.time(), if anyone has. This process's kernels must have ended."""
+    if users := other_gpu_users(handle, since):
+        others = "1 other process" if users == 1 else f"{users} other processes"
+        return f"{others} ran kernels on the GPU meanwhile."
+    if os.environ.get("FUSELAB_BUSY_MACHINE"):  # nothing will be marked, so the wait would be in vain
+        return ""
+    if percent := load_without_us(handle):
+        return f"Another process uses the GPU: it stayed {percent}% busy after the timing had ended."
+    return ""

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from fuselab.measure.contention import RunQueue, held_up, other_gpu_users
+from fuselab.measure.contention import RunQueue, gpu_disturbance, held_up
 from fuselab.measure.ranges import within
 from fuselab.measure.sampling import MIN_ROUNDS, interleave
 from fuselab.measure.stopwatch import Reading, stopwatch_for
@@ -93,9 +93,7 @@ def _notes(samples: Sequence[float], settings: config.Timing) -> tuple[str, ...]
     return ()
 
 
-def _disturbance(name: str, stalled: Sequence[str], gpu_users: int) -> str:
-    if gpu_users:
-        return f"{gpu_users} other process{'es' * (gpu_users > 1)} ran kernels on the GPU meanwhile."
+def _cpu_disturbance(name: str, stalled: Sequence[str]) -> str:
     if whose := "its" if name in stalled else "eager's" if BASELINE in stalled else "":
         return f"Other programs kept the CPU busy, and most of {whose} calls had to wait for a core."
     return ""
@@ -118,7 +116,9 @@ def time_together(
         sampled = interleave(samplers, settings.precision, settings.budget_s, case.seed)
     stalled = [name for name, samples in sampled.items() if held_up(samples, samplers[name].waits_ms[-len(samples) :])]
     stalled = stalled if stalled and queue.is_shared() else []
-    gpu_users = other_gpu_users(log.handle, start) if log.handle is not None else 0
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    on_gpu = gpu_disturbance(log.handle, start) if log.handle is not None else ""
     return {
         name: Timing(
             samples_ms=tuple(samples),
@@ -128,7 +128,7 @@ def time_together(
             clock_mhz=log.clock_mhz,
             throttled=log.reasons,
             notes=_notes(samples, settings),
-            disturbed=_disturbance(name, stalled, gpu_users),
+            disturbed=on_gpu or _cpu_disturbance(name, stalled),
         )
         for name, samples in sampled.items()
     }
