@@ -131,6 +131,19 @@ def test_inf_and_nan_land_where_eagers_do(library, operands):
     assert_fp32_accurate(linear(library, x, weight)[3:, 4:], x[3:], weight[4:])
 
 
+@pytest.mark.parametrize("shape", [(100, 72, 40), (2000, 70, 1001), (20000, 40, 130)], ids=str)
+@pytest.mark.parametrize("row", [0, -1])
+def test_an_inf_in_the_batch_makes_batchnorms_running_mean_infinite(library, shape, row):
+    """On Hopper the shapes take one launch, tiles that wait for each other, and a second pass."""
+    batch, width, out = shape
+    x, weight, y = torch.randn(batch, width), torch.randn(out, width), torch.empty(batch, out)
+    x[row, 5] = math.inf
+    scale, gamma, beta, running_mean, running_var = torch.ones(5, out)
+    buffers = running_mean, running_var, torch.zeros((), dtype=torch.int64)
+    library.scale_batchnorm("tuned", x, weight, None, y, scale, gamma, beta, *buffers, 0.1, 1e-5, True)
+    assert y.isnan().all() and torch.equal(running_mean, weight[:, 5] * math.inf)
+
+
 def test_the_bias_is_added_once_to_outputs_that_are_recomputed(library, operands):
     """With split-K each split has its own fallback, and only the first has the bias."""
     x, weight = operands

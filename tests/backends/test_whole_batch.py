@@ -115,7 +115,7 @@ def test_a_cuda_graph_replays_it_on_new_data():
 def test_a_refused_cooperative_launch_takes_two_passes():
     """A green context of 16 multiprocessors cannot hold the blocks that the whole GPU could."""
     given = operands(2000, 70, 1001)
-    expected, context = plain(*given), torch.cuda.green_contexts.GreenContext.create(16)
+    expected, context = plain(*given), torch.cuda.green_contexts.GreenContext.create(num_sms=16)
     torch.cuda.synchronize()
     with torch.profiler.profile() as profiler:
         context.set_context()

@@ -100,6 +100,25 @@ def test_no_cache_serves_code_that_was_compiled_under_another_setting(device, no
         ours(x)
 
 
+@pytest.mark.gpu
+def test_inductor_is_told_the_stream_of_our_product(our_kernels, no_grad):
+    layer, side, streams = nn.Linear(48, 80, device="cuda"), torch.cuda.Stream(), {}
+
+    def model(x):
+        with torch.cuda.stream(side):
+            return layer(x).tanh()
+
+    def note_streams(graph):
+        streams.update({str(node.target): node.meta.get("custom", {}).get("stream") for node in graph.nodes})
+
+    x = torch.randn(20, 48, device="cuda")
+    torch.cuda.synchronize()
+    y = torch.compile(model, backend=compiler.backend, options={"post_grad_custom_post_pass": note_streams})(x)
+    torch.cuda.synchronize()
+    assert_same(y, layer(x).tanh())
+    assert streams["fuselab_traced.gemm.default"] is not None
+
+
 def test_an_expert_that_is_sent_no_rows(device, our_kernels):
     """Its weights' gradients are then products of depth 0, with an epilogue for the one that is scaled."""
     first, second = nn.Linear(48, 80, device=device), nn.Linear(80, 16, device=device)

@@ -14,6 +14,7 @@ from fuselab.nn import compiler
 from profiled import launches
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("our_kernels")]
+WIDTH = 48  # whole vectors: in the scalar tail of a loop, Inductor itself may round a second copy otherwise
 
 
 def results_of(model, call, inputs):
@@ -38,7 +39,7 @@ def assert_as_accurate_as_eager(model, compiled, inputs):
 
 
 def random_inputs(batch, device):
-    made = torch.randn(batch, 9, 24), spread(batch, 9, 40), torch.randn(batch, 9, 1)
+    made = torch.randn(batch, 9, 24), spread(batch, 9, WIDTH), torch.randn(batch, 9, 1)
     return [given.to(device).requires_grad_() for given in made]
 
 
@@ -47,7 +48,7 @@ def random_inputs(batch, device):
 )
 def test_random_epilogues_and_their_gradients(device, seeds, batches):
     torch.compiler.reset()
-    model = Many(map(random_epilogue, seeds), 24, 40).to(device)
+    model = Many(map(random_epilogue, seeds), 24, WIDTH).to(device)
     compiled = torch.compile(model, backend=compiler.backend, fullgraph=True)
     for batch in batches:
         inputs = random_inputs(batch, device)

@@ -29,17 +29,6 @@ def test_output_and_state_match_the_plain_layer(pair, x, training, no_grad):
     assert not {"aten::addmm", "aten::sigmoid", "aten::batch_norm"} & set(used)
 
 
-@pytest.mark.parametrize("rows", [100, 3000, 30000])  # on a GPU: one launch, tiles that wait, and a second pass
-@pytest.mark.parametrize("row", [0, -1])
-@pytest.mark.parametrize("pair", ["batchnorm"], indirect=True)
-def test_an_inf_in_the_batch_makes_the_running_mean_infinite(pair, device, rows, row, no_grad):
-    plain, ours = pair
-    x = torch.randn(rows, 72, device=device)
-    x[row, 5] = torch.inf
-    assert ours(x).isnan().all()
-    assert_close(ours.bn.running_mean, 0.1 * (plain.gemm(x) * plain.scale).mean(0))
-
-
 def test_gradients_match_and_no_library_gemm_computes_them(pair, x):
     seed = torch.randn(150, 40, device=x.device)
     plain, ours = (torch.autograd.grad(layer(x.requires_grad_()), [x, *layer.parameters()], seed) for layer in pair)

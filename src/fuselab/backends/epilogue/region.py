@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
-from fuselab.backends.epilogue import nodes, operators
+from fuselab.backends.epilogue import constants, nodes, operators
 from fuselab.backends.epilogue.nodes import TYPES, Size, equal, is_tensor, operator_of, same_shape, value_of
 from fuselab.backends.epilogue.program import Extent, Program, Value, Z
 from fuselab.backends.epilogue.scopes import Scopes
@@ -17,7 +16,6 @@ from fuselab.backends.epilogue.ties import Ties
 
 MOST_VALUES, MOST_OPERANDS, MOST_STORED = 256, 24, 4
 DEEPEST_OPERAND = 16  # steps that are computed again from an operand's own inputs
-CONSTANTS = {"full": 1, "full_like": 1, "scalar_tensor": 0}  # and the argument that has the number
 
 
 class _Unsupported(Exception):
@@ -39,15 +37,6 @@ def _computes_in_our_types(node: Node) -> bool:
     numbers = [argument for argument in arguments if isinstance(argument, torch.Tensor | int | float | complex)]
     _, common = elementwise_dtypes(*numbers, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)
     return common in TYPES
-
-
-def _constant(number: bool | int | float, dtype: torch.dtype) -> str:
-    """Returns the literal for what a tensor of that type holds once it is filled with the number."""
-    try:
-        with unset_fake_temporarily():
-            return operators.literal(torch.full((), number, dtype=dtype, device="cpu").item())
-    except RuntimeError as overflow:
-        raise _Unsupported from overflow
 
 
 def _jumps(node: Node) -> bool:
@@ -173,8 +162,8 @@ class Region:
     def _recomputed(self, node: Node, extent: Extent, depth: int) -> str:
         """An operand's own elementwise steps join the epilogue where that reads no more memory: it saves a kernel."""
         operator, first = operator_of(node), node.args[0] if node.args else None
-        if operator in CONSTANTS and isinstance(number := node.args[CONSTANTS[operator]], bool | int | float):
-            return _constant(number, value_of(node).dtype)
+        if (number := constants.number_of(node)) is not None:
+            return operators.literal(number)
         if depth > DEEPEST_OPERAND or not isinstance(first, Node) or not is_tensor(first):
             raise _Unsupported
         if not (self._scopes.are_shared(node, self.product) and self._ties.may_recompute(node)):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fuselab.backends.epilogue import nodes, reductions
+from fuselab.backends.epilogue import constants, nodes, reductions
 from fuselab.backends.epilogue.nodes import insert, operator_of, value_of
 from fuselab.backends.epilogue.program import Program, decoded
 from fuselab.backends.epilogue.region import Region
@@ -156,6 +156,7 @@ def rewrite(graph: Graph, is_wanted: Callable[[Node], bool], with_epilogues: boo
     wanted = [node for node in graph.nodes if _is_product(node) and is_wanted(node)]
     if not wanted:
         return []
+    constants.cast(graph)
     products = [_with_a_plain_bias(node) for node in wanted]
     scopes, ties = Scopes(graph), Ties(graph)
     # On a GPU an epilogue bears on the product's schedule, and so on its last bits.
