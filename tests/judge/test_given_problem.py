@@ -104,6 +104,7 @@ def test_a_nan_that_belongs_to_the_problem_is_judged(inputs, forward, wrong, tmp
     problem = Problem("", inputs, "", "pass", forward)
     rows = check(tmp_path, problem, {"same": problem.candidate(), "wrong": problem.candidate(wrong)}, "trace=false")
     assert statuses(rows) == {"eager": "correct", "same": "correct", "wrong": "wrong"}
+    assert ("drops a NaN" in rows["wrong"].verdict.cause) == ("nan_to_num" in wrong)
 
 
 def test_a_reference_with_no_finite_output_is_not_judged(tmp_path):

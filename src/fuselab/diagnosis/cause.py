@@ -1,5 +1,6 @@
 """Writes the cause of a wrong result: the mistakes that were found, and where any other error lies."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from fuselab.diagnosis import Hypothesis
@@ -9,12 +10,12 @@ from fuselab.diagnosis.mistakes import unwritten
 from fuselab.diagnosis.search import Explanation, Search
 from fuselab.judge import Truth, WrongResult
 from fuselab.judge.comparison import in_words
-from fuselab.judge.distance import load
+from fuselab.judge.distance import distance, load
 from fuselab.judge.trials import LARGE_VALUES
 from fuselab.reference.tensors import is_output
 from fuselab.spec.terms import Precision
 from fuselab.spec.workloads import Case
-from fuselab.store.records import Diagnosis, Verdict
+from fuselab.store.records import Diagnosis, Loss, Verdict
 
 
 def _constant(targets: Sequence[Target], name: str) -> str | None:
@@ -26,6 +27,17 @@ def _constant(targets: Sequence[Target], name: str) -> str | None:
         return "its output is never written, or is NaN throughout"
     values = {extreme.item() for target in trials for extreme in load(target.stored).aminmax()}
     return f"its output is all {values.pop():g}, whatever the truth" if len(values) == 1 else None
+
+
+def _drops_nan(wrong: WrongResult, name: str, limit: Loss) -> bool:
+    """True if the result is right but for being finite where the truth is NaN."""
+    actual, truth = load(wrong.results[name]), wrong.truth.tensors[name]
+    if not (truth.nans and actual.is_floating_point()):
+        return False
+    undefined = load(truth).isnan()
+    error = distance(actual.masked_fill(undefined, math.nan), truth).loss
+    is_right_elsewhere = error.norm <= limit.norm and error.element <= limit.element
+    return is_right_elsewhere and bool(actual[undefined].isfinite().any())
 
 
 def _ambiguity(found: Hypothesis, renamed: Mapping[str, str]) -> str | None:
@@ -68,7 +80,12 @@ def diagnose(
     name = next(name for name, check in own.items() if not check.passed)  # outputs come first
     where = located(name)
     shown = where if is_output(name) else located(next(iter(wrong.results)))
-    found = _explain(case, targets_of(verdict.checks, wrong, truths), wrong, name)
+    targets = targets_of(verdict.checks, wrong, truths)
+    found = _explain(case, targets, wrong, name)
+    if not found.mistakes and _drops_nan(wrong, name, own[name].limit):
+        with_nans = {truth.trial for truth in truths if truth.tensors[name].nans}
+        rest = [target for target in found.unexplained if target.name != name or target.trial not in with_nans]
+        found = Explanation((Hypothesis("omission", "it drops a NaN, as fmaxf does"),), rest)
     mistake = ", and that ".join(mistake.text for mistake in found.mistakes)
     diagnosis = Diagnosis(
         trial=wrong.truth.trial.name,
