@@ -84,8 +84,8 @@ def diagnose(
     found = _explain(case, targets, wrong, name)
     if not found.mistakes and _drops_nan(wrong, name, own[name].limit):
         with_nans = {truth.trial for truth in truths if truth.tensors[name].nans}
-        rest = [target for target in found.unexplained if target.name != name or target.trial not in with_nans]
-        found = Explanation((Hypothesis("omission", "it drops a NaN, as fmaxf does"),), rest)
+        others = [target for target in found.unexplained if target.name != name or target.trial not in with_nans]
+        found = Explanation((Hypothesis("omission", "it drops a NaN, as fmaxf does"),), others)
     mistake = ", and that ".join(mistake.text for mistake in found.mistakes)
     diagnosis = Diagnosis(
         trial=wrong.truth.trial.name,
