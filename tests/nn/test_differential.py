@@ -73,6 +73,16 @@ class Maxima(nn.Module):
         return stored, stored.amax(-1), beside, repeated.amax(-1)
 
 
+def test_a_value_equals_itself_at_its_argmax(device, no_grad):
+    def model(x):
+        shared = F.gelu(x)
+        return layer(x) * (shared == shared.gather(1, shared.argmax(1, keepdim=True)))
+
+    torch.compiler.reset()
+    layer, x = nn.Linear(WIDTH, WIDTH, device=device), spread(200, WIDTH).to(device) * torch.rand(200, 1, device=device)
+    torch.testing.assert_close(torch.compile(model, backend=compiler.backend)(x), model(x))
+
+
 def test_the_gradient_of_a_maximum_finds_it_again(device):
     """On a GPU this product is tall enough to swap its operands, unless it gathers statistics."""
     torch.compiler.reset()

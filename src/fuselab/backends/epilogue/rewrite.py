@@ -159,5 +159,6 @@ def rewrite(graph: Graph, is_wanted: Callable[[Node], bool], with_epilogues: boo
     constants.cast(graph)
     products = [_with_a_plain_bias(node) for node in wanted]
     scopes, ties = Scopes(graph), Ties(graph)
+    ties.store_what_is_indexed()
     # On a GPU an epilogue bears on the product's schedule, and so on its last bits.
     return [_fuse(product, scopes, ties, with_epilogues and ties.may_move(product)) for product in products]

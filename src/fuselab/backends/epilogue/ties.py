@@ -154,6 +154,12 @@ class Ties:
                 tied.update(search.inputs_that_matter(node))
         self._untied = set(graph.nodes) - tied
         self._copied = {node for node in tied if search.has_another_copy(node)}
+        self._indexed = [node.all_input_nodes[0] for node in tied if operator_of(node) in ("gather", "index")]
+
+    def store_what_is_indexed(self) -> None:
+        """Has Inductor store each tied value that is read at an index, which it would compute again in scalar code."""
+        for node in self._indexed:
+            node.meta["inductor_realize_to_strides"] = True
 
     def may_move(self, node: Node) -> bool:
         """Whether an epilogue may compute it in Inductor's place. For a product: whether it may have an epilogue."""
