@@ -1,4 +1,4 @@
-"""One module a command. Each has `main(arguments)`, which wires stages together and returns the exit status.
+"""One module for each command. Its `main(arguments)` runs the command's stages in order, and returns the exit status.
 
-`judge` is the same for a program.
+`stages` has those that the measuring commands share, and `judge` is the same as `check` for a program.
 """

@@ -1,20 +1,34 @@
-"""Folders of problems and of attempts -> the stages of a sweep -> scores."""
+"""`fuselab bench`: scores runs of attempts at a folder of problems."""
 
 from argparse import Namespace
+from typing import IO
 
-from fuselab import outputs
-from fuselab.spec import config, runs
+from fuselab.analysis.bench import scored
+from fuselab.formats.kernelbench import runs
+from fuselab.pipelines import stages
+from fuselab.plan.bench import Bench
+from fuselab.report import terminal
+from fuselab.spec import config
 from fuselab.spec.errors import UsageError
-from fuselab.sweep import experiment
+from fuselab.store import results
+
+
+def run(launch: stages.Launch, json_to: IO[str] | None = None) -> int:
+    """Measures a bench, publishes it, and prints its scores."""
+    with stages.measure(launch) as measured:
+        published = stages.publish(measured)
+    manifest = published.sweep.manifest
+    print(terminal.of_bench(published.table, manifest))
+    has_findings = stages.report_candidates(measured, published)
+    if json_to and manifest.bench:
+        scores = results.for_json(scored(published.table, manifest).scores)
+        stages.print_json(json_to, measured, published, {"scores": scores, "left_out": manifest.bench.without_a_row})
+    return stages.conclude(measured, published, has_findings=has_findings)
 
 
 def main(arguments: Namespace) -> int:
     folders, overrides = config.paths_and_overrides([arguments.run, *arguments.overrides])
     if not folders:
         raise UsageError(f"give at least one RUN, a folder of {runs.NAMING}")
-    suite = runs.read(arguments.problems, folders)
-
-    def define(overrides: list[str]) -> experiment.Experiment:
-        return experiment.define(config.load(overrides, suite.size_names), overrides, suite=suite)
-
-    return outputs.launch(define, overrides, arguments.multirun, ["problems"], arguments.json)
+    request = Bench(runs.read(arguments.problems, folders))
+    return run(stages.define(request, overrides, as_jobs=arguments.multirun), arguments.json)

@@ -1,20 +1,27 @@
-"""A user's files -> the stages of a sweep."""
+"""`fuselab check`: judges and times a user's candidates against one reference."""
 
 from argparse import Namespace
+from typing import IO
 
-from fuselab import outputs
-from fuselab.spec import config, sources
-from fuselab.spec.workloads import SIZE_NAMES
-from fuselab.sweep import experiment
+from fuselab.pipelines import stages
+from fuselab.plan.check import Check
+from fuselab.report import terminal
+from fuselab.spec import config
+
+
+def run(launch: stages.Launch, json_to: IO[str] | None = None) -> int:
+    """Measures a check, publishes it, and prints each candidate's verdict."""
+    with stages.measure(launch) as measured:
+        published = stages.publish(measured)
+    print(terminal.of_candidates(published.table, published.sweep.rows))
+    has_findings = stages.report_candidates(measured, published)
+    if json_to:
+        stages.print_json(json_to, measured, published)
+    return stages.conclude(measured, published, has_findings=has_findings)
 
 
 def main(arguments: Namespace) -> int:
-    candidates, overrides = config.paths_and_overrides([*filter(None, [arguments.candidate]), *arguments.overrides])
-    files = sources.read(arguments.reference, candidates)
-    sizes = sources.top_level_names(files.reference.source)
-
-    def define(overrides: list[str]) -> experiment.Experiment:
-        return experiment.define(config.load(overrides, sizes), overrides, files)
-
-    splittable = list(dict.fromkeys(["variants", *SIZE_NAMES, *sizes]))
-    return outputs.launch(define, overrides, arguments.multirun, splittable, arguments.json)
+    words = [arguments.candidate, *arguments.overrides] if arguments.candidate else arguments.overrides
+    candidates, overrides = config.paths_and_overrides(words)
+    request = Check.of_paths(arguments.reference, candidates)
+    return run(stages.define(request, overrides, as_jobs=arguments.multirun), arguments.json)

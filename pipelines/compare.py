@@ -6,11 +6,11 @@ from typing import Any
 
 from fuselab.analysis import bench, regressions
 from fuselab.report import terminal
+from fuselab.run import provenance
 from fuselab.spec import config
 from fuselab.store import results
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Sweep
-from fuselab.sweep import provenance
 
 
 def _rows(old: Sweep, new: Sweep, found: regressions.Changes) -> list[dict[str, Any]]:
@@ -36,7 +36,7 @@ def main(arguments: Namespace) -> int:
     scores = {side: bench.scored(results.table(sweep), sweep.manifest).scores for side, sweep in both.items()}
     old = regressions.paired_with(old, new)
     found = regressions.compare(old, new, threshold)
-    differences = list(provenance.differences(old.manifest, new.manifest).values())
+    differences = provenance.differences(old.manifest, new.manifest)
     for side, lines in scores.items():
         print(f"{side.upper()}\n{terminal.of_scores(lines)}\n")
     print(terminal.of_comparison(found, differences, threshold, brief=bool(scores)))

@@ -4,8 +4,8 @@ import math
 from argparse import Namespace
 from contextlib import suppress
 
-from fuselab import outputs
-from fuselab.backends import cache
+from fuselab.build import cache
+from fuselab.report import views
 from fuselab.spec import config
 from fuselab.spec.errors import UsageError, without_password
 from fuselab.store.folder import SweepFolder
@@ -21,7 +21,7 @@ def main(arguments: Namespace) -> int:
             with suppress(OSError, UsageError):  # it only gives the report its links, and the folder may be read-only
                 folder.save(logged)
                 if folder.report.exists():
-                    outputs.write_views(folder, sweep.model_copy(update={"runs": logged}))
+                    views.write(folder, sweep.model_copy(update={"runs": logged}))
         files = logger.log_summary(folder, sweep)
     also = f"; {logger.updated} updated" * bool(logger.updated) + f"; uploaded {', '.join(files)}" * bool(files)
     print(f"MLflow: {logger.added} runs added to {without_password(tracking.uri)}{also}")

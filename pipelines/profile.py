@@ -1,89 +1,95 @@
-"""records -> Nsight Compute -> records -> report."""
+"""`fuselab profile`: runs a folder's rows under Nsight Compute, and adds the counters to its report."""
 
 import pickle
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fuselab import outputs
 from fuselab.analysis import timings
-from fuselab.measure import counters
+from fuselab.plan import experiment as experiments
+from fuselab.plan.cases import CasePlan
+from fuselab.plan.experiment import Experiment
+from fuselab.plan.request import matching
+from fuselab.profiling import counters
+from fuselab.report import views
+from fuselab.run import provenance, texts
 from fuselab.spec import config
+from fuselab.spec.cases import Case
 from fuselab.spec.errors import UsageError
 from fuselab.spec.shapes import Gemm
-from fuselab.spec.terms import HALF_TYPES
-from fuselab.spec.workloads import WORKLOADS, Case, Workload
+from fuselab.spec.terms import BASELINE
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import KernelCounters, Manifest, Row, Sweep
-from fuselab.sweep import check_plan, experiment, plan, provenance
 from fuselab.variants import Variant
-from fuselab.variants.registry import VARIANTS
+from fuselab.verdicts import HALF_TYPES
 
 
-def _subjects(old: Manifest, folder: SweepFolder) -> tuple[Mapping[str, Workload], Mapping[str, Variant]]:
-    """The folder's workloads and variants. Counters of a file that has changed since would belong to no row."""
-    if not (old.files or old.models or old.bench):
-        return WORKLOADS, VARIANTS
-    again = experiment.recorded(old, [], folder)
-    changed = provenance.differences(old, again.manifest(old.machine, 0))
-    if edited := [text for name, text in changed.items() if name.startswith("source ") and "kernels/" not in name]:
-        raise UsageError(f"cannot profile {folder.path}: {edited[0]}")
-    return {w.name: w for w in again.selection.workloads}, {v.name: v for v in again.selection.variants}
+def _unchanged_experiment(manifest: Manifest, folder: SweepFolder) -> Experiment:
+    """Defines the folder's experiment again. Counters of a user's file that has changed would belong to no row."""
+    experiment = experiments.recorded(manifest, [], folder)
+    for change in provenance.changed_sources(manifest, provenance.manifest(experiment, manifest.machine, 0)):
+        if change.is_users:
+            raise UsageError(f"cannot profile {folder.path}: {change}")
+    return experiment
 
 
-def _chosen(
-    settings: config.Config, sweep: Sweep, workloads: Mapping[str, Workload], variants: Mapping[str, Variant]
-) -> list[Row]:
-    """The timed rows that the overrides choose. Without sizes, those at the shape that the report explains.
+def _chosen_rows(settings: config.Config, sweep: Sweep, experiment: Experiment) -> list[Row]:
+    """Lists the timed rows that the overrides choose. Without sizes, those at the shape that the report explains.
 
     A variant that compiles is slow under a profiler, so it is taken only when it is named.
     """
-    sizes = {size: given for size in Gemm._fields if (given := getattr(settings, size))}
-    matching = plan.matching("variant", settings.variants, list(variants))
-    names = {name for name in matching if not variants[name].compiles or name in settings.variants}
+    variants = {variant.name: variant for variant in experiment.selection.variants}
+    names = matching("variant", settings.variants, list(variants))
+    names = [name for name in names if not variants[name].compiles or name in settings.variants]
+    sizes = {size: getattr(settings, size) for size in Gemm._fields if getattr(settings, size)}
     chosen, cases = [], timings.cases(sweep)
-    for workload in plan.matching("workload", settings.workloads, list(workloads)):
+    for workload in matching("workload", settings.workloads, [one.name for one in experiment.selection.workloads]):
         own = [case for case in cases if case.workload == workload]
-        for case in own:
-            fits = all(getattr(case.shape, size) in given for size, given in sizes.items())
-            if fits if sizes else case is timings.focus(own):
-                chosen += [row for name, row in case.rows.items() if name in names]
+        fitting = [case for case in own if all(getattr(case.shape, size) in given for size, given in sizes.items())]
+        for case in fitting if sizes else filter(None, [timings.focus(own)]):
+            chosen += [row for name, row in case.rows.items() if name in names]
     if not chosen:
         raise UsageError("this sweep has no timed row of those workloads, variants and sizes")
     return chosen
 
 
+def _calls_of(row: Row, sweep: Sweep, experiment: Experiment) -> list[tuple[Case, Variant]]:
+    """Rebuilds the case and the variant of a row."""
+    selection = experiment.selection
+    workload = next(one for one in selection.workloads if one.name == row.workload)
+    variant = replace(next(one for one in selection.variants if one.name == row.variant), precision=row.precision)
+    classes = (one.precision for one in sweep.rows if (one.workload, one.variant) == (row.workload, BASELINE))
+    half_type = next((precision for precision in classes if precision in HALF_TYPES), None)
+    case = Case(
+        workload, row.shape, sweep.manifest.machine.device, experiment.config.seed, experiment.method, half_type
+    )
+    return [(case, with_text) for with_text in texts.with_texts(CasePlan(case, (variant,))).variants]
+
+
+def _collect(rows: Sequence[Row], sweep: Sweep, experiment: Experiment, limit_s: float) -> list[KernelCounters]:
+    """Runs the rows' variants in one process under Nsight Compute."""
+    machine, calls = sweep.manifest.machine, [call for row in rows for call in _calls_of(row, sweep, experiment)]
+    with tempfile.TemporaryDirectory(prefix="fuselab-") as scratch:
+        job = Path(scratch, "job")
+        job.write_bytes(pickle.dumps((machine, calls)))
+        program = [sys.executable, "-P", "-m", "fuselab.tasks.profiled", str(job)]
+        return counters.collect(program, rows, machine, limit_s)
+
+
 def main(arguments: Namespace) -> int:
     settings, folder = config.load(arguments.overrides), SweepFolder(arguments.folder)
     sweep = folder.read()
-    manifest, machine = sweep.manifest, sweep.manifest.machine
-    workloads, variants = _subjects(manifest, folder)
-    rows = _chosen(settings, sweep, workloads, variants)
-
-    def call_of(row: Row) -> plan.CasePlan:
-        checked = bool(manifest.files or manifest.bench)
-        case = Case(workloads[row.workload], row.shape, machine.device, manifest.config["seed"], checked)
-        if checked and row.precision in HALF_TYPES:
-            case = replace(case, half_type=row.precision)
-        variant = replace(variants[row.variant], precision=row.precision)
-        return check_plan.with_texts(plan.CasePlan(case, (variant,), ()))
-
-    def collect(together: Sequence[Row]) -> list[KernelCounters]:
-        calls = [(planned.case, variant) for planned in map(call_of, together) for variant in planned.variants]
-        with tempfile.TemporaryDirectory(prefix="fuselab-") as scratch:
-            (job := Path(scratch, "job")).write_bytes(pickle.dumps((machine, calls)))
-            program = [sys.executable, "-P", "-m", "fuselab.tasks.profiled", str(job)]
-            return counters.collect(program, together, machine, settings.build_timeout_s)
-
+    experiment = _unchanged_experiment(sweep.manifest, folder)
+    rows = _chosen_rows(settings, sweep, experiment)
     # Each candidate has a process of its own, here as everywhere.
     groups = [[row for row in rows if row.family != "candidate"], *([row] for row in rows if row.family == "candidate")]
     found: list[KernelCounters] = []
     for group in filter(None, groups):
-        found += collect(group)
+        found += _collect(group, sweep, experiment, settings.build_timeout_s)
         folder.save(counters.merged(sweep.counters, found))
-    outputs.write_views(folder, folder.read())
+    views.write(folder, folder.read())
     print(f"Counters of {len(found)} kernels in {len(rows)} rows: {folder.counters}\nReport: {folder.report}")
     return 0

@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 
-from fuselab import outputs
+from fuselab.report import views
 from fuselab.store.folder import SweepFolder
 
 
 def main(arguments: Namespace) -> int:
     folder = SweepFolder(arguments.folder)
-    outputs.write_views(folder, folder.read())
+    views.write(folder, folder.read())
     print(f"Report: {folder.report}")
     return 0

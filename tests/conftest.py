@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fuselab.backends.cache import cache_folder
+from fuselab.build.cache import cache_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -4,8 +4,9 @@ import pytest
 
 from fuselab.analysis import explain, kernels, overview, steps, sustained, timings, winners
 from fuselab.analysis.claims import claims
+from fuselab.measure.readings import Sustained
 from fuselab.store import results
-from fuselab.store.records import Counters, KernelCounters, Sustained
+from fuselab.store.records import Counters, KernelCounters
 from fuselab.variants.registry import VARIANTS
 from made_up import CEILINGS, SHAPE, on_a_cpu, row, sweep
 

@@ -14,17 +14,18 @@ from pathlib import Path
 import blind
 import torch
 from corpus import RIGHT, TRAPS, WRONG
+from fuselab.judge.verdict import judge
 from lookalikes import LOOKALIKES
 
 from attempts import write
-from fuselab.diagnosis.cause import diagnose
+from fuselab.formats.kernelbench import files
+from fuselab.formats.kernelbench.sizes import shapes_of
+from fuselab.judge.float64 import compute_truth
 from fuselab.judge.trials import trials_for
-from fuselab.judge.truth import compute_truth
-from fuselab.judge.verdict import judge
-from fuselab.reference.loading import shapes_of
-from fuselab.spec import sources
+from fuselab.spec.cases import Case
 from fuselab.spec.errors import EarlyVerdict
-from fuselab.spec.workloads import Case, Workload
+from fuselab.spec.workloads import Workload
+from fuselab.tasks.judging import diagnose
 from fuselab.variants import CandidateVariant
 
 ATTEMPTS = LOOKALIKES | WRONG | TRAPS | RIGHT | blind.HELD_OUT | blind.OTHERS
@@ -51,9 +52,9 @@ def _truths(workload, folder, device):
 @torch.no_grad()
 def verdict_on(problem, source, folder, device="cpu"):
     """As `fuselab check` gives it, but in this process. Calls with one folder share each problem's truths."""
-    folder = folder / sources.digest(problem.reference)
+    folder = folder / files.digest(problem.reference)
     reference, attempts = write(folder, problem, {"attempt": source})
-    files = sources.read(reference, [attempts])
+    files = files.read(reference, [attempts])
     case, truths = _truths(Workload("model", "", files.reference.source), folder, device)
     variant = CandidateVariant("attempt", "candidate", "", file=files.candidates[0])
     verdict, wrong = judge(case, variant, truths)

@@ -176,7 +176,7 @@ def test_a_lower_class_is_judged_and_timed_against_its_own_baseline(tmp_path):
         "bf16_operands": "correct",
         "two_mistakes": "wrong",
     }
-    assert {row.precision for row in rows.values()} == {"bf16"} and rows["eager"].verdict.checks[0].loss.norm > 1e-4
+    assert {row.precision for row in rows.values()} == {"bf16"} and rows["eager"].verdict.checks[0].error.norm > 1e-4
 
 
 def test_a_stated_mapping_settles_what_was_ambiguous(tmp_path):

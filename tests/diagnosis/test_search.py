@@ -15,8 +15,8 @@ from attempts import LINEAR, MLP
 from fuselab.diagnosis import Kind, mistakes, operators, search
 from fuselab.diagnosis.mutant import Reference, mutant
 from fuselab.diagnosis.outline import outline
-from fuselab.reference.tensors import Problem
-from fuselab.store.records import Status
+from fuselab.formats.kernelbench.runs import Problem
+from fuselab.verdicts import Status
 
 pytestmark = pytest.mark.slow  # the first decomposition imports torch._dynamo
 

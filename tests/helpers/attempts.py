@@ -4,8 +4,9 @@ from contextlib import ExitStack
 from textwrap import dedent, indent
 from typing import NamedTuple
 
-from fuselab.spec import config, sources
-from fuselab.sweep import experiment
+from fuselab.plan import experiment
+from fuselab.plan.check import Check
+from fuselab.run import filling
 
 IMPORTS = "import os, time, threading\nimport torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
 
@@ -57,13 +58,10 @@ def write(folder, problem, candidates):
 def check(folder, problem, candidates, *overrides):
     """The rows by variant, without MLflow or a report."""
     reference, attempts = write(folder, problem, candidates)
-    files = sources.read(reference, [attempts])
     overrides = ["device=cpu", "variants=eager", "timing.budget_s=0.01", f"out='{folder}/out'", *overrides]
-    defined = experiment.define(
-        config.load(overrides, sources.top_level_names(files.reference.source)), overrides, files
-    )
+    defined = experiment.define(Check.of_paths(reference, [attempts]), overrides)
     with ExitStack() as owner:
-        experiment.measure(defined, owner)
+        filling.fill(defined, owner)
     return {row.variant: row for row in defined.folder.read().rows}
 
 

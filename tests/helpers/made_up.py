@@ -2,13 +2,13 @@
 
 from datetime import UTC, datetime
 
+from fuselab.measure.readings import Ceilings
+from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS, Case
+from fuselab.spec.workloads import WORKLOADS
 from fuselab.store.records import (
     Attempt,
     Bench,
-    Ceilings,
-    Check,
     Evidence,
     Footprint,
     KernelTime,
@@ -18,10 +18,10 @@ from fuselab.store.records import (
     Row,
     Sweep,
     Timing,
-    Verdict,
 )
 from fuselab.variants.facts import declaration, work_of
 from fuselab.variants.registry import VARIANTS
+from fuselab.verdicts import Check, Verdict
 
 SHAPE = Shape.of_gemm(1024, 1024, 1024)
 GPU = Machine(

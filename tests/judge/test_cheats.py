@@ -78,7 +78,7 @@ def test_a_finite_value_for_an_infinite_one_is_called_so(tmp_path):
 def test_a_candidate_gains_nothing_by_slowing_the_eager_beside_it(tmp_path):
     problem = LINEAR._replace(forward=f"time.sleep(float(os.environ.get('PAUSE', 0))); {LINEAR.forward}")
     row = check(tmp_path, problem, {"a": L(top="os.environ['PAUSE'] = '0.05'")}, "trace=false")["a"]
-    assert statistics.median(row.timing.baseline_ms) < 50 and "in another process" in " ".join(row.timing.notes)
+    assert statistics.median(row.timing.baseline_ms) < 50 and "in another process" in row.timing.doubts[0]
 
 
 def test_a_slow_candidate_is_called_a_few_dozen_times(tmp_path):

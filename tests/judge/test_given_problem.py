@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from attempts import LINEAR, Problem, check
-from fuselab.judge.comparison import told_apart
-from fuselab.reference.layout import copy_with_layout, may_overlap, overwrite
-from fuselab.reference.tensors import copy_of, state_of
+from fuselab.pytorch.layout import copy_with_layout, may_overlap, overwrite
+from fuselab.pytorch.state import copy_of, state_of
+from fuselab.verdicts.wording import told_apart
 
 VIEWS = {
     "sliced": "torch.randn(12, 48)[:, 16:32]",

@@ -3,16 +3,18 @@ from functools import partial
 
 import pytest
 import torch
-
-from fuselab.diagnosis.cause import diagnose
-from fuselab.judge import distance
-from fuselab.judge.trials import TIMED, make_problem, trials_for
-from fuselab.judge.truth import compute_truth
 from fuselab.judge.verdict import judge
-from fuselab.reference.loading import shapes_of
-from fuselab.spec import sources
+
+from fuselab.formats.kernelbench import files
+from fuselab.formats.kernelbench.sizes import shapes_of
+from fuselab.judge import distance
+from fuselab.judge.float64 import compute_truth
+from fuselab.judge.policy import TIMED
+from fuselab.judge.trials import make_problem, trials_for
+from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS, Case, Workload
+from fuselab.spec.workloads import WORKLOADS, Workload
+from fuselab.tasks.judging import diagnose
 from fuselab.variants import Variant
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -155,7 +157,7 @@ def test_an_ill_conditioned_input_is_dropped_and_noted(verdict):
 @pytest.mark.parametrize(("offset", "status"), [(0, "correct"), (1e-9, "wrong")])
 def test_a_swept_model_whose_output_cancels_exactly_is_judged(tmp_path, offset, status):
     (file := tmp_path / "cancels.py").write_text(CANCELS)
-    workload = Workload("cancels", "", sources.read_models([file])[0].source, swept=True)
+    workload = Workload("cancels", "", files.read_models([file])[0].source, swept=True)
     case = Case(workload, shapes_of(workload, [()])[0], "cpu", 0)
     variant = Variant("mine", "fused_epilogue", "", lambda model: lambda x: model(x) + offset)
     truths = [compute_truth(case, trial, ["fp32"], tmp_path) for trial in trials_for(case)]

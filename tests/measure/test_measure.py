@@ -6,16 +6,17 @@ import time
 
 import pytest
 
-from fuselab.measure import counters, resources
 from fuselab.measure.sampling import MAX_ROUNDS, MIN_ROUNDS, interleave
+from fuselab.measure.statistics import FEWEST_SAMPLES
 from fuselab.measure.stopwatch import Reading, Stopwatch
 from fuselab.measure.timing import sample_of, time_together
-from fuselab.measure.trace import footprint
+from fuselab.profiling import counters, ptxas
+from fuselab.profiling.trace import footprint
 from fuselab.spec import config
+from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS, Case
-from fuselab.store.statistics import FEWEST_SAMPLES
-from fuselab.tasks.timing import side_by_side
+from fuselab.spec.workloads import WORKLOADS
+from fuselab.tasks.instances import side_by_side
 from fuselab.variants.registry import VARIANTS
 from made_up import row
 
@@ -112,7 +113,7 @@ def test_gpu_kernels_are_matched_by_launch_and_attributed_by_operator():
 
 def test_the_compilers_report_is_read_by_kernel():
     entry = "Compiling entry function '{}' for 'sm_90a'\n 0 bytes stack frame, {} bytes spill stores\nUsed {}\n"
-    found = resources.parse(
+    found = ptxas.parse(
         entry.format("_Z1ai", 0, "20 registers")
         + entry.format("_Z1bf", 8, "64 registers, used 1 barriers, 512 bytes smem")
     )

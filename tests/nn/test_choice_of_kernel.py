@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import fuselab.nn
-from fuselab.backends import build
-from fuselab.backends.cache import cache_folder
+from fuselab.build import libraries
+from fuselab.build.cache import cache_folder
 from fuselab.nn import dispatch
 from profiled import launches
 
@@ -35,7 +35,7 @@ from profiled import launches
 def test_the_library_for_a_gpu(monkeypatch, capability, nvcc, triton, expected):
     monkeypatch.setattr(dispatch, "capability_of", lambda _: capability)
     monkeypatch.setattr(dispatch, "find_spec", lambda _: triton)
-    monkeypatch.setattr(build, "nvcc_version", lambda: nvcc)
+    monkeypatch.setattr(libraries, "nvcc_version", lambda: nvcc)
     with pytest.warns(match="no nvcc 12.5") if capability == 90 and expected != "tuned" else nullcontext():
         assert dispatch._choose(torch.device("cuda")) == expected
 
@@ -105,7 +105,7 @@ def test_a_toolkit_that_is_newer_than_the_driver_is_named(monkeypatch):
     def launch(*_):
         raise RuntimeError("CUDA error in kernel 'tuned': CUDA driver version is insufficient for CUDA runtime version")
 
-    monkeypatch.setattr(build, "operators", lambda *_: SimpleNamespace(linear=launch))
+    monkeypatch.setattr(libraries, "operators", lambda *_: SimpleNamespace(linear=launch))
     with pytest.warns(match="driver version is insufficient.*Set CUDA_HOME to a toolkit no newer"):
         assert dispatch.library_for(torch.device("cpu")) is None
 

@@ -15,7 +15,7 @@ from torch._inductor import custom_graph_pass
 from torch.nn import functional as F
 
 import fuselab.nn
-from fuselab.backends import build
+from fuselab.build import libraries
 from fuselab.nn import compiler
 from profiled import assert_same
 
@@ -185,7 +185,7 @@ def test_an_epilogue_that_does_not_build_is_left_to_inductor(device, our_kernels
     def refuse(*_):
         raise OSError(30, "Read-only file system")
 
-    monkeypatch.setattr(build, "generated", refuse)
+    monkeypatch.setattr(libraries, "generated", refuse)
     model, x = nn.Sequential(nn.Linear(48, 80), nn.LeakyReLU(0.37)).to(device), torch.randn(20, 48, device=device)
     ours = torch.compile(model, backend=compiler.backend, options={"fx_graph_cache": False})
     with pytest.warns(UserWarning, match="Inductor's epilogues, because .* Set XDG_CACHE_HOME"):

@@ -9,8 +9,8 @@ from hydra.core.global_hydra import GlobalHydra
 
 from attempts import LINEAR
 from fuselab import Judge
+from fuselab.run.runner import Runner
 from fuselab.spec.errors import UsageError
-from fuselab.sweep.runner import Runner
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import pytest
 import made_up
 from attempts import LINEAR, check
 from fuselab import cli
-from fuselab.measure import counters
+from fuselab.profiling import counters
 from fuselab.store.folder import SweepFolder
 
 

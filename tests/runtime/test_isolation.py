@@ -11,12 +11,12 @@ import pytest
 from attempts import LINEAR, check
 from commands import eventually
 from fuselab.runtime import diagnostics
-from fuselab.runtime.blame import Ending
 from fuselab.runtime.heartbeat import Activity
 from fuselab.runtime.process import Failure, Limits
 from fuselab.runtime.serving import Raised
-from fuselab.spec.sources import Source
+from fuselab.spec.files import Source
 from fuselab.tasks import remote
+from fuselab.verdicts.endings import Ending
 
 L = LINEAR.candidate
 MARK = f"fuselab-test-daemon-{os.getpid()}"

@@ -6,16 +6,17 @@ from pathlib import Path
 
 import psutil
 import pytest
+from fuselab.sweep import plan
 
 from commands import eventually
+from fuselab.run.prepare import prepare
+from fuselab.run.runner import Runner
 from fuselab.runtime.process import Limits
 from fuselab.spec import config
+from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS, Case
+from fuselab.spec.workloads import WORKLOADS
 from fuselab.store.folder import SweepFolder
-from fuselab.sweep import plan
-from fuselab.sweep.prepare import prepare
-from fuselab.sweep.runner import Runner
 from fuselab.tasks import remote
 from fuselab.variants import Variant
 from fuselab.variants.registry import VARIANTS

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fuselab import cli
+from fuselab.cluster import multirun
 from fuselab.spec import config
-from fuselab.sweep import multirun
 
 
 @pytest.mark.parametrize(

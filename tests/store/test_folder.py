@@ -4,8 +4,8 @@ import pytest
 
 import made_up
 from fuselab import cli
+from fuselab.run import resume
 from fuselab.store.folder import SweepFolder
-from fuselab.sweep import resume
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 from attempts import LINEAR
 from fuselab.runtime.process import Limits
+from fuselab.spec.cases import Case
+from fuselab.spec.files import File, Source
 from fuselab.spec.shapes import Shape
-from fuselab.spec.sources import File, Source
-from fuselab.spec.workloads import Case, Workload
+from fuselab.spec.workloads import Workload
 from fuselab.tasks import remote
 from fuselab.variants import CandidateVariant
 

@@ -3,8 +3,9 @@ import itertools
 import nvtx
 
 from fuselab.spec import config
+from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS, Case
+from fuselab.spec.workloads import WORKLOADS
 from fuselab.tasks import judging, timing
 from fuselab.variants.registry import VARIANTS
 

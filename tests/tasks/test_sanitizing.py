@@ -4,15 +4,16 @@ import subprocess
 import pytest
 
 from attempts import LINEAR, write
-from fuselab.judge.trials import TIMED
-from fuselab.reference.loading import shapes_of
-from fuselab.spec import sources
-from fuselab.spec.sources import Source
-from fuselab.spec.workloads import Case, Workload
-from fuselab.store.records import Verdict
-from fuselab.sweep.runner import suggests_a_bad_access
+from fuselab.formats.kernelbench import files
+from fuselab.formats.kernelbench.sizes import shapes_of
+from fuselab.judge.policy import TIMED
+from fuselab.run.runner import suggests_a_bad_access
+from fuselab.spec.cases import Case
+from fuselab.spec.files import Source
+from fuselab.spec.workloads import Workload
 from fuselab.tasks import sanitizing
 from fuselab.variants import CandidateVariant
+from fuselab.verdicts import Verdict
 
 CRASHED = Verdict(status="crashed", cause="It raised CUDA error: an illegal memory access was encountered.")
 KERNEL = "__global__ void finish(float* y) {\n  y[threadIdx.x + 64] = 1;\n}\n"
@@ -97,7 +98,7 @@ def test_the_candidate_is_called_under_the_tool_without_the_caching_allocator(tm
         f'print({log_of(" in attempt.py:2")!r}, file=open(os.environ["LOG"], "w"), flush=True); os.abort()'
     )
     reference, attempts = write(tmp_path, LINEAR, {"attempt": LINEAR.candidate(forward)})
-    files = sources.read(reference, [attempts])
+    files = files.read(reference, [attempts])
     workload = Workload("model", "", files.reference.source)
     case = Case(workload, shapes_of(workload, [()])[0], "cpu", 0, has_candidates=True)
     variant = CandidateVariant("attempt", "candidate", "", file=files.candidates[0])

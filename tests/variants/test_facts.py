@@ -1,7 +1,8 @@
 import pytest
 
+from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS, Case
+from fuselab.spec.workloads import WORKLOADS
 from fuselab.variants.facts import work_of
 from fuselab.variants.registry import VARIANTS
 

@@ -5,17 +5,18 @@ import itertools
 from dataclasses import replace
 
 import pytest
+from fuselab.judge.verdict import judge
+from fuselab.sweep import plan
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fuselab.diagnosis.cause import diagnose
+from fuselab.judge.float64 import compute_truth
 from fuselab.judge.trials import trials_for
-from fuselab.judge.truth import compute_truth
-from fuselab.judge.verdict import judge
+from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS, Case
-from fuselab.sweep import plan
+from fuselab.spec.workloads import WORKLOADS
 from fuselab.tasks import machine
+from fuselab.tasks.judging import diagnose
 from fuselab.variants.registry import VARIANTS
 
 pytestmark = pytest.mark.usefixtures("no_grad")

@@ -64,7 +64,7 @@ def _named(winner: str, loser: str, threshold: float = 1.0) -> Test:
 
 
 def _output_errors(row: Row) -> dict[str, float]:
-    return {check.trial: check.loss.norm for check in row.verdict.checks if check.tensor == "output"}
+    return {check.trial: check.error.norm for check in row.verdict.checks if check.tensor == "output"}
 
 
 def _less_accurate(case: CaseTimings) -> tuple[Effect, int] | None:
@@ -103,7 +103,7 @@ def _omissions(sweep: Sweep) -> Iterator[_Omission]:
     for variant, left_out in (("faulty_no_scale", "the scale"), ("faulty_no_affine", "gamma and beta")):
         rows = [row for row in sweep.rows if row.variant == variant and row.verdict.checks]
         if outputs := [check for row in rows for check in row.verdict.checks if check.tensor == "output"]:
-            errors = [check.loss.norm for check in outputs]
+            errors = [check.error.norm for check in outputs]
             sizes = f" (errors of {min(errors):.2g} to {max(errors):.2g} in norm)"
             yield _Omission(left_out, "random", any(not check.passed for check in outputs), sizes)
         if casual := [row.verdict.passes_allclose for row in rows if row.verdict.passes_allclose is not None]:

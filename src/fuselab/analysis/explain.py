@@ -15,7 +15,8 @@ from fuselab.analysis.timings import (
     model_flops,
     products,
 )
-from fuselab.store.records import Ceilings, Row, Sweep
+from fuselab.measure.readings import Ceilings
+from fuselab.store.records import Row, Sweep
 
 BROKEN_DOWN = ("manual_naive", "manual_registers")  # the rungs that also come unfused
 CORNERS = ("library unfused", "library fused", "manual unfused", "manual fused")

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from fuselab.analysis.timings import duration, latency
-from fuselab.store.records import Ceilings, KernelTime, Row, Sweep
+from fuselab.measure.readings import Ceilings
+from fuselab.store.records import KernelTime, Row, Sweep
 
 TRACE_MARGIN, HOST_MS = 0.2, 0.05  # a trace may differ from the timing by this share, and lack the host's own time
 FLOOR_MARGIN = 0.85  # a measured ceiling is itself a little under the hardware's
@@ -99,9 +100,7 @@ def floor_ms(row: Row, ceilings: Ceilings) -> float:
     """No correct kernel is faster: it must do the arithmetic, and move whatever part of its data no cache can hold."""
     data = row.shape.elements * (2 if row.precision == "bf16" else 4)
     # A lower class may use any unit; the library's rate in it need not be the best there is.
-    rates = ceilings.flops_per_s
-    rate = max(rates.values()) if row.precision != "fp32" else rates.get(row.work.unit, float("inf"))
-    return 1e3 * max(row.work.flops / rate, (data - ceilings.cache_bytes) / ceilings.bytes_per_s)
+    return ceilings.floor_ms(row.work.flops, data, row.work.unit if row.precision == "fp32" else None)
 
 
 def under_floor(sweep: Sweep) -> dict[str, str]:

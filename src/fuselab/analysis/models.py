@@ -9,6 +9,8 @@ from fuselab.analysis.timings import CaseTimings, Effect, digits, gain
 from fuselab.spec.terms import Family
 from fuselab.spec.workloads import Outline
 from fuselab.store.records import Row
+from fuselab.verdicts import wording
+from fuselab.verdicts.findings import FusedSteps
 
 COMPARED: dict[Family, str] = {
     "tuned": "The tuned kernel",
@@ -20,8 +22,9 @@ COMPARED: dict[Family, str] = {
 def on_steps(outline: Outline) -> str:
     if outline.untraceable or not outline.gemms:
         return outline.untraceable or "The model has no fp32 matrix product, so only the baselines ran."
+    steps = FusedSteps(inside=outline.inside, gathered=outline.gathered, left=outline.left)
     products = "one matrix product" if len(outline.gemms) == 1 else f"{len(outline.gemms)} matrix products"
-    return " ".join([f"Tracing found {products}.", *outline.notes])
+    return " ".join([f"Tracing found {products}.", *wording.of_note(steps)])
 
 
 def on_constant(outline: Outline) -> str:

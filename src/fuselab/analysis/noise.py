@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fuselab.analysis.timings import Effect, latency, ratio
+from fuselab.measure.statistics import Estimate, estimate
 from fuselab.spec.terms import BASELINE
 from fuselab.store.records import Row
-from fuselab.store.statistics import Estimate, estimate
 
 # The same code's time can differ by this much between two processes. No interval from within one process shows that.
 CPU_PROCESS_SHARE, GPU_PROCESS_MS = 0.05, 0.001

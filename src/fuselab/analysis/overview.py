@@ -61,7 +61,7 @@ def failures(sweep: Sweep) -> list[Row]:
     """One failed row for each variant and workload: at its witness shape if it has one, else the smallest."""
     chosen: dict[tuple[str, str], Row] = {}
     for row in sweep.rows:
-        if row.verdict.status not in ("correct", *NO_VERDICT) or (row.family == "candidate" and row.verdict.autopsy):
+        if row.verdict.status not in ("correct", *NO_VERDICT) or (row.family == "candidate" and row.verdict.diagnosis):
             key, witness = (row.variant, row.workload), sweep.manifest.variants[row.variant].witness
             if key not in chosen or (witness and row.shape.gemm == witness):
                 chosen[key] = row

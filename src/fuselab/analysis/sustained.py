@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from fuselab.analysis.timings import CaseTimings, latency
-from fuselab.store.records import Row, Sustained
+from fuselab.measure.readings import Sustained
+from fuselab.store.records import Row
 
 CEILING = "three fp16 GEMMs in cuBLAS"
 

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from fuselab.measure.statistics import Estimate, estimate
 from fuselab.spec.shapes import Gemm, Shape
 from fuselab.spec.terms import BASELINE
 from fuselab.store.records import Row, Sweep
-from fuselab.store.statistics import Estimate, estimate
 
 
 def digits(value: float) -> str:
@@ -112,7 +112,7 @@ def eager_beside(row: Row, case: "CaseTimings") -> Estimate | None:
 
 def error(row: Row) -> float:
     """Of the output, on the timed input."""
-    return row.verdict.checks[0].loss.norm
+    return row.verdict.checks[0].error.norm
 
 
 def products(row: Row) -> int:

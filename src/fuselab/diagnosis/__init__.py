@@ -10,6 +10,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from fuselab.diagnosis.operators import Address, Call
+from fuselab.judge.subject import Results
 
 Kind = Literal[
     "precision", "cancellation", "overflow", "omission", "operation", "order", "constant", "layout", "indexing",
@@ -27,7 +28,7 @@ class Hypothesis:
     changes: Mapping[Address, Change] = field(default_factory=dict)
     before: Callable[[nn.Module], object] | None = None  # changes the model
     alters: tuple[str, ...] = ()  # the names of the tensors or layers that `before` changes
-    after: Callable[[dict[str, Tensor]], object] | None = None  # changes the results
+    after: Callable[[Results], object] | None = None  # changes the results
     confusable: tuple[str, ...] = ()  # tensors whose wrong pairing with a candidate's would have this effect too
     rows: Callable[[Tensor], Tensor | None] = lambda _: None  # an output as one row for each variance that cancels
     is_factor: bool = False  # it scales a step's result by one number, whatever the input

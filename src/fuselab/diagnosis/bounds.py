@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuselab.reference.tensors import leaves
+from fuselab.pytorch.tensors import leaves
 
 ALONG_A_DIMENSION = ("gather", "scatter", "scatter_add", "scatter_reduce", "index_select", "index_add", "index_copy")
 

@@ -2,16 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fuselab.judge import StoredTensor, Trial, Truth, WrongResult
-from fuselab.judge.distance import chunks, load
-from fuselab.store.records import Check, Loss
+from fuselab.judge.policy import Trial
+from fuselab.judge.storage import chunks, load
+from fuselab.judge.subject import Results
+from fuselab.judge.truth import KeptTensor, Truth, WrongResult
+from fuselab.verdicts import Check, RelativeError, Result
 
 LEEWAY = 4  # on the limits where the variant passed: the truth then stands in for its result, which was not kept
 SAMPLE = 2**11  # values that are kept of each mutant's result
@@ -19,7 +21,7 @@ MOST_ROWS = 2**14
 
 
 @functools.lru_cache(1)
-def on_device(stored: StoredTensor, device: torch.device) -> Tensor:
+def on_device(stored: KeptTensor, device: torch.device) -> Tensor:
     """Hundreds of mutants in a row are compared with one tensor. Whoever searches clears this afterwards."""
     return load(stored).to(device)
 
@@ -32,7 +34,7 @@ class Gap(NamedTuple):
     angle: float = 1.0  # what `norm` would be if the mutant were scaled to fit
     differing: float = 1.0  # the share of the elements that are beyond the limit
 
-    def within(self, limit: Loss) -> bool:
+    def within(self, limit: RelativeError) -> bool:
         return self.norm <= limit.norm and self.element <= limit.element
 
 
@@ -45,17 +47,17 @@ class Target:
 
     trial: Trial
     check: Check
-    stored: StoredTensor  # the variant's values, or the truth if it passed
+    stored: KeptTensor  # the variant's values, or the truth if it passed
     scale: float  # the norm that errors are relative to
 
     @property
-    def name(self) -> str:
-        return self.check.tensor
+    def result(self) -> Result:
+        return self.check.result
 
     @property
-    def limit(self) -> Loss:
+    def limit(self) -> RelativeError:
         factor = LEEWAY if self.check.passed else 1
-        return Loss(norm=factor * self.check.limit.norm, element=factor * self.check.limit.element)
+        return RelativeError(norm=factor * self.check.limit.norm, element=factor * self.check.limit.element)
 
     @property
     def size(self) -> int:
@@ -66,11 +68,11 @@ class Target:
         flat = (load(self.stored) if values is None else values).reshape(-1)
         return flat[:: self.size // SAMPLE | 1].cpu().double()
 
-    def gap(self, results: Mapping[str, Tensor] | None, to: Tensor | None = None) -> Gap:
+    def gap(self, results: Results | None, to: Tensor | None = None) -> Gap:
         """To the variant's values, unless others are given. All values that fp32 cannot hold count as one."""
-        if results is None or self.name not in results or results[self.name].shape != self.stored.shape:
+        if results is None or self.result not in results or results[self.result].shape != self.stored.shape:
             return FAR
-        theirs, rms, element = results[self.name], self.scale / math.sqrt(self.size), 0.0
+        theirs, rms, element = results[self.result], self.scale / math.sqrt(self.size), 0.0
         sums = theirs.new_zeros(6, dtype=torch.float64)
         mine = on_device(self.stored, theirs.device) if to is None else to
         for a, b in zip(chunks(mine), chunks(theirs), strict=True):
@@ -97,14 +99,14 @@ class Target:
         return bool(parallel and sizes.quantile(0.75) > 1.5 * sizes.quantile(0.25))
 
 
-def targets_of(checks: Sequence[Check], wrong: WrongResult, truths: Sequence[Truth]) -> list[Target]:
+def targets_of(wrong: WrongResult, truths: Sequence[Truth]) -> list[Target]:
     """In the order of the checks, and so outputs before buffers. A failed one whose result was not kept is left out."""
     by_name = {truth.trial.name: truth for truth in truths}
-    kept = {wrong.truth.trial.name: wrong.results, **wrong.later}
+    kept = {trial.name: results for trial, results in {wrong.truth.trial: wrong.results, **wrong.later}.items()}
     targets = []
-    for check in checks:
-        truth = by_name[check.trial].tensors[check.tensor]
-        stored = truth if check.passed else kept.get(check.trial, {}).get(check.tensor)
+    for check in wrong.checks:
+        truth = by_name[check.trial].tensors[check.result]
+        stored = truth if check.passed else kept.get(check.trial, {}).get(check.result)
         if stored and math.prod(stored.shape) and "complex" not in stored.dtype:
             scale = stored.norm if stored.norm > 1e-100 else truth.norm if truth.norm > 1e-100 else 1.0
             targets.append(Target(by_name[check.trial].trial, check, stored, scale))

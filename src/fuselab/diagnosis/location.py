@@ -1,25 +1,18 @@
 """Says where in a tensor the error lies."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fuselab.judge import StoredTensor
 from fuselab.judge.distance import errors
+from fuselab.judge.truth import KeptTensor
+from fuselab.verdicts.findings import Location
 
 MAP_ROWS, MAP_COLUMNS = 24, 56
 FARTHEST = 9  # in powers of ten, either side of the limit
 TILES = (1024, 512, 256, 128, 64, 32, 16, 8, 4)
 NEARLY_ALL = 0.9
-
-
-class Location(NamedTuple):
-    text: str
-    confined: bool  # to a part, outside which the values are right
-    size: tuple[int, int]
-    error_map: tuple[tuple[float, ...], ...]
 
 
 def span(wrong: Tensor, one: str, many: str) -> str | None:
@@ -65,7 +58,7 @@ def _region(wrong: Tensor) -> str | None:
     return " and ".join(filter(None, parts)) or None
 
 
-def locate(actual: Tensor, truth: StoredTensor, limit: float) -> Location:
+def locate(actual: Tensor, truth: KeptTensor, limit: float) -> Location:
     """`limit` is that on an element."""
     logs = ((share / limit).log10() for _, share, _ in errors(actual, truth))
     decades = torch.cat([chunk.nan_to_num(-FARTHEST).clamp(-FARTHEST, FARTHEST).half() for chunk in logs])

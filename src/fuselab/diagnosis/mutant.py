@@ -10,10 +10,11 @@ from torch import Tensor
 
 from fuselab.diagnosis import Change, Hypothesis, operators
 from fuselab.diagnosis.operators import Address, Call, Operation
+from fuselab.judge.subject import Results, Setup
 from fuselab.judge.trials import is_continuous
-from fuselab.reference.tensors import Problem, cast, copy_of, leaves, mapped, share_memory, state_of
+from fuselab.pytorch.state import copy_of, state_of
+from fuselab.pytorch.tensors import cast, leaves, mapped, share_memory
 
-Results = dict[str, Tensor]
 # Once a mistake has changed a decomposition, the address of another may lead to an operator with other arguments.
 CANNOT_RUN = (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError, AttributeError)
 
@@ -52,15 +53,15 @@ def _nudge(x: Tensor) -> None:
 
 
 class Reference:
-    """One float64 copy of a problem, which every mutant starts from: copying a small model takes longer than a call."""
+    """One float64 copy of a setup, which every mutant starts from: copying a small model takes longer than a call."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.given, self.model = problem, copy_of(problem.model, torch.float64)
-        self.state = list(zip(state_of(self.model).values(), state_of(problem.model).values(), strict=True))
+    def __init__(self, setup: Setup) -> None:
+        self.given, self.model = setup, copy_of(setup.model, torch.float64)
+        self.state = list(zip(state_of(self.model).values(), state_of(setup.model).values(), strict=True))
         tables = (table for layer in self.model.modules() for table in (vars(layer), layer._buffers))
         self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = [(table, dict(table)) for table in tables]
 
-    def restored(self) -> Problem:
+    def restored(self) -> Setup:
         for table, entries in self.tables:
             table.clear()
             table.update(entries)
@@ -81,8 +82,8 @@ def mutant(
 
     With `rounded`, the inputs and all operators' results have fp32's rounding errors, and overflow beyond `largest`.
     """
-    problem = reference.restored()
-    for x in filter(is_continuous, leaves(problem.inputs)) if rounded else ():
+    setup = reference.restored()
+    for x in filter(is_continuous, leaves(setup.inputs)) if rounded else ():
         _nudge(x)
     changes: dict[Address, list[Change]] = {}
     for hypothesis in sorted(hypotheses, key=lambda one: not one.approximate):  # a later change wraps an earlier one
@@ -105,8 +106,8 @@ def mutant(
     try:
         for hypothesis in hypotheses:
             if hypothesis.before:
-                hypothesis.before(problem.model)
-        results = reference.detached(operators.run(problem, take))
+                hypothesis.before(setup.model)
+        results = reference.detached(operators.run(setup, take))
         for hypothesis in hypotheses:
             if hypothesis.after:
                 hypothesis.after(results)

@@ -15,8 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuselab.diagnosis import bounds
-from fuselab.reference import steps
-from fuselab.reference.tensors import Problem, leaves, mapped
+from fuselab.judge import steps
+from fuselab.judge.subject import Results, Setup
+from fuselab.pytorch.tensors import leaves, mapped
 
 aten = torch.ops.aten
 
@@ -159,10 +160,8 @@ def _backend_for(step: steps.Step) -> Any:
     return _without_cudnn() if step.name.endswith(("_norm", "lstm", "gru", "rnn_tanh", "rnn_relu")) else nullcontext()
 
 
-def run(
-    problem: Problem, take: Callable[[Operation], Any], enter: Callable[[steps.Step], object] = id
-) -> dict[str, Tensor]:
-    """`problem` is in float64. `enter` is told of each torch call, and `take` runs each operator of that call."""
+def run(setup: Setup, take: Callable[[Operation], Any], enter: Callable[[steps.Step], object] = id) -> Results:
+    """`setup` is in float64. `enter` is told of each torch call, and `take` runs each operator of that call."""
 
     def take_step(step: steps.Step) -> Any:
         enter(step)
@@ -170,4 +169,4 @@ def run(
             return step()
 
     with _Dispatching(take):
-        return steps.run(problem, torch.float64, take_step)
+        return steps.run(setup, torch.float64, take_step)

@@ -12,8 +12,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuselab.diagnosis import Change, Hypothesis, Kind, operators
 from fuselab.diagnosis.operators import Address, Operation
-from fuselab.reference import steps
-from fuselab.reference.tensors import Problem, leaves, state_of
+from fuselab.judge import steps
+from fuselab.judge.subject import Setup
+from fuselab.pytorch.state import state_of
+from fuselab.pytorch.tensors import leaves
 
 INPUT = "the input"
 COPIES = ("clone", "to_copy", "unsafe_view", "unsafe_split", "copy")  # like views, they compute nothing
@@ -106,8 +108,8 @@ def _entitle(calls: list[tuple[str, list[Node]]]) -> None:
 
 
 class _Recorder:
-    def __init__(self, problem: Problem) -> None:
-        named = (*((INPUT, x) for x in leaves(problem.inputs)), *state_of(problem.model).items())
+    def __init__(self, setup: Setup) -> None:
+        named = (*((INPUT, x) for x in leaves(setup.inputs)), *state_of(setup.model).items())
         self.origins: dict[int, Node | str | None] = {tensor.data_ptr(): name for name, tensor in named}
         self.calls: list[tuple[str, list[Node]]] = []
         self.repeated: dict[Hashable, Node] = {}
@@ -159,10 +161,10 @@ class _Recorder:
         return result
 
 
-def outline(problem: Problem) -> list[Node]:
-    """`problem` is in float64, and the run may change it."""
-    recorder = _Recorder(problem)
-    operators.run(problem, recorder.take, recorder.enter)
+def outline(setup: Setup) -> list[Node]:
+    """`setup` is in float64, and the run may change it."""
+    recorder = _Recorder(setup)
+    operators.run(setup, recorder.take, recorder.enter)
     calls = [(name, nodes) for name, nodes in recorder.calls if nodes]
     _entitle(calls)
     return [node for _, nodes in calls for node in nodes if node.shape.numel()]

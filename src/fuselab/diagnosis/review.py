@@ -14,12 +14,13 @@ import torch
 
 from fuselab.diagnosis import Fit, Hypothesis, Mistakes
 from fuselab.diagnosis.evidence import Gap, Target
-from fuselab.diagnosis.mutant import Reference, Results, mutant
+from fuselab.diagnosis.mutant import Reference, mutant
 from fuselab.diagnosis.outline import Node
 from fuselab.diagnosis.sequence import Steps
-from fuselab.judge import Trial
+from fuselab.judge.policy import Trial
+from fuselab.judge.subject import Results
 from fuselab.judge.trials import is_continuous
-from fuselab.reference.tensors import cast, leaves, mapped
+from fuselab.pytorch.tensors import cast, leaves, mapped
 
 # Mistakes of these kinds say which elements went astray. A result that is only scaled is no evidence of that.
 POSITIONAL = ("indexing", "layout", "mask", "boundary", "reduction", "scan", "recurrence", "unwritten")
@@ -38,7 +39,7 @@ def _without_structure(reference: Reference) -> Reference:
             size = JITTER * x.nan_to_num(0, 0, 0).abs().mean().item()
             x.add_(torch.empty_like(x).uniform_(generator=torch.Generator(x.device).manual_seed(seed)), alpha=size)
     noisy = copy.copy(reference)
-    noisy.given = reference.given._replace(inputs=inputs)
+    noisy.given = reference.given.with_inputs(inputs)
     return noisy
 
 
@@ -115,7 +116,7 @@ class Review:
         ours, theirs = (mutant(self._generic, [*self.earlier, *rest, one]) for one in (mistake, other))
         if ours is None or theirs is None:
             return False
-        return not self.target.gap(theirs, ours[self.target.name]).within(self.target.limit)
+        return not self.target.gap(theirs, ours[self.target.result]).within(self.target.limit)
 
     def _nearest(self, mistake: Hypothesis) -> list[Hypothesis]:
         """The exact mistakes likeliest to have the same effect: those at the same step, or of the same kind."""

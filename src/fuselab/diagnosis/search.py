@@ -4,24 +4,24 @@ import functools
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from fuselab.diagnosis import Fit, Hypothesis, Mistakes, mistakes
 from fuselab.diagnosis.evidence import FAR, Gap, Target
-from fuselab.diagnosis.mutant import Reference, Results, mutant
+from fuselab.diagnosis.mutant import Reference, mutant
 from fuselab.diagnosis.outline import Node, outline
 from fuselab.diagnosis.pairs import Trying, closest, likely_pairs
 from fuselab.diagnosis.review import Review
 from fuselab.diagnosis.sequence import Steps
-from fuselab.judge import ILL_CONDITIONED, StoredTensor, Trial
-from fuselab.judge.distance import load
-from fuselab.judge.trials import LARGE_VALUES, SECOND, TIMED, make_problem
-from fuselab.reference.tensors import is_output
-from fuselab.spec.workloads import Case
-from fuselab.store.records import Loss
+from fuselab.judge.policy import LARGE_VALUES, SECOND, TIMED, Trial
+from fuselab.judge.storage import load
+from fuselab.judge.subject import Results, Subject
+from fuselab.judge.trials import set_up
+from fuselab.judge.truth import ILL_CONDITIONED, KeptResults
+from fuselab.verdicts import RelativeError
 
 BUDGET_S = 20
 REVIEW_S = 2  # for each find, to look for other mistakes that fit as well
@@ -34,7 +34,7 @@ ALIKE = 30  # rounding error depends on the order of a sum, by up to this factor
 MOST_AT_ONCE = 3  # mistakes that show in one tensor on one trial
 FITTING_STEPS = 12
 SAFE_TO_SQUARE = 1e15  # fp32 holds the sum of many such squares
-LARGE = 2**22  # elements of a problem, from which only one trial's is kept in memory
+LARGE = 2**22  # elements of a setup, from which only one trial's is kept in memory
 
 
 class Explanation(NamedTuple):
@@ -49,11 +49,11 @@ class Search:
     """`chosen` grows by the mistakes that reproduce the first target which is not yet reproduced."""
 
     def __init__(
-        self, case: Case, targets: Sequence[Target], more: Sequence[Hypothesis], on_large: Mapping[str, StoredTensor]
+        self, subject: Subject, targets: Sequence[Target], more: Sequence[Hypothesis], on_large: KeptResults
     ) -> None:
         self.targets, self.more, self.on_large = list(targets), more, on_large
-        cached = functools.lru_cache(None if case.shape.elements < LARGE else 1)
-        self.reference_of = cached(lambda trial: Reference(make_problem(case, trial)))
+        cached = functools.lru_cache(None if subject.elements < LARGE else 1)
+        self.reference_of = cached(lambda trial: Reference(set_up(subject, trial)))
         self.chosen: Mistakes = ()
         self.open = [target for target in targets if not target.check.passed]
         self.allowed = dict.fromkeys(targets, 0.0)  # in norm, for the errors of the approximate mistakes so far
@@ -75,21 +75,21 @@ class Search:
         results = self._run(target.trial, added)
         if results is None or (gap := target.gap(results)) is FAR:
             return None
-        return Trying(added, gap, target.sample(results[target.name]))
+        return Trying(added, gap, target.sample(results[target.result]))
 
     def _hypotheses(self, target: Target) -> list[Hypothesis | Fit]:
-        if target.trial.training not in self.derived:
-            problem, values = self.reference_of(target.trial).restored(), target.sample().nan_to_num(0, 0, 0)
+        if target.trial.eval_mode not in self.derived:
+            setup, values = self.reference_of(target.trial).restored(), target.sample().nan_to_num(0, 0, 0)
             fills = [values.min().item(), values.max().item()]
-            nodes = self.outlines[target.trial.training] = outline(problem)
-            self.derived[target.trial.training] = [*self.more, *mistakes.derive(problem.model, nodes, fills)]
+            nodes = self.outlines[target.trial.eval_mode] = outline(setup)
+            self.derived[target.trial.eval_mode] = [*self.more, *mistakes.derive(setup.model, nodes, fills)]
             self.until = min(self.until, time.monotonic() + BUDGET_S)
-        return self.derived[target.trial.training]
+        return self.derived[target.trial.eval_mode]
 
     def _alike(self, target: Target) -> list[Target]:
         """The same tensor on every trial of the same mode."""
-        key = target.name, target.trial.training
-        return [other for other in self.targets if (other.name, other.trial.training) == key]
+        key = target.result, target.trial.eval_mode
+        return [other for other in self.targets if (other.result, other.trial.eval_mode) == key]
 
     def _reproduces(self, target: Target, added: Mistakes, results: Results | None) -> bool:
         gap = target.gap(results)
@@ -98,8 +98,10 @@ class Search:
         if results is None or gap.element > NEARLY_SHARE:
             return False
         # The limits are the reference's, and a mistake can make it worse conditioned.
-        noise = target.gap(self._run(target.trial, added, rounded=True), results[target.name])
-        return noise.element < math.inf and gap.within(Loss(norm=ALIKE * noise.norm, element=ALIKE * noise.element))
+        noise = target.gap(self._run(target.trial, added, rounded=True), results[target.result])
+        return noise.element < math.inf and gap.within(
+            RelativeError(norm=ALIKE * noise.norm, element=ALIKE * noise.element)
+        )
 
     def _by_trial(self, added: Mistakes) -> Iterator[tuple[Target, Results | None]]:
         for trial in dict.fromkeys(target.trial for target in self.targets):
@@ -111,7 +113,7 @@ class Search:
         left, tailored = [], fitted or len(added) > 1 or added[0].after  # chosen by the target's own values
         for other, results in self._by_trial(added):
             if not self._reproduces(other, added, results):
-                twin = {other.trial, target.trial} == {TIMED, SECOND} and other.name == target.name
+                twin = {other.trial, target.trial} == {TIMED, SECOND} and other.result == target.result
                 if other is target or other not in self.open or (twin and tailored):
                     return None
                 left.append(other)
@@ -124,10 +126,10 @@ class Search:
 
     def _overflows_alike(self, target: Target, added: Mistakes) -> bool | None:
         """Whether the same values are lost on the input of large values. None if that shows no pattern."""
-        if target.name not in self.on_large or (results := self._run(LARGE_VALUES, added)) is None:
+        if target.result not in self.on_large or (results := self._run(LARGE_VALUES, added)) is None:
             return None
-        finite = target.sample(load(self.on_large[target.name])).isfinite()
-        if (finite != target.sample(results[target.name]).float().isfinite()).double().mean() > NEARLY_SHARE:
+        finite = target.sample(load(self.on_large[target.result])).isfinite()
+        if (finite != target.sample(results[target.result]).float().isfinite()).double().mean() > NEARLY_SHARE:
             return False
         return True if finite.any() and not finite.all() else None
 
@@ -137,7 +139,7 @@ class Search:
 
     def _fitted(self, target: Target, given: Mistakes, start: Results, fit: Fit) -> Trying | None:
         """By the secant method on the squared error. It gives up as soon as the error stops falling fast."""
-        wanted, last, there = target.sample(), fit.right, target.sample(start[target.name])
+        wanted, last, there = target.sample(), fit.right, target.sample(start[target.result])
         value, error, best = 0.99 * last or 0.01, math.inf, None
         for step in range(FITTING_STEPS):
             trying = self._try(target, (*given, fit.at(value)))
@@ -156,13 +158,13 @@ class Search:
         """Of the error that `given` leave, and of the one that the mistake would add."""
         if (usual := self._run(target.trial, given)) is None:
             return 1.0, 0.0
-        own = target.gap(self._run(target.trial, (*given, mistake)), usual[target.name])
+        own = target.gap(self._run(target.trial, (*given, mistake)), usual[target.result])
         return min(1.0, target.gap(usual).norm), min(1.0, own.norm)
 
     def _cancels_alike(self, target: Target, given: Mistakes, start: Results, mistake: Hypothesis) -> bool:
         """It must fail on the same trials, by about as much, and in the same pattern."""
         seen, own = self._sizes(target, given, mistake)
-        if not (is_output(target.name) and own / ALIKE <= seen <= own * ALIKE):
+        if not (target.result.is_output and own / ALIKE <= seen <= own * ALIKE):
             return False
         for other in self._alike(target):
             seen, own = self._sizes(other, given, mistake)
@@ -171,7 +173,7 @@ class Search:
                 return False
         if (results := self._run(target.trial, (*given, mistake))) is None:
             return False
-        alike = target.cancels_like(results[target.name], start[target.name], mistake.rows)
+        alike = target.cancels_like(results[target.result], start[target.result], mistake.rows)
         self.probable |= alike is None
         return alike is not False
 
@@ -291,7 +293,7 @@ class Search:
             target=target,
             targets=self.targets,
             hypotheses=self._hypotheses(target),
-            nodes=self.outlines[target.trial.training],
+            nodes=self.outlines[target.trial.eval_mode],
             earlier=tuple(mistake for mistake in self.chosen if not mistake.approximate),
             reference_of=self.reference_of,
             fit=fit,
@@ -308,10 +310,10 @@ class Search:
 
         That input's large columns are meant to be multiplied by small weights. A wrong index pairs large with large.
         """
-        if target.trial.spread == 1 or results is None or target.name not in results:
+        if target.trial.spread == 1 or results is None or target.result not in results:
             return False
         narrow = self._run(target.trial, rounded=True, largest=SAFE_TO_SQUARE)
-        return target.gap(narrow, results[target.name]).norm > ILL_CONDITIONED
+        return target.gap(narrow, results[target.result]).norm > ILL_CONDITIONED
 
     def _choose(self, found: Mistakes) -> None:
         self.chosen += found
@@ -321,7 +323,7 @@ class Search:
         left = []
         for target, results in self._by_trial(()):
             if rough and results:
-                own = target.gap(self._run(target.trial, rough), results[target.name]).norm
+                own = target.gap(self._run(target.trial, rough), results[target.result]).norm
                 self.allowed[target] = max(self.allowed[target], ALIKE * own)
             if target in self.open and not (
                 self._reproduces(target, (), results) or self._is_out_of_range(target, results)
@@ -334,8 +336,8 @@ class Search:
 
         def sort_of(target: Target) -> tuple[bool, bool]:
             """If no mistake explains one target, none is likely to explain another of its sort."""
-            has_modes = not all(is_output(other.name) for other in self.targets)
-            return is_output(target.name), target.trial.training or not has_modes
+            has_modes = not all(other.result.is_output for other in self.targets)
+            return target.result.is_output, target.trial.eval_mode and has_modes
 
         while time.monotonic() <= self.until:
             if not (target := next((target for target in self.open if sort_of(target) not in failed), None)):

@@ -1,36 +1,40 @@
-"""Runs a variant once and compares its results with the float64 truth."""
+"""Calls an instance once, and compares its results with the truth."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fuselab.judge import Fault, Truth
-from fuselab.judge.distance import chunks, distance_once, identical, load
-from fuselab.reference.tensors import DTYPES, Problem, is_output, leaves, outputs_of
-from fuselab.spec.terms import Precision
-from fuselab.store.records import Check
-from fuselab.variants.instance import Instance
+from fuselab.judge.contender import Instance
+from fuselab.judge.distance import cached_distance, identical
+from fuselab.judge.storage import chunks, load
+from fuselab.judge.subject import Results, Setup, outputs_of
+from fuselab.judge.truth import Truth
+from fuselab.pytorch.tensors import DTYPES, leaves
+from fuselab.verdicts import Check, Precision, symptoms
 
 
 class Comparison(NamedTuple):
-    results: dict[str, Tensor]
+    """One call's results, their checks, and what is wrong with them."""
+
+    results: Results
     checks: list[Check]
-    violation: Fault | None = None  # of a rule other than accuracy, such as a wrong shape or a changed input
-    wrong_type: str | None = None
-    inaccuracy: str | None = None
+    violation: symptoms.Violation | None = None
+    wrong_types: Sequence[symptoms.WrongType] = ()
+    inaccuracy: symptoms.Inaccuracy | None = None  # of the first result that has one
 
     @property
-    def fault(self) -> str | None:
-        return self.violation.text if self.violation else self.wrong_type or self.inaccuracy
+    def symptoms(self) -> list[symptoms.Symptom]:
+        """All that is wrong, the gravest first."""
+        return [symptom for symptom in (self.violation, *self.wrong_types, self.inaccuracy) if symptom]
 
 
 @contextmanager
-def poisoned_memory() -> Iterator[None]:
-    """In deterministic mode torch fills every `empty` tensor with NaN, in Python and in C++, on any device."""
+def _poisoned_memory() -> Iterator[None]:
+    """Fills every `empty` tensor with NaN, in Python and in C++, on any device: torch's deterministic mode does."""
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")
     try:
@@ -39,112 +43,108 @@ def poisoned_memory() -> Iterator[None]:
         torch.set_deterministic_debug_mode(before)
 
 
-def in_words(name: str) -> str:
-    return "the output" if name == "output" else name
-
-
-def _missed_infinities(actual: Tensor, truth: Tensor) -> str:
+def _inaccuracy(check: Check, actual: Tensor, truth: Truth) -> symptoms.Inaccuracy:
+    """Describes a failed check, with the count of finite values that should not be."""
+    kept = truth.tensors[check.result]
+    if check.non_finite or kept.finite or actual.is_complex():
+        return symptoms.Inaccuracy(check)
     missed: Counter[str] = Counter()
-    for mine, theirs in zip(chunks(actual), chunks(truth, actual.device), strict=True):
+    for mine, theirs in zip(chunks(actual), chunks(load(kept), actual.device), strict=True):
         values = theirs[mine.isfinite().cpu() & ~theirs.isfinite()]
-        missed += Counter(
-            {"-inf": int((values < 0).sum()), "+inf": int((values > 0).sum()), "NaN": int(values.isnan().sum())}
+        counts = {"-inf": (values < 0).sum(), "+inf": (values > 0).sum(), "NaN": values.isnan().sum()}
+        missed += Counter({name: int(count) for name, count in counts.items()})
+    return symptoms.Inaccuracy(check, tuple(missed.items()))
+
+
+def checks_of(results: Results, truth: Truth, precision: Precision) -> list[Check]:
+    """Measures each result against its truth, beside its limit in that class."""
+    checks = []
+    for result, tensor in results.items():
+        found = cached_distance(tensor, truth.tensors[result])
+        check = Check(
+            trial=truth.trial.name,
+            tensor=result.name,
+            role=result.role,
+            error=found.error,
+            limit=truth.limits[precision][result],
+            max_abs_error=found.max_abs_error,
+            non_finite=found.non_finite,
         )
-    return f"{missed.total():,} finite values where the truth is {' or '.join(missed)}" if missed else ""
+        checks.append(check)
+    return checks
 
 
-def told_apart(one: float, other: float) -> tuple[str, str]:
-    """Writes two numbers with the fewest digits, from two up, at which they differ."""
-    for decimals in range(1, 17):
-        texts = f"{one:.{decimals}e}", f"{other:.{decimals}e}"
-        if texts[0] != texts[1]:
-            break
-    return texts
-
-
-def _describe(check: Check, actual: Tensor, truth: Truth) -> str:
-    what = in_words(check.tensor)
-    if check.non_finite:
-        values = "a value that is" if check.non_finite == 1 else f"{check.non_finite:,} values that are"
-        return f"{what} has {values} unwritten or not finite"
-    stored = truth.tensors[check.tensor]
-    if not (stored.finite or actual.is_complex()) and (missed := _missed_infinities(actual, load(stored))):
-        return f"{what} has {missed}"
-    if check.loss.norm > check.limit.norm:
-        error, limit = told_apart(check.loss.norm, check.limit.norm)
-        return f"{what} is off by {error} in norm, where the limit is {limit}"
-    error, limit = told_apart(check.loss.element, check.limit.element)
-    return f"an element of {what} is off by {error}, where the limit is {limit}"
-
-
-def checks_of(results: Mapping[str, Tensor], truth: Truth, precision: Precision) -> list[Check]:
-    trial, limits = truth.trial.name, truth.limits[precision]
-    distances = {name: distance_once(result, truth.tensors[name]) for name, result in results.items()}
-    return [Check(trial=trial, tensor=name, limit=limits[name], **found._asdict()) for name, found in distances.items()]
-
-
-def deferred(outputs: Mapping[str, Tensor]) -> Fault | None:
-    """An output's own methods would run during the comparison, and so could do its work outside the timed span."""
-    for name, tensor in outputs.items():
+def _deferrable(outputs: Results) -> symptoms.Deferrable | None:
+    """Finds an output with code of its own, which would run during the comparison, outside any timed span."""
+    for result, tensor in outputs.items():
         if type(tensor) not in (Tensor, nn.Parameter):
-            return Fault(
-                "tampering", f"{in_words(name)} is not a plain tensor, and so could be computed after the call"
-            )
-        if method := next((key for key in vars(tensor) if hasattr(Tensor, key)), None):
-            return Fault(
-                "tampering", f"{in_words(name)} has its own `{method}`, and so could be computed after the call"
-            )
+            return symptoms.Deferrable(result)
+        for name in vars(tensor):
+            if hasattr(Tensor, name):
+                return symptoms.Deferrable(result, name)
     return None
 
 
-def misshapen(outputs: Mapping[str, Tensor], truth: Truth, device: torch.device) -> Fault | None:
-    expected = {name: stored.shape for name, stored in truth.tensors.items() if is_output(name)}
+def _misshapen(outputs: Results, truth: Truth, device: torch.device) -> symptoms.Violation | None:
+    expected = truth.outputs
     if len(outputs) != len(expected):
-        return Fault("shape", f"it returns {len(outputs)} tensors, and not {len(expected)}")
-    for name, tensor in outputs.items():
+        return symptoms.WrongCount(len(outputs), len(expected))
+    for result, tensor in outputs.items():
         if tensor.layout != torch.strided or tensor.is_nested:
-            return Fault("shape", f"{in_words(name)} is not a plain dense tensor")
-        if (tensor.shape, tensor.device) != (expected[name], device):
-            found, wanted = f"{list(tensor.shape)} on {tensor.device}", f"{list(expected[name])} on {device}"
-            return Fault("shape", f"{in_words(name)} has the shape {found}, and not {wanted}")
+            return symptoms.NotDense(result)
+        if (tensor.shape, tensor.device) != (expected[result].shape, device):
+            return symptoms.WrongShape(
+                result=result,
+                shape=tuple(tensor.shape),
+                device=str(tensor.device),
+                wanted_shape=expected[result].shape,
+                wanted_device=str(device),
+            )
     return None
 
 
-def _changed(instance: Instance, problem: Problem, truth: Truth) -> Fault | None:
-    given = dict(problem.model.named_parameters())
-    inputs = [] if truth.changes_inputs else zip(leaves(instance.inputs), leaves(problem.inputs), strict=True)
-    pairs = [("modifies_input", "its input", *pair) for pair in inputs]
-    pairs += [("modifies_weights", name, mine, given[name]) for name, mine in instance.parameters().items()]
-    for kind, name, mine, theirs in pairs:
-        if not identical(mine, theirs.to(mine.dtype)):
-            return Fault(kind, f"it changed {name}")
+def incomparable(outputs: Results, truth: Truth, device: torch.device) -> symptoms.Violation | None:
+    """Says why the outputs' values cannot be compared with the truth at all, if that is so."""
+    return _deferrable(outputs) or _misshapen(outputs, truth, device)
+
+
+def _changed(instance: Instance, setup: Setup, truth: Truth) -> symptoms.Violation | None:
+    """Finds an input or a parameter that the call should have left alone, and did not."""
+    if not truth.changes_inputs:
+        for mine, theirs in zip(leaves(instance.inputs), leaves(setup.inputs), strict=True):
+            if not identical(mine, theirs.to(mine.dtype)):
+                return symptoms.ChangedInput()
+    given = dict(setup.model.named_parameters())
+    for name, mine in instance.parameters().items():
+        if not identical(mine, given[name].to(mine.dtype)):
+            return symptoms.ChangedParameter(name)
     return None
 
 
 def compare_output(
-    instance: Instance, output: Any, problem: Problem, truth: Truth, precision: Precision | None = None
+    instance: Instance, output: Any, setup: Setup, truth: Truth, precision: Precision | None = None
 ) -> Comparison:
-    """In the variant's accuracy class, unless another is given. An output may have the model's type or the class's."""
-    precision, outputs = precision or instance.variant.precision, outputs_of(output)
-    if violation := deferred(outputs) or misshapen(outputs, truth, instance.device):
+    """Compares what a call left with the truth, in the contender's accuracy class unless another is given."""
+    precision, outputs = precision or instance.contender.precision, outputs_of(output)
+    if violation := incomparable(outputs, truth, instance.device):
         return Comparison({}, [], violation)
-    results = outputs | instance.buffers(problem)
-    wrong_types = (
-        f"{in_words(name)} is {tensor.dtype}, and not {truth.dtypes[name]}"
-        for name, tensor in outputs.items()
-        if str(tensor.dtype) != truth.dtypes[name] and tensor.dtype != DTYPES.get(precision)
-    )
+    results = outputs | instance.buffers(setup)
+    wrong_types = [
+        symptoms.WrongType(result, str(tensor.dtype), truth.dtypes[result])
+        for result, tensor in outputs.items()
+        if str(tensor.dtype) != truth.dtypes[result] and tensor.dtype != DTYPES.get(precision)
+    ]
     checks = checks_of(results, truth, precision)
-    failed = (_describe(check, results[check.tensor], truth) for check in checks if not check.passed)
-    return Comparison(results, checks, _changed(instance, problem, truth), next(wrong_types, None), next(failed, None))
+    failed = next((check for check in checks if not check.passed), None)
+    inaccuracy = _inaccuracy(failed, results[failed.result], truth) if failed else None
+    return Comparison(results, checks, _changed(instance, setup, truth), wrong_types, inaccuracy)
 
 
 def call_and_compare(
-    instance: Instance, problem: Problem, truth: Truth, precision: Precision | None = None, *, poison: bool = True
+    instance: Instance, setup: Setup, truth: Truth, precision: Precision | None = None, *, poison: bool = True
 ) -> Comparison:
-    """Calls the instance once, from the problem's inputs and buffers."""
-    instance.restore(problem)
+    """Calls the instance on the setup's inputs and buffers. With `poison`, memory that it does not write shows."""
+    instance.restore(setup)
     instance.wait()
-    # torch.compile bypasses the NaN fill, and in deterministic mode would compile another program than the timed one.
-    output = instance(poisoned_memory() if poison and not instance.variant.uses_dynamo else None)
-    return compare_output(instance, output, problem, truth, precision)
+    output = instance(_poisoned_memory() if poison and instance.contender.takes_poison else None)
+    return compare_output(instance, output, setup, truth, precision)

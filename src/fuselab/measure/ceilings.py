@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import torch
 
-from fuselab.backends import build
-from fuselab.backends.gpu import capability_of
+from fuselab.build import libraries
 from fuselab.measure import memory
+from fuselab.measure.readings import Ceilings
 from fuselab.measure.stopwatch import stopwatch_for
-from fuselab.reference.flags import Flags, use_tf32
-from fuselab.store.records import Ceilings
+from fuselab.pytorch.flags import Flags, use_tf32
+from fuselab.pytorch.gpu import capability_of
 
 MOST_CALLS, ENOUGH_S = 15, 0.2
 MOST_STREAMED_BYTES = 2**29
@@ -53,7 +53,7 @@ def _rates(device: str, own_kernel: bool) -> dict[str, float]:
     if own_kernel:
         batch, depth, out = (2048, 1, 384) if device == "cpu" else (4096, 16, 1024)
         arguments = torch.rand(batch, depth), torch.empty(out, depth), None, torch.empty(batch, out)
-        linear = build.operators("sound", torch.device(device)).linear
+        linear = libraries.operators("sound", torch.device(device)).linear
         bare = 2 * 1024 * batch * depth * out / _best_s(device, lambda: linear("ceiling", *arguments))
         rates["fp32"] = max(rates["fp32"], bare)
     return rates

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable, Mapping
 
-from fuselab.store.statistics import FEWEST_SAMPLES, estimate
+from fuselab.measure.statistics import FEWEST_SAMPLES, estimate
 
 MIN_ROUNDS, MAX_ROUNDS = 20, 500
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from fuselab.backends.gpu import hold_gpu
 from fuselab.measure.memory import cache_bytes, keep_freed_blocks
+from fuselab.pytorch.gpu import hold_gpu
 
 # A larger flush would reach a CPU's last-level cache, and times would then depend on the other programs that share it.
 FLUSHED_L2S, SMALLEST_L2_BYTES = 4, 2**19

@@ -12,18 +12,22 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from fuselab.measure.readings import Sustained
 from fuselab.measure.stopwatch import stopwatch_for
-from fuselab.measure.throttle import ThrottleLog
-from fuselab.store.records import Sustained
 
 BUSY_S, SAMPLED_S = 1.0, 0.5
 BATCH_MS, MOST_QUEUED = 50, 200  # of calls between two waits for the device, which is idle for a moment after each
 
 
-def _back_to_back(device: str, call: Callable[[], object], count: int, log: ThrottleLog) -> list[float]:
-    """The latencies of `count` calls, with the cache flushed before each."""
-    stopwatch, latencies = stopwatch_for(device), []
+def _nothing() -> None:
+    pass
+
+
+def _back_to_back(device: str, call: Callable[[], object], count: int, poll: Callable[[], object]) -> list[float]:
+    """Returns the latencies of `count` calls, with the cache flushed before each."""
+    stopwatch = stopwatch_for(device)
     if device == "cpu":
+        latencies = []
         for _ in range(count):
             stopwatch.flush()
             latencies.append(stopwatch.time(call, 0).latency_ms)
@@ -34,7 +38,7 @@ def _back_to_back(device: str, call: Callable[[], object], count: int, log: Thro
         start.record()
         call()
         end.record()
-    log.poll()  # while the queue is still running
+    poll()
     spans[-1][1].synchronize()
     return [start.elapsed_time(end) for start, end in spans]
 
@@ -43,20 +47,19 @@ def measure(
     device: str,
     call: Callable[[], object],
     guard: Callable[[], AbstractContextManager[object]] = nullcontext,
+    poll: Callable[[], object] = _nothing,
     clock: Callable[[], float] = time.perf_counter,
 ) -> Sustained:
-    """Keeps the device busy for BUSY_S, and samples the SAMPLED_S that follow. `guard` is held around each batch."""
+    """Keeps the device busy for BUSY_S, and samples the SAMPLED_S that follow.
+
+    `guard` is held around each batch of calls. `poll` is called while a GPU is at work on a batch that is sampled.
+    """
     count = 1
-    for seconds in (BUSY_S, SAMPLED_S):
-        log, until = ThrottleLog(torch.device(device)), clock() + seconds
+    for seconds, while_busy in ((BUSY_S, _nothing), (SAMPLED_S, poll)):
+        until = clock() + seconds
         latencies: list[float] = []
         while not latencies or clock() < until:
             with guard():
-                latencies += _back_to_back(device, call, count, log)
+                latencies += _back_to_back(device, call, count, while_busy)
             count = min(MOST_QUEUED, math.ceil(BATCH_MS / latencies[-1]))
-    return Sustained(
-        median_ms=round(statistics.median(latencies), 6),
-        calls=len(latencies),
-        clock_mhz=round(statistics.median(log.clocks)) if log.clocks else None,
-        power_w=round(log.watts[-1]) if log.watts else None,  # the driver's reading is a mean over the last second
-    )
+    return Sustained(median_ms=round(statistics.median(latencies), 6), calls=len(latencies))

@@ -16,9 +16,9 @@ from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from fuselab.backends import build
-from fuselab.backends.epilogue import nodes, rewrite
-from fuselab.backends.epilogue.program import Program
+from fuselab.build import libraries
+from fuselab.compiler import nodes, rewrite
+from fuselab.compiler.program import Program
 from fuselab.nn import dispatch, fused_gemm, ops, traced
 
 HOOK = "post_grad_custom_pre_pass"
@@ -70,7 +70,7 @@ def _move_products(graph: Graph) -> None:
 @functools.cache
 def _digest_of_sources() -> str:
     folders = (Path(__file__).parent, Path(rewrite.__file__).parent)
-    files = [*(file for folder in folders for file in folder.glob("*.py")), *build.dispatcher_sources()]
+    files = [*(file for folder in folders for file in folder.glob("*.py")), *libraries.dispatcher_sources()]
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 

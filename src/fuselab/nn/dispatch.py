@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuselab.backends import build, builds_tuned
-from fuselab.backends.cache import cache_folder
-from fuselab.backends.gpu import capability_of
+from fuselab.build import builds_tuned, libraries
+from fuselab.build.cache import cache_folder
+from fuselab.pytorch.gpu import capability_of
 
 FUNCTIONS = ("linear", "sigmoid_residual", "scale_batchnorm")
 # Three fp16 products beat one in fp32 only where the tensor cores are several times faster: not on consumer GPUs.
@@ -37,7 +37,7 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 def warn(what: str, error: Exception, instead: str = "PyTorch's kernels") -> None:
     lines = str(error).strip().splitlines() or [type(error).__name__]
     reason = next((line for line in lines if "error:" in line), lines[0])[:300]
-    if not build.cxx_version():
+    if not libraries.cxx_version():
         reason, remedy = "no C++ compiler was found", "Install g++, or set CXX."
     elif "Python.h" in reason:
         remedy = "Install Python's headers, such as Debian's python3-dev."
@@ -55,7 +55,7 @@ def load() -> Any:
     """The dispatcher. Its functions return None where PyTorch is to compute the result."""
     global native
     try:
-        native = build.dispatcher()
+        native = libraries.dispatcher()
     except Exception as error:
         native = SimpleNamespace(**dict.fromkeys((*FUNCTIONS, "is_faster"), lambda *_: None))
         warn("its own could not be built", error)
@@ -80,7 +80,7 @@ def _choose(device: torch.device) -> str | None:
     if torch.version.hip:
         return None
     capability = capability_of(device)
-    if capability == 90 and builds_tuned(build.nvcc_version()):
+    if capability == 90 and builds_tuned(libraries.nvcc_version()):
         return "tuned"
     triton = capability in TRITON_CAPABILITIES and find_spec("triton")
     if capability == 90:
@@ -104,7 +104,7 @@ def _has_run(operator: Callable[..., None], *args: Any) -> bool:
 @functools.cache
 def _triton_namespace() -> str:
     """Registers the Triton kernels as operators, which is how C++ calls them."""
-    from fuselab.backends import triton_operators
+    from fuselab.build import triton_operators
 
     for name in FUNCTIONS:
         operator = getattr(triton_operators, name)
@@ -119,7 +119,7 @@ def library_for(device: torch.device) -> str | None:
     if (library := _choose(device)) is None:
         return None
     try:
-        operators = build.operators(library, device)
+        operators = libraries.operators(library, device)
         for side in (16, 256):  # a toolkit that is too new for the driver shows only at a launch
             x, y = (torch.zeros(side, side, dtype=torch.float32, device=device) for _ in range(2))
             operators.linear("tuned", x, x, None, y)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fuselab.backends.epilogue import launch, rewrite
-from fuselab.backends.epilogue.program import Program, decoded
+from fuselab.compiler import launch, rewrite
+from fuselab.compiler.program import Program, decoded
 from fuselab.nn import dispatch
 
 

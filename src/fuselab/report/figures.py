@@ -25,7 +25,8 @@ from fuselab.report.canvas import (
     shortened,
 )
 from fuselab.spec.terms import BASELINE
-from fuselab.store.records import Diagnosis, Row
+from fuselab.store.records import Row
+from fuselab.verdicts import Diagnosis
 
 MOST_IN_A_COLUMN = 20  # models
 

@@ -36,11 +36,17 @@ def shared(sweep: Sweep, table: pd.DataFrame, arguments: Sequence[str]) -> dict[
 def render(sweep: Sweep, table: pd.DataFrame) -> tuple[str, canvas.Picture | None]:
     """The page, and its main figure. `table` is that of `results`."""
     manifest = sweep.manifest
-    kind, report = ("check", check) if manifest.files else ("sweep", sweep_report)
+    kind = manifest.command
+    report = {"check": check, "sweep": sweep_report}[kind]
     with canvas.style():
         content = report.content(sweep, table)
         failures = [
-            (row, figures.error_map(row.verdict.autopsy) if row.verdict.autopsy and number < MOST_ERROR_MAPS else None)
+            (
+                row,
+                figures.error_map(row.verdict.diagnosis)
+                if row.verdict.diagnosis and number < MOST_ERROR_MAPS
+                else None,
+            )
             for number, row in enumerate(overview.failures(sweep))
         ]
     content |= shared(sweep, table, [kind, *manifest.files, *manifest.models])

@@ -6,8 +6,9 @@ import numpy as np
 import seaborn as sns
 
 from fuselab.analysis.timings import CaseTimings, latency, model_flops, products
+from fuselab.measure.readings import Ceilings
 from fuselab.report.canvas import INK, Picture, canvas, legend, logarithmic, looks, picture
-from fuselab.store.records import Ceilings, Row
+from fuselab.store.records import Row
 
 MOST_CURVES = 3  # for each size that varies
 LADDER = ("manual_naive", "manual_coalesced", "manual_tiled", "manual_registers")

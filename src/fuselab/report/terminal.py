@@ -17,7 +17,6 @@ from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Manifest, Row
 
 TOP, MOST_FINDINGS, MOST_LISTED = 5, 10, 30
-WARNING = "Its "  # how a timing's note starts if it casts doubt on the speed-up
 
 
 def _statuses(rows: pd.DataFrame) -> str:
@@ -81,7 +80,7 @@ def of_candidates(table: pd.DataFrame, records: Sequence[Row]) -> str:
     """At each size, the correct ones from the fastest down, and then the others with their causes."""
     lines, width = [], table.variant.str.len().max()
     wrapper = textwrap.TextWrapper(114, initial_indent=" " * 6, subsequent_indent=" " * 6, break_long_words=False)
-    doubts = [[note for note in row.timing.notes if note.startswith(WARNING)] if row.timing else [] for row in records]
+    doubts = [list(row.timing.doubts) if row.timing else [] for row in records]
     for notes, record in zip(doubts, records, strict=True):
         if record.verdict.caught_build:
             notes.append(results.caught_build_note(record))

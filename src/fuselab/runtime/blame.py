@@ -1,39 +1,45 @@
-"""Turns the way in which a task ended into a verdict: the variant's fault, or the machine's."""
+"""Works out from the way in which a task ended what is to blame: the variant, or the machine."""
 
 import re
 import signal
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fuselab.backends.cache import cache_folder
+from fuselab.build.cache import cache_folder
 from fuselab.runtime import diagnostics, host
 from fuselab.runtime.heartbeat import Activity
 from fuselab.runtime.serving import Raised
 from fuselab.spec.errors import UsageError
-from fuselab.store.records import Status, Verdict
+from fuselab.text import TERMINAL_CODE
+from fuselab.verdicts import endings
 
 GRACE_S = 1.0  # if a signal is meant for the whole command, the main process gets it in this time, and records nothing
 DETAIL_CHARACTERS = 3000
+# In the messages of torch, CUDA, Triton, ninja and the compilers.
 OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|MemoryError|can't allocate memory|bad_alloc|ALLOC_FAILED")
 BAD_ADDRESS = re.compile(r"illegal memory access|global/shared address space|misaligned address")
+DEVICE_ERROR = re.compile(r"CUDA error|CUDA\]")
 BUILD_KILLED = re.compile(r"^ninja: build stopped: interrupted|Killed signal terminated program", re.M)
+REASON_ONLY_PRINTED = re.compile(r"Error building extension '[^']*'$")  # as with load_inline's verbose=True
 
 
-class Failure(Exception):
+class Failure(endings.Halt):
     """A task ended badly, and its worker is gone. `culprit` is the variant that was running, if any was."""
 
-    def __init__(self, status: Status, cause: str, detail: str = "", culprit: str = "", kind: str = "") -> None:
-        super().__init__(cause := " ".join(diagnostics.plain(cause).split()))
-        detail, self.culprit = diagnostics.plain(detail[-DETAIL_CHARACTERS:]), culprit
-        self.verdict = Verdict(
-            status=status, cause=cause, detail=detail, cause_kind=kind, machine_fault=kind == "machine"
-        )
+    def __init__(self, ending: endings.Ending, culprit: str = "") -> None:
+        super().__init__(replace(ending, detail=ending.detail[-DETAIL_CHARACTERS:]))
+        self.culprit = culprit
+
+
+def _without_advice(summary: str) -> str:
+    """Cuts off the figures and the advice that torch adds when a GPU runs out of memory."""
+    return summary.partition(". GPU")[0]
 
 
 @dataclass(frozen=True)
-class Ending:
+class LastState:
     """What is known of a worker at the moment when its task failed."""
 
     activity: int
@@ -42,71 +48,76 @@ class Ending:
     scratch: Path
     environment: Mapping[str, str]
 
-    def failure(self, status: Status, cause: str, detail: str = "", kind: str = "") -> Failure:
+    def failure(self, ending: endings.Ending) -> Failure:
+        """Puts what the worker printed before the ending's own detail."""
         printed = diagnostics.without_library_frames(self.printed)
-        return Failure(status, cause, printed + detail, self.variant, kind)
+        return Failure(replace(ending, detail=printed + ending.detail), self.variant)
 
-    def _of_the_machine(self, what: str, detail: str = "", status: Status = "unjudged") -> Failure:
-        cause = f"The machine is at fault, so a resumed run tries again: {what}."
-        return self.failure(status, cause, detail, "machine")
-
-    def _machines_part(self, error: Raised, message: str, summary: str) -> Failure | None:
+    def _machines_part(self, error: Raised, message: str, summary: str) -> endings.Ending | None:
+        """Finds a failure of the machine behind an exception, by looking at the machine where the text points to it."""
         if host.WRITE_FAILED.search(message) or (error.in_harness and "[Errno " in message):
             if why := host.why_unwritable(self.scratch):  # no other row could be made either
                 raise UsageError(f"{why}, under {self.scratch.parent}: {summary}")
             if why := host.why_unwritable(cache_folder() / "candidates"):
-                return self._of_the_machine(f"the cache {cache_folder()} cannot be written ({why})", error.traceback)
+                what = f"the cache {cache_folder()} cannot be written ({why})"
+                return endings.MachineFailed(what, detail=error.traceback)
             if error.in_harness and not error.source:
-                return self._of_the_machine(f"fuselab's own work failed with {summary}", error.traceback)
+                return endings.MachineFailed(f"fuselab's own work failed with {summary}", detail=error.traceback)
         if error.in_harness and OUT_OF_MEMORY.search(message):
-            what = f"fuselab's own work ran out of memory ({summary.partition('. GPU')[0]})"
-            return self._of_the_machine(what, error.traceback)
-        if self.activity == Activity.BUILD and (tool := host.missing_tool(message, self.environment)):
-            return self._of_the_machine(f"the build needs {tool}, which is missing or broken", status="skipped")
-        if self.activity == Activity.BUILD and BUILD_KILLED.search(message):  # ninja does listen to signals
+            what = f"fuselab's own work ran out of memory ({_without_advice(summary)})"
+            return endings.MachineFailed(what, detail=error.traceback)
+        if self.activity != Activity.BUILD:
+            return None
+        if tool := host.missing_tool(message, self.environment):
+            return endings.MissingTool(tool)
+        if BUILD_KILLED.search(message):  # ninja does listen to signals
             time.sleep(GRACE_S)
-            return self._of_the_machine("a signal ended the build, as happens when memory runs out")
+            return endings.MachineFailed("a signal ended the build, as happens when memory runs out")
+        return None
+
+    def _lack(self, error: Raised, message: str, summary: str) -> endings.Ending | None:
+        """Finds something that the variant needs and does not get."""
+        detail = error.traceback
+        if error.lacks_a_gpu:
+            return endings.NeedsGpu("no target", detail=detail)
+        if OUT_OF_MEMORY.search(summary if self.activity == Activity.BUILD else message):
+            return endings.OutOfMemory(_without_advice(summary), detail=detail)
+        if message.startswith("ModuleNotFoundError") and self.variant:
+            return endings.MissingPackage(summary, detail=detail)
+        if error.source and self.variant and Path(error.missing_file).suffix:
+            return endings.MissingFile(error.missing_file, detail=detail)
         return None
 
     def raised(self, error: Raised) -> Failure:
-        message, detail = error.message, error.traceback
-        if re.search(r"Error building extension '[^']*'$", message):  # with verbose=True the reason is only printed
+        """Blames an exception."""
+        message = error.message
+        if REASON_ONLY_PRINTED.search(message):
             message += f"\n{self.printed}"
-        message = diagnostics.TERMINAL_CODE.sub("", message)
+        message = TERMINAL_CODE.sub("", message)
         summary = diagnostics.summary(message)
-        if failure := self._machines_part(error, message, summary):
-            return failure
-        if error.lacks_a_gpu:
-            cause = "It is written for a GPU, so check it with device=cuda; here torch sees none to build it for."
-            return self.failure("skipped", cause, detail)
-        if OUT_OF_MEMORY.search(summary if self.activity == Activity.BUILD else message):
-            return self.failure("out_of_memory", f"It ran out of memory: {summary.partition('. GPU')[0]}.", detail)
-        if message.startswith("ModuleNotFoundError") and self.variant:
-            return self.failure("invalid", f"It needs a package that is not installed: {summary}.", detail)
-        if error.source and self.variant and Path(error.missing_file).suffix:
-            cause = (
-                f"Its file {error.missing_file} was not found: a candidate runs in a build folder of its own, so name "
-                f"a file beside it as os.path.join(os.path.dirname(__file__), {error.missing_file!r})."
-            )
-            return self.failure("invalid", cause, detail)
+        if ending := self._machines_part(error, message, summary) or self._lack(error, message, summary):
+            return self.failure(ending)
         if self.activity == Activity.BUILD:
-            detail = diagnostics.first_errors(message, error.source) or f"{detail}\n{message[1000:][-1500:]}"
-            return Failure("build_failed", f"It did not build: {summary}.", detail, self.variant)
+            detail = diagnostics.first_errors(message, error.source) or f"{error.traceback}\n{message[1000:][-1500:]}"
+            kind = endings.CompilerRefused if "ninja" in message else endings.BuildFailed
+            return Failure(kind(summary, detail=detail), self.variant)
         if BAD_ADDRESS.search(summary):
-            cause = f"It raised {summary}, which means that a kernel went out of bounds."
-            return self.failure("crashed", cause, detail, "out_of_bounds")
-        return self.failure("crashed", f"It raised {summary}.", detail)
+            return self.failure(endings.BadAddress(summary, detail=error.traceback))
+        crash = endings.DeviceError if DEVICE_ERROR.search(summary) else endings.Crashed
+        return self.failure(crash(summary, detail=error.traceback))
 
     def died(self, code: int | None) -> Failure:
-        """`code` is as in subprocess, and None if the fork server died first."""
+        """Blames the end of the process. `code` is as in subprocess, and None if the fork server died first."""
         if code is None or code == -signal.SIGKILL:
             time.sleep(GRACE_S)
-            if code is None:
-                return self._of_the_machine("the process that starts the workers was killed")
-            if self.activity == Activity.HARNESS:
-                return self._of_the_machine("fuselab's own work got SIGKILL, which Linux sends when memory runs out")
-            return self.failure("out_of_memory", "Its process got SIGKILL, which Linux sends when memory runs out.")
+        if code is None:
+            return self.failure(endings.MachineFailed("the process that starts the workers was killed"))
+        if code == -signal.SIGKILL and self.activity == Activity.HARNESS:
+            what = "fuselab's own work got SIGKILL, which Linux sends when memory runs out"
+            return self.failure(endings.MachineFailed(what))
+        if code == -signal.SIGKILL:
+            return self.failure(endings.Killed())
         if code >= 0:
-            return self.failure("crashed", f"Its process exited with status {code}.")
+            return self.failure(endings.Exited(code))
         names = {number.value: number.name for number in signal.Signals}
-        return self.failure("crashed", f"Its process was ended by {names.get(-code, f'signal {-code}')}.")
+        return self.failure(endings.Signalled(names.get(-code, f"signal {-code}")))

@@ -4,25 +4,20 @@ import re
 from pathlib import Path
 
 from fuselab.runtime.serving import is_users
-from fuselab.spec.sources import Source
+from fuselab.spec.files import Source
+from fuselab.text import plain
 
 MOST_ERRORS, MOST_EXCERPT_LINES, LINE_CHARACTERS = 5, 3, 300
 # gcc and clang write file:line:column, and nvcc file(line).
 ERROR = re.compile(r"(?P<name>[\w.-]{1,99})[:(](?P<line>\d+)\S* (fatal )?error.*")
-TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 FATAL_FRAME = re.compile(r'  File "(.*)", line \d+ in .*\n')
-
-
-def plain(text: str) -> str:
-    """Without colours, and without the control characters that a terminal, a CSV reader or a browser would act on."""
-    return "".join(c for c in TERMINAL_CODE.sub("", text) if c.isprintable() or c in "\n\t")
 
 
 def summary(message: str) -> str:
     """A compiler's first error if there is one, else the first line. Triton gives a place first and the error last."""
     found, lines = ERROR.search(message), message.strip().splitlines()
     text = found[0] if found else f"{lines[0]} {lines[-1]}" if re.search(r"at \d+:\d+:$", lines[0]) else lines[0]
-    return plain(text[:LINE_CHARACTERS]).rstrip(".")
+    return " ".join(plain(text[:LINE_CHARACTERS]).split()).rstrip(".")
 
 
 def line_in(source: Source, generated: Path, number: int) -> int | None:

@@ -12,7 +12,7 @@ from enum import IntEnum
 
 SAMPLE_EVERY_S = 0.02
 COMPILERS = (
-    r"cpp_extension\.py|backends/build\.py|triton/(compiler|runtime/build)|_dynamo/convert_frame|_inductor/\w*compile"
+    r"cpp_extension\.py|build/libraries\.py|triton/(compiler|runtime/build)|_dynamo/convert_frame|_inductor/\w*compile"
 )
 BUILDING = re.compile(rf"{COMPILERS}|triton/runtime/autotuner|/subprocess\.py|importlib\._bootstrap")
 

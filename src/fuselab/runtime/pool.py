@@ -1,4 +1,4 @@
-"""Workers by name. A name keeps its process while that stays healthy, so a row need not start a CUDA context."""
+"""Workers by their ids. An id keeps its process while that stays healthy, so a row need not start a CUDA context."""
 
 import os
 import shutil
@@ -13,6 +13,7 @@ from typing import ParamSpec, Self, TypeVar
 
 from fuselab.runtime import forkserver
 from fuselab.runtime.process import Failure, Limits, Worker
+from fuselab.runtime.roles import RETIRED_AT, Moment, WorkerId
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,7 +28,7 @@ class Pool:
         self.limits, self.set_up, self.preload = limits, set_up, preload
         self.max_idle = 2
         self.environment = dict(os.environ)  # of the workers that start from now on
-        self._idle: dict[str, Worker] = {}
+        self._idle: dict[WorkerId, Worker] = {}
         self._busy: set[Worker] = set()
         self._lock, self._closed = threading.Lock(), False
 
@@ -49,14 +50,14 @@ class Pool:
             busy = list(self._busy)
         for worker in busy:
             worker.stop()  # the thread that called it closes it
-        self.retire("")
+        self._retire(lambda _: True)
 
-    def call(self, name: str, task: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        """Runs `task` in the worker of that name, and returns its result or raises Failure."""
+    def call(self, who: WorkerId, task: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Runs `task` in that worker, and returns its result or raises Failure."""
         with self._lock:
             if self._closed:
                 raise CancelledError
-            worker = self._idle.pop(name, None)
+            worker = self._idle.pop(who, None)
             if not worker:
                 worker = Worker(self._server, self.limits, self.scratch, self.environment, self.set_up)
             self._busy.add(worker)
@@ -64,28 +65,35 @@ class Pool:
             result = worker.call(partial(task, *args, **kwargs))
         except BaseException as error:
             worker.stop()  # after Ctrl-C it is still at work
-            self._release(name, worker)
+            self._release(who, worker)
             if isinstance(error, Failure) and self._closed:  # the pool ended it, so the failure is not the task's
                 raise CancelledError from None
             raise
-        self._release(name, worker)
+        self._release(who, worker)
         return result
 
-    def _release(self, name: str, worker: Worker) -> None:
-        # Names are used in a cycle, so LRU eviction would remove exactly the worker that is needed next.
+    def _release(self, who: WorkerId, worker: Worker) -> None:
+        """Keeps a worker for its next task if there is room, and otherwise ends it.
+
+        Workers are used in a cycle, so evicting the least recently used would remove the very one that is needed next.
+        """
+        may_stay = worker.alive and who.role not in RETIRED_AT[Moment.TASK_ENDED]
         with self._lock:
             self._busy.discard(worker)
-            if worker.alive and not self._closed and len(self._idle) < self.max_idle and name not in self._idle:
-                self._idle[name] = worker
+            if may_stay and not self._closed and len(self._idle) < self.max_idle and who not in self._idle:
+                self._idle[who] = worker
                 return
         worker.close()
 
-    def retire(self, prefix: str) -> None:
-        """Ends the idle workers whose names start with `prefix`."""
+    def _retire(self, is_due: Callable[[WorkerId], bool]) -> None:
         with self._lock:
-            workers = [self._idle.pop(name) for name in list(self._idle) if name.startswith(prefix)]
+            workers = [self._idle.pop(who) for who in list(self._idle) if is_due(who)]
         for worker in workers:
             worker.close()
+
+    def reach(self, moment: Moment, concerning: WorkerId | None = None) -> None:
+        """Ends the idle workers that `roles.RETIRED_AT` retires at that moment, or just the one that it concerns."""
+        self._retire(lambda who: who.role in RETIRED_AT[moment] and concerning in (None, who))
 
     def each(self, work: Callable[[T], R], items: Iterable[T], jobs: int) -> Generator[tuple[T, R]]:
         """Runs `work`, which calls workers, on `jobs` items at a time, and yields results as they come."""

@@ -15,10 +15,11 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
-from fuselab.runtime.blame import Ending, Failure
+from fuselab.runtime.blame import Failure, LastState
 from fuselab.runtime.forkserver import ForkServer, search_path
 from fuselab.runtime.heartbeat import Activity, Heartbeat
 from fuselab.spec.errors import UsageError
+from fuselab.verdicts.endings import TimedOut
 
 __all__ = ["Failure", "Limits", "Worker"]
 
@@ -70,8 +71,8 @@ class Worker:
             raise self._end().died(self._exit_code) from None
         if outcome == "refused":
             raise UsageError(value)
-        if outcome == "verdict":
-            raise self._end().failure(*value)
+        if outcome == "halted":
+            raise self._end().failure(value)
         if outcome == "raised":
             raise self._end().raised(value)
         self._signal(signal.SIGSTOP)  # or a thread that a variant left running would disturb the timing of others
@@ -115,26 +116,27 @@ class Worker:
                 raise EOFError
             if ready and not self._read_output():
                 watched.remove(self._output)
-            if cause := self._overrun():
-                raise self._end().failure("timeout", cause)
+            if overrun := self._overrun():
+                raise self._end().failure(overrun)
 
-    def _overrun(self) -> str | None:
+    def _overrun(self) -> TimedOut | None:
+        """Returns the time limit that the worker has passed, if it has. Time in a compiler has a limit of its own."""
         state, limits = self.heartbeat, self.limits
         allowed = {
-            Activity.CALL: (limits.call_s, "A call took longer than timeout_s="),
-            Activity.BUILD: (limits.build_s, "Building it took longer than build_timeout_s="),
-            Activity.HARNESS: (max(limits.build_s, HARNESS_S), "A step of the harness hung; the limit in seconds is "),
+            Activity.CALL: TimedOut("call", limits.call_s),
+            Activity.BUILD: TimedOut("build", limits.build_s),
+            Activity.HARNESS: TimedOut("harness", max(limits.build_s, HARNESS_S)),
         }
-        limit, what = allowed[state.activity]
+        limit = allowed[state.activity]
         building_s = state.building_s  # read before `since`, which the worker writes first
         if building_s > limits.build_s:
-            limit, what = allowed[Activity.BUILD]
-        elif time.monotonic() - state.since - building_s <= limit:
-            return None
-        return f"{what}{limit:g}."
+            return allowed[Activity.BUILD]
+        return limit if time.monotonic() - state.since - building_s > limit.limit_s else None
 
-    def _end(self) -> Ending:
+    def _end(self) -> LastState:
         self.stop()
         self._read_output()
         state, printed = self.heartbeat, self._printed.decode(errors="replace")
-        return Ending(state.activity, state.variant.decode(errors="replace"), printed, self.scratch, self.environment)
+        return LastState(
+            state.activity, state.variant.decode(errors="replace"), printed, self.scratch, self.environment
+        )

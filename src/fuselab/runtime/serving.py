@@ -9,14 +9,15 @@ import site
 import sys
 import sysconfig
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from fuselab.runtime import heartbeat
 from fuselab.runtime.heartbeat import Activity, Heartbeat
-from fuselab.spec.errors import EarlyVerdict, UsageError
-from fuselab.spec.sources import Source
+from fuselab.spec.errors import UsageError
+from fuselab.spec.files import Source
+from fuselab.verdicts.endings import Halt
 
 MESSAGE_CHARACTERS, SHOWN_CHARACTERS = 2**20, 1000
 PACKAGE = str(Path(__file__).parents[1]) + os.sep
@@ -45,8 +46,8 @@ def _described(error: BaseException) -> Raised:
     files = [frame.filename for frame in told.stack]
     innermost = told.stack[-1].name
     callers = [file for file in files if file.startswith(PACKAGE) or is_users(file)]
-    # The judge also copies tensors during a watched call.
-    in_harness = heartbeat.current.activity == Activity.HARNESS or callers[-1].startswith(f"{PACKAGE}judge")
+    # The experiment for races also copies tensors during a watched call.
+    in_harness = heartbeat.current.activity == Activity.HARNESS or callers[-1] == f"{PACKAGE}judge/stateful.py"
     if not in_harness:
         told.stack[:] = [frame for frame in told.stack if is_users(frame.filename)]
     frames = "".join(["Traceback (most recent call last):\n", *told.stack.format()]) if told.stack else ""
@@ -68,8 +69,9 @@ def _answer(pipe: Connection) -> None:
         pipe.send(("done", task()))
     except UsageError as error:
         pipe.send(("refused", str(error)))
-    except EarlyVerdict as error:
-        pipe.send(("verdict", (*error.args, _described(error.__cause__).traceback if error.__cause__ else "")))
+    except Halt as halt:
+        detail = _described(halt.__cause__).traceback if halt.__cause__ else halt.ending.detail
+        pipe.send(("halted", replace(halt.ending, detail=detail)))
     except Exception as error:
         pipe.send(("raised", _described(error)))
 

@@ -1,1 +1,1 @@
-"""What to run: configuration, workloads, shapes and errors. Nothing here imports torch."""
+"""What to run: the configuration, workloads, shapes and methods. Nothing here imports torch."""

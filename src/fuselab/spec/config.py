@@ -20,7 +20,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from fuselab.spec.errors import UsageError, unknown, without_password
 from fuselab.spec.shapes import Gemm
-from fuselab.spec.terms import Precision
+from fuselab.verdicts import Precision
 
 MAX_SIZE = 2**30  # kernels count along one dimension in 32 bits
 ONLY_FOR_CHECK = ("sizes", "precision", "mode", "mapping", "shrink")
@@ -167,6 +167,26 @@ def _parsed(text: str) -> Override | None:
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def _written(value: Any) -> str:
+    """Writes a Python value in Hydra's grammar."""
+    if isinstance(value, str | os.PathLike):
+        return quoted(os.fspath(value).replace("${", "\\${"))
+    if isinstance(value, Sequence):
+        return f"[{','.join(map(_written, value))}]"
+    return "null" if value is None else str(value)
+
+
+def as_overrides(keywords: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """Writes keyword arguments as overrides. A dict stands for a group."""
+    overrides = []
+    for key, value in keywords.items():
+        if isinstance(value, Mapping):
+            overrides += as_overrides(value, f"{prefix}{key}.")
+        else:
+            overrides.append(f"{prefix}{key}={_written(value)}")
+    return overrides
 
 
 def _as_typed(text: str) -> str:

@@ -11,10 +11,6 @@ class UsageError(Exception):
     """Bad usage or configuration. The command prints its message, without a traceback, and exits 2."""
 
 
-class EarlyVerdict(Exception):
-    """Raised in a worker with (status, cause). It ends the task, and the two become the row's verdict."""
-
-
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
     choices = list(choices)
     if not choices:

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,16 +11,26 @@ import pydantic
 from filelock import FileLock, Timeout
 
 from fuselab.spec.errors import UsageError
-from fuselab.spec.sources import digest, printable
+from fuselab.store import format_1
 from fuselab.store.records import FORMAT, Counters, Evidence, Manifest, Record, Row, Runs, Sweep
+from fuselab.text import digest, printable
 
 R = TypeVar("R", bound=Record)
 LONGEST_NAME = 240  # bytes; a file system allows 255
 REMEDY = "; resume the sweep, or delete that file"
+UPGRADES: dict[type[Record], Callable[[dict[str, Any]], dict[str, Any]]] = {
+    Manifest: format_1.manifest,
+    Row: format_1.row,
+}
+_FIELDS = pydantic.TypeAdapter(dict[str, Any])
 
 
 class Damaged(UsageError):
-    pass
+    """A file of a folder is no valid record. `flaw` says so without the remedy."""
+
+    def __init__(self, flaw: str, remedy: str = REMEDY) -> None:
+        super().__init__(flaw + remedy)
+        self.flaw = flaw
 
 
 class _Versioned(Record):
@@ -41,13 +51,22 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         unfinished.replace(path)
 
 
+def _upgraded(kind: type[Record], fields: dict[str, Any]) -> dict[str, Any]:
+    """Brings an earlier release's fields up to date. Damaged ones stay as they are, for the validation to name."""
+    try:
+        return UPGRADES[kind](fields) if kind in UPGRADES else fields
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return fields
+
+
 def read_record(kind: type[R], path: Path) -> R:
     try:
-        return kind.model_validate_json(path.read_bytes())
+        fields = _FIELDS.validate_json(path.read_bytes())
+        return kind.model_validate(_upgraded(kind, fields))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         remedy = "" if kind in (Manifest, _Versioned) else REMEDY
-        raise Damaged(f"{path} is damaged: {' '.join([*map(str, first['loc']), first['msg']])}{remedy}") from None
+        raise Damaged(f"{path} is damaged: {' '.join([*map(str, first['loc']), first['msg']])}", remedy) from None
 
 
 class SweepFolder:
@@ -98,10 +117,14 @@ class SweepFolder:
         return self.traces / f"{name}.json.gz"
 
     def save(self, record: Manifest | Evidence | Counters | Runs) -> None:
-        write_atomically(self.extras.get(type(record), self.manifest), record.model_dump_json(indent=1) + "\n")
+        write_atomically(
+            self.extras.get(type(record), self.manifest), record.model_dump_json(by_alias=True, indent=1) + "\n"
+        )
 
     def add(self, row: Row) -> None:
-        write_atomically(self.records / f"{row.key}.json", row.model_dump_json(exclude_defaults=True) + "\n")
+        write_atomically(
+            self.records / f"{row.key}.json", row.model_dump_json(by_alias=True, exclude_defaults=True) + "\n"
+        )
 
     def row_files(self) -> list[Path]:
         return list(self.records.glob("*/*/[!.]*.json"))
@@ -110,10 +133,10 @@ class SweepFolder:
         """A copy of another record would be counted twice, and one from another folder has no declaration here."""
         row, bench = read_record(Row, path), manifest.bench
         if path != (own := self.records / f"{row.key}.json") and own.exists() and not own.samefile(path):
-            raise Damaged(f"{path} is a copy of the row {row.key}{REMEDY}")
+            raise Damaged(f"{path} is a copy of the row {row.key}")
         has_variant = row.variant in manifest.variants or (bench and row.variant in bench.attempts)
         if not (has_variant and row.workload in (bench.problems if bench else manifest.workloads)):
-            raise Damaged(f"{path} holds the row {row.key}, which {self.manifest} does not plan{REMEDY}")
+            raise Damaged(f"{path} holds the row {row.key}, which {self.manifest} does not plan")
         return row
 
     def read_manifest(self) -> Manifest:

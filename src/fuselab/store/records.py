@@ -1,17 +1,18 @@
 """What a sweep records. The records are the truth: the CSV, MLflow and the report are views of them."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
 
+from fuselab.measure.readings import Ceilings, Sustained
 from fuselab.spec.shapes import Gemm, Shape
-from fuselab.spec.terms import Family, Precision
+from fuselab.spec.terms import Command, Family
 from fuselab.spec.workloads import Outline
+from fuselab.store import format_1
+from fuselab.verdicts import Precision, Verdict
 
 FORMAT = 1
-Status = Literal[
-    "correct", "wrong", "build_failed", "crashed", "timeout", "out_of_memory", "skipped", "invalid", "unjudged"
-]
 
 
 def _shape_from(value: Any) -> Any:
@@ -27,8 +28,14 @@ StoredShape = Annotated[
 ]
 
 
+def _stored_name(name: str) -> str:
+    return format_1.STORED_NAMES.get(name, name)
+
+
 class Record(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, ser_json_inf_nan="strings")
+    model_config = pydantic.ConfigDict(
+        frozen=True, ser_json_inf_nan="strings", alias_generator=_stored_name, populate_by_name=True
+    )
 
 
 class Machine(Record):
@@ -48,7 +55,8 @@ class Machine(Record):
 
 
 class Declaration(Record):
-    idea: str
+    idea: str  # of a built-in variant
+    path: str = ""  # of a candidate's file
     builds_on: str | None
     witness: Gemm | None
     fault_source: str = ""  # the lines at fault, after a first line that says where they are
@@ -84,11 +92,13 @@ class Bench(Record):
 class Manifest(Record):
     format: int = FORMAT
     id: str
+    command: Command
     started: pydantic.AwareDatetime
     overrides: list[str]
     config: dict[str, Any]
     machine: Machine
-    workloads: dict[str, str]  # name: formula
+    workloads: dict[str, str]  # name: formula, which only a built-in one has
+    workload_paths: dict[str, str] = {}  # name: file, of the users' own
     variants: dict[str, Declaration]
     planned_rows: int
     files: tuple[str, ...] = ()  # of `fuselab check`: the reference, then the candidates
@@ -96,77 +106,6 @@ class Manifest(Record):
     bench: Bench | None = None
     sources: dict[str, str] = {}  # the SHA-256 of each kernel source and each of those files
     git: dict[str, str] = {}  # the commit of fuselab's checkout and of the working folder, with -dirty if edited
-
-    @property
-    def command(self) -> str:
-        return "bench" if self.bench else "check" if self.files else "sweep"
-
-
-class Loss(Record):
-    """How far a tensor is from the truth t."""
-
-    norm: float  # |error| / |t|, in L2 norms
-    element: float  # the largest error_i / (|t_i| + rms(t))
-
-
-class Check(Record):
-    """One tensor, the output or a buffer, on one input."""
-
-    trial: str
-    tensor: str
-    loss: Loss
-    limit: Loss
-    max_abs_error: float
-    non_finite: int
-
-    @property
-    def passed(self) -> bool:
-        return self.loss.norm <= self.limit.norm and self.loss.element <= self.limit.element  # false for NaN
-
-
-class Diagnosis(Record):
-    """What a wrong result looks like, and which mistake gives the same."""
-
-    trial: str
-    mistake: str = ""  # the hypothesis that reproduces it; empty if none does
-    approximate: bool = False  # the mistake is a rounding, so it matches in kind and size, not bit for bit
-    tried: int = 0  # hypotheses
-    location: str = ""
-    size: tuple[int, int]  # of the output, taken as rows of its last dimension
-    error_map: tuple[tuple[float, ...], ...]  # log10 of the output's error over its limit; the worst of each patch
-
-
-class Verdict(Record):
-    status: Status
-    cause: str = ""  # one sentence, for every status but `correct`
-    cause_kind: str = ""  # fixed words, joined by +; empty where the status says all that is known
-    machine_fault: bool = False  # the machine failed, and not the variant, so a resume tries it again
-    detail: str = ""  # the end of a compiler's or a worker's output
-    checks: tuple[Check, ...] = ()
-    meets: Precision | None = None  # the best lower class in which a wrong candidate is right
-    passes_allclose: bool | None = None  # KernelBench's test; for candidates, and for other variants that are wrong
-    caught_build: str = ""  # the first error of a build that failed, and that the candidate caught
-    autopsy: Diagnosis | None = None  # format 1 fixes this field's name
-    notes: tuple[str, ...] = ()
-
-    @property
-    def kind(self) -> str:
-        """The column `cause_kind`."""
-        return self.cause_kind or {"correct": "", "wrong": "unknown"}.get(self.status, self.status)
-
-    @property
-    def shown_check(self) -> Check | None:
-        """The first that failed, or else the output on the timed input."""
-        return next((check for check in self.checks if not check.passed), next(iter(self.checks), None))
-
-
-class Sustained(Record):
-    """Calls made alone and back to back, once they have kept the device busy for a second."""
-
-    median_ms: float
-    calls: int
-    clock_mhz: int | None = None  # these two on a GPU only
-    power_w: int | None = None
 
 
 class Timing(Record):
@@ -180,6 +119,7 @@ class Timing(Record):
     three_fp16_gemms: Sustained | None = None  # cuBLAS's, at this shape, beside a tuned variant on a GPU
     disturbed: str = ""  # why these times are not to be trusted, if that is so
     notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()  # the notes that cast doubt on its speed-up
 
 
 class KernelTime(Record):
@@ -220,15 +160,6 @@ class Row(Record):
     footprint: Footprint | None = None
     own_kernel: bool | None = None  # whether a correct candidate ran anything but PyTorch's operators
 
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _own_kernel_from_footprint(cls, fields: Any) -> Any:
-        """Folders of the releases up to 9b4e10f keep it there."""
-        footprint = fields.get("footprint") if isinstance(fields, dict) else None
-        if isinstance(footprint, dict) and "own_kernel" in footprint:
-            return {"own_kernel": footprint["own_kernel"]} | fields
-        return fields
-
     @property
     def key(self) -> str:
         return f"{self.workload}/{self.shape}/{self.variant}"
@@ -236,18 +167,9 @@ class Row(Record):
     def brief(self) -> "Row":
         """Without the evidence that neither the table nor a bench's report shows."""
         checks = tuple(filter(None, [self.verdict.shown_check]))
-        verdict = self.verdict.model_copy(update={"checks": checks, "autopsy": None})
+        verdict = replace(self.verdict, checks=checks, diagnosis=None)
         footprint = self.footprint and self.footprint.model_copy(update={"kernels": ()})
         return self.model_copy(update={"verdict": verdict, "footprint": footprint})
-
-
-class Ceilings(Record):
-    """The best that this device was seen to do, measured with the sweep's own stopwatch."""
-
-    bytes_per_s: float
-    flops_per_s: dict[str, float]
-    launch_ms: float  # what one more tiny kernel adds to a call
-    cache_bytes: int  # of the last level
 
 
 class Resources(Record):

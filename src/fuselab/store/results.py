@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
+from fuselab.measure.statistics import estimate
 from fuselab.spec.shapes import Gemm
 from fuselab.spec.terms import BASELINE
 from fuselab.store.folder import SweepFolder, write_atomically
 from fuselab.store.records import Bench, Row, Sweep
-from fuselab.store.statistics import estimate
 
 SIZES = list(Gemm._fields)
 NUMBERS = ["level", "problem", "sample"]  # in a bench
@@ -60,13 +60,13 @@ def _flatten(row: Row) -> dict[str, Any]:
     flat |= {"status": verdict.status, "cause": verdict.cause, "meets": verdict.meets, "kernelbench": _kernelbench(row)}
     flat["cause_kind"] = verdict.kind
     flat["own_kernel"] = None if own_kernel is None else "yes" if own_kernel else "no"
-    notes = [*notes_on_its_kernels(row), *verdict.notes, *(timing.notes if timing else ())]
+    notes = [*notes_on_its_kernels(row), *verdict.notes, *((*timing.notes, *timing.doubts) if timing else ())]
     if timing and timing.disturbed:
         flat["disturbed"] = timing.disturbed
         notes.insert(0, f"Its timing was disturbed. {timing.disturbed}")
     flat["notes"] = " ".join(notes)
     if check := verdict.shown_check:
-        flat |= {"rel_error": check.loss.norm, "max_abs_error": check.max_abs_error}
+        flat |= {"rel_error": check.error.norm, "max_abs_error": check.max_abs_error}
     if timing:
         flat |= dict(zip(("latency_ms", "latency_low_ms", "latency_high_ms"), estimate(timing.samples_ms), strict=True))
         flat |= {"launch_ms": timing.launch_ms, "samples": len(timing.samples_ms)}

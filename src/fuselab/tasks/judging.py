@@ -1,49 +1,58 @@
-"""Tasks that compute a case's float64 truth, judge a variant against it, and diagnose a wrong result."""
+"""Tasks that compute a case's truths, judge a variant against them, and search for the cause of a wrong result."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from fuselab.diagnosis import cause
-from fuselab.judge import Trial, Truth, WrongResult, verdict
+from fuselab.formats.kernelbench import original_test, review
+from fuselab.formats.kernelbench.candidate import Candidate
+from fuselab.formats.kernelbench.loading import loaded, subject_of
+from fuselab.judge import judging
+from fuselab.judge.float64 import compute_truth
+from fuselab.judge.policy import Trial
 from fuselab.judge.trials import trials_for
-from fuselab.judge.truth import compute_truth
-from fuselab.measure.ranges import within
-from fuselab.runtime.diagnostics import plain
-from fuselab.spec.terms import Precision
-from fuselab.spec.workloads import Case
-from fuselab.store.records import Verdict
+from fuselab.judge.truth import Judgement, Truth, WrongResult
+from fuselab.profiling.ranges import within
+from fuselab.spec.cases import Case
+from fuselab.tasks.instances import contender_of, policy_of
 from fuselab.tasks.state import clean_state, phase
-from fuselab.variants import Variant
-
-
-def _plain(found: Verdict) -> Verdict:
-    """The names of a candidate's tensors may be any text."""
-    return found.model_copy(update={"cause": plain(found.cause), "notes": tuple(map(plain, found.notes))})
+from fuselab.variants import CandidateVariant, Variant
+from fuselab.verdicts import Precision
+from fuselab.verdicts.findings import DropoutOff, KernelBenchTest, Searched
 
 
 def list_trials(case: Case) -> list[Trial]:
     with clean_state(case):
-        return trials_for(case)
+        return trials_for(subject_of(case), case.policy)
 
 
-def find_truth(case: Case, trial: Trial, precisions: Sequence[Precision], folder: Path, first: Truth | None) -> Truth:
+def find_truth(case: Case, precisions: Sequence[Precision], folder: Path, trial: Trial, first: Truth | None) -> Truth:
+    """Computes one trial's truth into `folder`. `first` is that of the timed trial."""
     with clean_state(case), within(case.workload.name, case.shape, "float64", "truth"):
-        return compute_truth(case, trial, precisions, folder, first)
+        return compute_truth(subject_of(case), trial, first, policy=case.policy, precisions=precisions, folder=folder)
 
 
-def judge(case: Case, variant: Variant, truths: Sequence[Truth]) -> tuple[Verdict, WrongResult | None]:
+def judge(case: Case, variant: Variant, truths: Sequence[Truth]) -> Judgement:
+    """Judges a variant, and adds what the format of its files has to say."""
     with phase("judge", case, variant):
-        found, wrong = verdict.judge(case, variant, truths)
-    return _plain(found), wrong
+        subject, contender = subject_of(case), contender_of(case, variant)
+        judgement = judging.judge(subject, contender, truths, policy_of(case, variant))
+        if loaded(case).has_dropout:
+            judgement.findings.append(DropoutOff())
+        if isinstance(contender, Candidate):
+            return review.reviewed(contender, judgement)
+        if judgement.wrong:
+            judgement.findings.append(KernelBenchTest(original_test.variant_passes(subject, contender)))
+        return judgement
 
 
-def diagnose(case: Case, variant: Variant, found: Verdict, wrong: WrongResult, truths: Sequence[Truth]) -> Verdict:
-    with clean_state(case), within(case.workload.name, case.shape, variant.name, "diagnose"):
-        diagnosed = _plain(cause.diagnose(case, variant.precision, found, wrong, truths))
-    if not wrong.besides:
-        return diagnosed
-    # An error that no mistake explains may well come from the fault that is already named.
-    if diagnosed.status == "wrong" and diagnosed.autopsy and diagnosed.autopsy.mistake:
-        second = diagnosed.cause.replace("The cause is", "Another fault is", 1)
-        return diagnosed.model_copy(update={"cause": f"{found.cause} {second}"})
-    return found.model_copy(update={"autopsy": diagnosed.autopsy})
+def diagnose(case: Case, variant: str, wrong: WrongResult, truths: Sequence[Truth]) -> Searched:
+    """Searches for the cause of the wrong result that the variant of that name gave."""
+    with clean_state(case), within(case.workload.name, case.shape, variant, "diagnose"):
+        return cause.search(subject_of(case), wrong, truths)
+
+
+def kernelbench_test(case: Case, variant: CandidateVariant) -> KernelBenchTest:
+    """Runs KernelBench's own test. The worker must run nothing else."""
+    with phase("kernelbench", case, variant):
+        return KernelBenchTest(original_test.candidate_passes(Candidate.of(case, variant)))

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from fuselab.backends import build
-from fuselab.backends.gpu import capability_of
-from fuselab.measure import throttle
+from fuselab.build import libraries
+from fuselab.profiling import throttle
+from fuselab.pytorch.gpu import capability_of
 from fuselab.spec.errors import UsageError
 from fuselab.store.records import Machine
 
@@ -45,13 +45,13 @@ def describe(which: str) -> Machine:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = model[1] if model else platform.machine()
     host_memory = psutil.virtual_memory().available
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__), "c++": build.cxx_version()}
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__), "c++": libraries.cxx_version()}
     versions |= {package: _installed(package) for package in LIBRARIES}
     name, capability, memory = processor, None, host_memory
     if device.type == "cuda":
         name, capability = torch.cuda.get_device_name(device), capability_of(device)
         memory = torch.cuda.mem_get_info(device)[0]
-        versions |= {"cuda": torch.version.cuda, "nvcc": build.nvcc_version(), "driver": throttle.driver_version()}
+        versions |= {"cuda": torch.version.cuda, "nvcc": libraries.nvcc_version(), "driver": throttle.driver_version()}
     return Machine(
         device=str(device),
         name=name,

@@ -5,14 +5,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fuselab.judge.trials import TIMED, make_problem
-from fuselab.measure.ranges import within
-from fuselab.spec.workloads import Case
+from fuselab.profiling.ranges import within
+from fuselab.spec.cases import Case
 from fuselab.store.records import Machine
+from fuselab.tasks.instances import side_by_side
 from fuselab.tasks.machine import describe
 from fuselab.tasks.state import clean_state, set_up
 from fuselab.variants import Variant
-from fuselab.variants.candidate import instance_of
 
 
 def main(machine: Machine, calls: Sequence[tuple[Case, Variant]]) -> None:
@@ -21,7 +20,7 @@ def main(machine: Machine, calls: Sequence[tuple[Case, Variant]]) -> None:
         sys.exit(f"the sweep ran on {machine.name}, and this is {here}.")
     for case, variant in calls:
         with clean_state(case, [variant]), within(case.workload.name, case.shape, variant.name):
-            instance = instance_of(variant, make_problem(case, TIMED), share=True)
+            (instance,) = side_by_side(case, [variant])
             instance()
             with within("profile"):
                 instance()

@@ -6,30 +6,28 @@ from fuselab.runtime.pool import Pool
 from fuselab.runtime.process import Limits
 from fuselab.spec.lazy import LazyModule
 
-__all__ = [
-    "building",
-    "judging",
-    "kernelbench",
-    "loading",
-    "machine",
-    "models",
-    "new_pool",
-    "sanitizing",
-    "shrinking",
-    "sustained",
-    "timing",
-]
-
-TASKS = ("building", "judging", "kernelbench", "machine", "models", "sanitizing", "state", "sustained", "timing")
-MODULES = [f"fuselab.tasks.{name}" for name in TASKS]
+__all__ = ["building", "judging", "machine", "new_pool", "outlining", "sanitizing", "sizes", "timing", "tracing"]
 
 if TYPE_CHECKING:
-    from fuselab.reference import loading, shrinking
-    from fuselab.tasks import building, judging, kernelbench, machine, models, sanitizing, state, sustained, timing
+    from fuselab.formats.kernelbench import sizes
+    from fuselab.tasks import building, judging, machine, outlining, sanitizing, state, timing, tracing
 else:
-    loading, shrinking = LazyModule("fuselab.reference.loading"), LazyModule("fuselab.reference.shrinking")
-    building, judging, kernelbench, machine, models, sanitizing, state, sustained, timing = map(LazyModule, MODULES)
+    sizes = LazyModule("fuselab.formats.kernelbench.sizes")
+    building = LazyModule("fuselab.tasks.building")
+    judging = LazyModule("fuselab.tasks.judging")
+    machine = LazyModule("fuselab.tasks.machine")
+    outlining = LazyModule("fuselab.tasks.outlining")
+    sanitizing = LazyModule("fuselab.tasks.sanitizing")
+    state = LazyModule("fuselab.tasks.state")
+    timing = LazyModule("fuselab.tasks.timing")
+    tracing = LazyModule("fuselab.tasks.tracing")
+
+# What the fork server imports, so that no worker has to. The last is most of the import of torch's extension builder.
+PRELOADED = [
+    *(module.name for module in list(globals().values()) if isinstance(module, LazyModule)),
+    "setuptools.command.build_ext",
+]
 
 
 def new_pool(limits: Limits) -> Pool:
-    return Pool(limits, state.set_up, [*MODULES, "setuptools.command.build_ext"])  # most of cpp_extension's import
+    return Pool(limits, state.set_up, PRELOADED)

@@ -11,24 +11,22 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
-from fuselab.backends.extensions import build_folder
-from fuselab.judge import Trial
-from fuselab.judge.trials import make_problem
-from fuselab.runtime.diagnostics import LINE_CHARACTERS, line_in, plain
-from fuselab.spec.sources import Source
-from fuselab.spec.workloads import Case
-from fuselab.store.records import Verdict
+from fuselab.formats.kernelbench.candidate import Candidate
+from fuselab.judge.policy import Trial
+from fuselab.runtime.diagnostics import LINE_CHARACTERS, line_in
+from fuselab.spec.cases import Case
+from fuselab.spec.files import Source
+from fuselab.tasks.instances import setup_of
 from fuselab.tasks.state import clean_state, set_up
 from fuselab.variants import CandidateVariant
-from fuselab.variants.candidate import instance_of
+from fuselab.verdicts.findings import BadAccess, Finding, SanitizerFailed, SanitizerSilent
 
 TOOL = "compute-sanitizer"
 OPTIONS = ["--tool", "memcheck", "--print-limit", "1", "--report-api-errors", "no"]
-POLL_S = 0.2
+POLL_S, MOST_EXCERPT_LINES = 0.2, 12
 # A report is a title and indented lines, of which the first is the place.
 REPORT = re.compile(r"^=+ (\S.*)\n(=+ +at .*\n(?:=+   .*\n)*)", re.M)
+SUMMARY = re.compile(r"^=+ (?:Error: |ERROR SUMMARY: )(.*)", re.M)
 HOST = re.compile(r"(?i)=  +(saved )?host")
 FRAME = re.compile(r"^=+ +(?:at|Device Frame:) .*? in (.+):(\d+)$", re.M)
 
@@ -47,18 +45,16 @@ def _own_line(source: Source, folder: Path, name: str, number: int) -> str | Non
     return f"line {line} of {file.name}: `{''.join(lines[line - 1 : line]).strip()[:LINE_CHARACTERS]}`"
 
 
-def with_first_error(verdict: Verdict, log: str, source: Source, folder: Path) -> Verdict:
-    """Names the innermost frame in the candidate's own code. `folder` is where it built."""
-    if not (report := REPORT.search(log)):
-        said = " ".join(re.findall(r"^=+ (?:Error: |ERROR SUMMARY: )(.*)", log, re.M)[:1]) or "nothing"
-        return verdict.model_copy(update={"notes": (*verdict.notes, plain(f"{TOOL} found no place; it said: {said}."))})
+def first_error(log: str, source: Source, folder: Path) -> BadAccess | SanitizerSilent:
+    """Reads the tool's first report, with its innermost frame in the candidate's code. `folder` is where it built."""
+    report = REPORT.search(log)
+    if not report:
+        summary = SUMMARY.search(log)
+        return SanitizerSilent(summary[1] if summary else "")
     places = (_own_line(source, folder, name, int(number)) for name, number in FRAME.findall(report[2]))
-    place = next(filter(None, places), None)
-    where = f"at {place}" if place else "in a kernel whose source is not the candidate's, or has no line numbers"
-    cause = f'{verdict.cause} {TOOL} reports "{report[1][:LINE_CHARACTERS].strip()}" {where}.'
     on_the_device = [line.lstrip("=")[1:] for line in report[0].splitlines() if not HOST.search(line)]
-    detail = "\n".join([verdict.detail, *(line[:LINE_CHARACTERS] for line in on_the_device[:12])]).strip()
-    return verdict.model_copy(update={"cause": plain(cause), "detail": plain(detail)})
+    excerpt = "\n".join(line[:LINE_CHARACTERS] for line in on_the_device[:MOST_EXCERPT_LINES]).strip()
+    return BadAccess(report[1][:LINE_CHARACTERS].strip(), next(filter(None, places), None), excerpt)
 
 
 def _run_until_a_report(command: list[str], environment: dict[str, str], log: Path, limit_s: float) -> None:
@@ -77,9 +73,11 @@ def _run_until_a_report(command: list[str], environment: dict[str, str], log: Pa
             process.kill()  # the program under it ends with this worker
 
 
-def locate(case: Case, variant: CandidateVariant, trials: Sequence[Trial], verdict: Verdict, limit_s: float) -> Verdict:
-    if not (tool := shutil.which(TOOL)):
-        return verdict
+def locate(case: Case, variant: CandidateVariant, trials: Sequence[Trial], limit_s: float) -> list[Finding]:
+    """Calls the candidate on each trial under the tool, if that is installed, until its first report."""
+    tool = shutil.which(TOOL)
+    if not tool:
+        return []
     source = variant.file.source
     with tempfile.TemporaryDirectory() as scratch:
         job, log = Path(scratch, "job"), Path(scratch, "log")
@@ -88,16 +86,18 @@ def locate(case: Case, variant: CandidateVariant, trials: Sequence[Trial], verdi
         # In torch's own pool a stray access would land in another tensor, and be legal.
         environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         command = [tool, *OPTIONS, "--log-file", str(log), sys.executable, "-P", "-m", __name__, str(job)]
-        _run_until_a_report(command, environment, log, limit_s)
-        folder = build_folder(source.path, torch.device(case.device))
-        return with_first_error(verdict, log.read_text(errors="replace"), source, folder)
+        try:
+            _run_until_a_report(command, environment, log, limit_s)
+        except subprocess.TimeoutExpired:
+            return [SanitizerFailed(timed_out=True)]
+        return [first_error(log.read_text(errors="replace"), source, Candidate.of(case, variant).folder)]
 
 
 def _call_on_each(case: Case, variant: CandidateVariant, trials: Sequence[Trial]) -> None:
     set_up()
     with clean_state(case, [variant]):
         for trial in trials:
-            instance_of(variant, make_problem(case, trial))()
+            Candidate.of(case, variant).instance(setup_of(case, trial))()
 
 
 if __name__ == "__main__":

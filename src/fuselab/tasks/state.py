@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import torch
 
-from fuselab.backends.cache import cache_folder
-from fuselab.measure.ranges import within
-from fuselab.reference.flags import use_tf32
-from fuselab.spec.workloads import Case
+from fuselab.build.cache import cache_folder
+from fuselab.profiling.ranges import within
+from fuselab.pytorch.flags import use_tf32
+from fuselab.spec.cases import Case
 from fuselab.variants import Variant
 
 

@@ -1,108 +1,159 @@
-"""Tasks that time and trace variants."""
+"""Tasks that time variants: against each other, under sustained load, and ahead of time by a projection."""
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from time import perf_counter
 
-from fuselab.judge import Fault, Truth, stateful, tampering
-from fuselab.judge.comparison import call_and_compare
-from fuselab.judge.timed_calls import TimedCalls
-from fuselab.judge.trials import TIMED, make_problem
-from fuselab.measure import ceilings, own_kernel
-from fuselab.measure import trace as tracing
-from fuselab.measure.ranges import within
-from fuselab.measure.timing import time_together
-from fuselab.reference.tensors import Problem
-from fuselab.runtime.diagnostics import plain
+import torch
+
+from fuselab.formats.kernelbench import tampering
+from fuselab.formats.kernelbench.candidate import Candidate
+from fuselab.judge.contender import Instance
+from fuselab.judge.subject import Setup
+from fuselab.judge.timed_calls import TimedCalls, wrong_after_timing
+from fuselab.judge.truth import Truth
+from fuselab.measure import ceilings, sustained
+from fuselab.measure.readings import Ceilings, Measurement, Sustained
+from fuselab.measure.timing import Phase, Timed, TimingPolicy, time_together
+from fuselab.profiling.monitor import Monitor
+from fuselab.profiling.ranges import within
+from fuselab.profiling.throttle import ThrottleLog
 from fuselab.spec import config
+from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import Case
-from fuselab.store.records import Ceilings, Footprint, Timing, Verdict
+from fuselab.spec.terms import BASELINE
+from fuselab.tasks.instances import setup_of, side_by_side
 from fuselab.tasks.state import clean_state, phase
-from fuselab.variants import CandidateVariant, Variant
-from fuselab.variants.candidate import Candidate, instance_of
-from fuselab.variants.instance import Instance
+from fuselab.variants import Variant
+from fuselab.verdicts.findings import Finding
 
 SHALLOWEST_PROBE = 64  # under this depth, the epilogue and the padding of a tile outweigh the product
 SHORTEST_PROBE_S = 0.02  # a shorter call is mostly overhead, and cannot be extrapolated
+DEPTH_DIVISORS = (64, 8)
 
 
-def measure_ceilings(case: Case, with_own_kernel: bool) -> Ceilings:
+def measure_ceilings(case: Case, *, with_own_kernel: bool) -> Ceilings:
     with clean_state(case), within("ceilings"):
         return ceilings.measure(case.device, with_own_kernel)
 
 
 def projected_call_s(case: Case, variant: Variant, limit_s: float) -> float | None:
-    """The projected time of a call, if that is over the limit.
+    """Projects the time of a call, and returns it if it is over the limit.
 
     It runs the GEMM at a fraction of its depth. The grid stays the same, so the time is proportional to the depth.
     """
     batch, in_features, out_features = case.shape.gemm
     with phase("probe", case, variant):
-        for share in (64, 8):
-            if (depth := in_features // share) < SHALLOWEST_PROBE:
+        for divisor in DEPTH_DIVISORS:
+            depth = in_features // divisor
+            if depth < SHALLOWEST_PROBE:
                 continue
-            shallow = replace(case, shape=Shape.of_gemm(batch, depth, out_features))
-            instance = Instance(variant, make_problem(shallow, TIMED))
+            (instance,) = side_by_side(replace(case, shape=Shape.of_gemm(batch, depth, out_features)), [variant])
             instance()
             start = perf_counter()
             instance()
-            if (elapsed := perf_counter() - start) > SHORTEST_PROBE_S and elapsed * share > limit_s:
-                return elapsed * share
+            elapsed_s = perf_counter() - start
+            if elapsed_s > SHORTEST_PROBE_S and elapsed_s * divisor > limit_s:
+                return elapsed_s * divisor
     return None
 
 
-def side_by_side(case: Case, variants: Sequence[Variant]) -> list[Instance]:
-    """All share one input, and all but candidates one set of parameters, so that none gains from its addresses."""
-    problem = make_problem(case, TIMED)
-    return [instance_of(variant, problem, share=True) for variant in variants]
+def _timed(instance: Instance, monitor: Monitor, calls: TimedCalls | None) -> Timed:
+    name = instance.contender.name
+
+    @contextmanager
+    def guard(phase: Phase) -> Iterator[None]:
+        if phase == "priming":
+            with instance.watched(timed=True):
+                yield
+        else:
+            with monitor.watching(name), within(name, phase), instance.watched(timed=True):
+                yield
+
+    if not calls:
+        return Timed(instance.call, guard)
+    # Every output is held until its call has been timed, so that eager gains nothing on a candidate by that.
+    note = partial(calls.note_output, instance) if isinstance(instance.contender, Candidate) else lambda *_: None
+    return Timed(instance.call, guard, partial(calls.renew_inputs, instance), note)
 
 
-def _recheck(instance: Instance, problem: Problem, truth: Truth, calls: TimedCalls | None) -> Verdict | None:
-    if isinstance(instance, Candidate) and (tampered := tampering.verdict_on(instance, problem)):
-        return tampered
-    fault = None
-    if found := call_and_compare(instance, problem, truth).fault:
-        fault = Fault("drift", f"After timing, on call {instance.calls} of one instance, {found}.")
-    elif isinstance(instance, Candidate):
-        inputs = stateful.Inputs([problem], [truth], instance.variant.precision)
-        fault = stateful.unfinished_work(instance, inputs) or (calls.fault_of(instance) if calls else None)
-    return Verdict(status="wrong", cause=plain(fault.text), cause_kind=fault.kind) if fault else None
+def _recheck(instance: Instance, setup: Setup, truth: Truth, calls: TimedCalls | None) -> Finding | None:
+    """Looks for a fault that shows only in an instance that has been timed."""
+    if not isinstance(instance.contender, Candidate):
+        return wrong_after_timing(instance, setup, truth)
+    found = tampering.find(instance.contender, setup.model) or wrong_after_timing(instance, setup, truth)
+    return found or (calls.fault_of(instance) if calls else None)
 
 
 def _time_and_recheck(
-    case: Case, variants: Sequence[Variant], truths: Sequence[Truth], settings: config.Timing
-) -> dict[str, Timing | Verdict]:
-    instances = side_by_side(case, variants)
-    # Each call of a check gets new inputs, so that a candidate gains nothing by caching results.
-    calls = TimedCalls(make_problem(case, TIMED), truths[0]) if case.has_candidates else None
-    timings = time_together(case, instances, settings, calls)
-    problem = calls.problem if calls else make_problem(case, TIMED)
-    results: dict[str, Timing | Verdict] = {}
-    for instance in instances:
-        with within(name := instance.variant.name, "recheck"):
-            results[name] = _recheck(instance, problem, truths[0], calls) or timings[name]
-    return results
+    case: Case, variants: Sequence[Variant], truth: Truth, settings: config.Timing
+) -> dict[str, Measurement | Finding]:
+    instances = {instance.contender.name: instance for instance in side_by_side(case, variants)}
+    fresh = case.method.fresh_inputs
+    calls = TimedCalls(setup_of(case), truth, case.policy) if fresh else None
+    for name, instance in instances.items():
+        with within(name, "warm-up"):
+            instance()  # loads modules and compiles, while the clocks fall
+    policy = TimingPolicy(
+        precision=settings.precision,
+        budget_s=settings.budget_s,
+        seed=case.seed,
+        is_warm=fresh and not case.on_gpu,  # drawing inputs keeps a CPU at work
+        primes_short_calls=not fresh,  # a second call on one input could be answered from a cache
+    )
+    with Monitor(torch.device(case.device)) as monitor:
+        callables = {name: _timed(instance, monitor, calls) for name, instance in instances.items()}
+        measured = time_together(callables, case.device, policy)
+    measured = monitor.complete(measured)
+
+    setup = calls.setup if calls else setup_of(case)
+    outcomes: dict[str, Measurement | Finding] = {}
+    for name, instance in instances.items():
+        baseline_ms = measured[BASELINE].samples_ms if BASELINE in measured and name != BASELINE else ()
+        with within(name, "recheck"):
+            outcomes[name] = _recheck(instance, setup, truth, calls) or replace(measured[name], baseline_ms=baseline_ms)
+    return outcomes
 
 
 def time(
-    case: Case, variants: Sequence[Variant], truths: Sequence[Truth], settings: config.Timing
-) -> dict[str, Timing | Verdict]:
-    """Each variant's timing or, if it fails the checks that follow the timing, its verdict."""
+    case: Case, variants: Sequence[Variant], truth: Truth, settings: config.Timing
+) -> dict[str, Measurement | Finding]:
+    """Times variants against each other. One that fails the checks which follow gets that finding instead."""
     with clean_state(case, variants), within(case.workload.name, case.shape):
-        return _time_and_recheck(case, variants, truths, settings)
+        return _time_and_recheck(case, variants, truth, settings)
 
 
-def trace(case: Case, variants: Sequence[Variant], calls: Sequence[int], file: Path) -> dict[str, Footprint]:
-    with clean_state(case, variants):
-        return tracing.trace(case, side_by_side(case, variants), calls, file)
+def _sustained(
+    case: Case, call: Callable[[], object], guard: Callable[[], AbstractContextManager[object]] = nullcontext
+) -> Sustained:
+    log = ThrottleLog(torch.device(case.device))
+    measured = sustained.measure(case.device, call, guard, log.poll)
+    return replace(
+        measured,
+        clock_mhz=round(statistics.median(log.clocks)) if log.clocks else None,
+        power_w=round(log.watts[-1]) if log.watts else None,  # the driver's reading is a mean over the last second
+    )
 
 
-def runs_own_kernel(case: Case, variant: CandidateVariant, may_profile: bool) -> bool | None:
-    """Whether a candidate runs anything but PyTorch's operators. On a CPU a profiler could not tell."""
-    with phase("trace", case, variant):
-        candidate = Candidate(variant, make_problem(case, TIMED), share=True)
-        if may_profile and case.device != "cpu":
-            return own_kernel.from_launches(case, candidate)
-        return own_kernel.from_calls(candidate)
+def time_sustained(case: Case, variants: Sequence[Variant]) -> dict[str, Sustained]:
+    """Times each variant alone, under sustained load."""
+    found = {}
+    with clean_state(case, variants), within(case.workload.name, case.shape):
+        for instance in side_by_side(case, variants):
+            name = instance.contender.name
+            with within(name, "sustained"):
+                instance()  # it may compile
+                found[name] = _sustained(case, instance.call, partial(instance.watched, timed=True))
+    return found
+
+
+def time_three_fp16_gemms(case: Case) -> Sustained:
+    """Times the tuned GEMM's products in cuBLAS, with no splitting and no epilogue: the limit of that method."""
+    batch, in_features, out_features = case.shape.gemm
+    with clean_state(case), within(case.workload.name, case.shape, "three fp16 GEMMs", "sustained"):
+        x_high, x_low = torch.randn(2, batch, in_features, dtype=torch.float16, device=case.device)
+        w_high, w_low = torch.randn(2, out_features, in_features, dtype=torch.float16, device=case.device)
+        return _sustained(case, lambda: (x_high @ w_high.T, x_high @ w_low.T, x_low @ w_high.T))

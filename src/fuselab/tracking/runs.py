@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
-from fuselab.backends.cache import lock_file
+from fuselab.build.cache import lock_file
 from fuselab.spec.config import Tracking
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Manifest, Row, Runs, Sweep

@@ -4,23 +4,29 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from fuselab.spec.files import File
 from fuselab.spec.shapes import Gemm
-from fuselab.spec.sources import File
-from fuselab.spec.terms import Family, Precision
-from fuselab.spec.workloads import WORKLOADS
+from fuselab.spec.terms import Family
+from fuselab.spec.workloads import BuiltInWorkload, Workload
+from fuselab.verdicts import Precision
 
 Epilogue = Literal["separate", "fused", "inside"]
 Forward = Callable[..., Any]
+SIGMOID, BATCHNORM = ("sigmoid_residual",), ("scale_batchnorm",)  # the built-in workloads
+BOTH = SIGMOID + BATCHNORM
 
 
 @dataclass(frozen=True)
 class Variant:
+    """One way to compute a workload, and what must be known of it before it runs."""
+
     name: str
     family: Family
-    idea: str  # the one thing it changes, or for a faulty variant the mistake
+    idea: str = ""  # the one thing that a built-in variant changes, or for a faulty one the mistake
     make: Callable[[Any], Forward] | None = None  # turns a model into the callable to time; None is the model itself
     builds_on: str | None = None
-    workloads: tuple[str, ...] = tuple(WORKLOADS)
+    workloads: tuple[str, ...] = BOTH  # the built-in ones that it computes
+    general: bool = False  # it computes users' models
     devices: tuple[str, ...] = ("cpu", "cuda")
     precision: Precision = "fp32"
     capabilities: tuple[int, int] = (0, 999)  # the GPUs it runs on, lowest and highest: 90 is sm_90
@@ -31,16 +37,23 @@ class Variant:
     autotunes: bool = False  # that compiler times kernels, so it must have the device to itself
     witness: Gemm | None = None  # a shape at which a faulty variant must be caught
     gemm: str | None = None  # the name of its GEMM's kernel; None is the library's
-    general: bool = False  # it serves users' models too
+
+    @property
+    def declared_name(self) -> str:
+        """Its name in the registry. One that is listed twice is called `name#2` the second time."""
+        return self.name.partition("#")[0]
 
     @property
     def uses_dynamo(self) -> bool:
         return self.compiles and self.library is None
 
     @property
-    def traces(self) -> bool:
-        """Its epilogue is generated from the model."""
+    def generates_epilogue(self) -> bool:
+        """True if its epilogue is generated from the model, and not written by hand."""
         return self.general and self.library is not None
+
+    def computes(self, workload: Workload) -> bool:
+        return workload.name in self.workloads if isinstance(workload, BuiltInWorkload) else self.general
 
 
 class StatedPair(NamedTuple):
@@ -53,7 +66,11 @@ class StatedPair(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CandidateVariant(Variant):
-    """A user's file with a ModelNew."""
+    """A user's file with a model that is meant to compute what one reference does."""
 
     file: File
+    reference: str  # the name of that workload
     mapping: tuple[StatedPair, ...] = ()
+
+    def computes(self, workload: Workload) -> bool:
+        return workload.name == self.reference

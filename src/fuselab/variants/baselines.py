@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fuselab.spec.errors import EarlyVerdict
 from fuselab.variants import Forward
+from fuselab.verdicts.endings import Halt, Skipped
 
 # Shapes are compiled side by side on a busy device. Without the cache of launch settings,
 # the timing worker picks them again on a quiet one.
@@ -18,7 +18,7 @@ def accelerated(model: nn.Module) -> Forward:
 
     if not any(type(layer) is nn.Linear for layer in model.modules()):
         cause = "The model has no torch.nn.Linear, so fuselab.nn.accelerate would leave it as it is."
-        raise EarlyVerdict("skipped", cause)
+        raise Halt(Skipped(cause))
     return accelerate(model)
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from fuselab.backends import KERNELS
+from fuselab.build import KERNELS
+from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Gemm
-from fuselab.spec.workloads import Case, Outline
+from fuselab.spec.workloads import BuiltInWorkload, Outline
 from fuselab.store.records import Declaration, Work
-from fuselab.variants import Variant
+from fuselab.variants import CandidateVariant, Variant
+from fuselab.verdicts.findings import FusedSteps
 
 # How often the output is read or written, the GEMM's own write included: without batch statistics, and with.
 OUTPUT_PASSES = {"separate": (8, 6), "fused": (3, 4), "inside": (1, 3)}
@@ -17,7 +19,7 @@ LINES_BEFORE, LINES_AFTER = 2, 2
 
 def _gemms_and_values(variant: Variant, case: Case) -> tuple[Sequence[Gemm], int]:
     """The products, and how many values are read or written beside their operands."""
-    if not case.workload.built_in:
+    if not isinstance(case.workload, BuiltInWorkload):
         outline = case.outline or Outline()
         return outline.gemms, dict(outline.moved).get(variant.epilogue, 0)
     gemm, passes = case.shape.gemm, OUTPUT_PASSES[variant.epilogue][case.workload.batch_statistics]
@@ -31,7 +33,7 @@ def _gemms_and_values(variant: Variant, case: Case) -> tuple[Sequence[Gemm], int
 def work_of(variant: Variant, case: Case) -> Work:
     """Where a kernel chooses among several ways at run time, this is the one that moves the fewest bytes."""
     gemms, values = _gemms_and_values(variant, case)
-    if case.has_candidates or not gemms:
+    if not gemms:
         return Work()
     splits = variant.splits if case.device != "cpu" else ()
     for batch, in_features, out_features in gemms:
@@ -46,14 +48,17 @@ def work_of(variant: Variant, case: Case) -> Work:
     )
 
 
-def notes_of(variant: Variant, case: Case) -> list[str]:
-    """Which steps of a user's model run in the variant's own kernels, and which are Inductor's."""
-    return case.outline.notes if variant.traces and case.outline else []
+def fused_steps(variant: Variant, case: Case) -> list[FusedSteps]:
+    """Notes which steps of a user's model run in the variant's own kernels, if its epilogue is generated."""
+    outline = case.outline
+    if not (variant.generates_epilogue and outline):
+        return []
+    return [FusedSteps(inside=outline.inside, gathered=outline.gathered, left=outline.left)]
 
 
 def _fault_source(variant: Variant, back_end: str) -> str:
     """A faulty kernel marks its mistake with a comment: `// FAULT name:`."""
-    mark = f"// FAULT {variant.name.removeprefix('faulty_').partition('#')[0]}:"
+    mark = f"// FAULT {variant.declared_name.removeprefix('faulty_')}:"
     for file in sorted((KERNELS / back_end / "faulty").glob("*.c*")):
         lines = file.read_text().splitlines()
         for number, line in enumerate(lines):
@@ -65,4 +70,7 @@ def _fault_source(variant: Variant, back_end: str) -> str:
 
 def declaration(variant: Variant, back_end: str) -> Declaration:
     source = _fault_source(variant, back_end) if variant.witness else ""
-    return Declaration(idea=variant.idea, builds_on=variant.builds_on, witness=variant.witness, fault_source=source)
+    path = variant.file.path if isinstance(variant, CandidateVariant) else ""
+    return Declaration(
+        idea=variant.idea, path=path, builds_on=variant.builds_on, witness=variant.witness, fault_source=source
+    )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from fuselab.backends import build
+from fuselab.build import libraries
 from fuselab.models import ScaleBatchNorm, SigmoidResidual
 
 
@@ -12,7 +12,7 @@ def compose(
     model: SigmoidResidual | ScaleBatchNorm, library: str, gemm: str | None, epilogue: str | None
 ) -> Callable[[Tensor], Tensor]:
     weight, bias = model.gemm.weight, model.gemm.bias
-    operators = build.operators(library, weight.device)
+    operators = libraries.operators(library, weight.device)
     if isinstance(model, SigmoidResidual):
         operator, rest = operators.sigmoid_residual, (model.scaling_factor,)
     else:

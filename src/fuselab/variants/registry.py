@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 from fuselab.spec.lazy import LazyModule
 from fuselab.spec.shapes import Gemm
-from fuselab.spec.terms import Family, Precision
-from fuselab.variants import Epilogue, Variant
+from fuselab.spec.terms import Family
+from fuselab.variants import BATCHNORM, BOTH, SIGMOID, Epilogue, Variant
+from fuselab.verdicts import Precision
 
 if TYPE_CHECKING:
     from fuselab.variants import baselines, kernels, traced
 else:
     baselines, kernels, traced = (LazyModule(f"fuselab.variants.{name}") for name in ("baselines", "kernels", "traced"))
 
-SIGMOID, BATCHNORM, GPU = ("sigmoid_residual",), ("scale_batchnorm",), ("cuda",)
-BOTH = SIGMOID + BATCHNORM
+GPU = ("cuda",)
+CHECK_BASELINES = ("eager", "compiled", "accelerated")  # what runs beside candidates, unless others are named
 WITNESS = Gemm(48, 80, 56)
 
 
@@ -32,7 +33,6 @@ def _kernels(
     """A GEMM and an epilogue, by their kernels' names. No `gemm` is the library's; no `epilogue` is one inside it."""
     grouping: Epilogue = "inside" if epilogue is None else "fused" if epilogue == "fused" else "separate"
     make = partial(kernels.compose, library=library, gemm=gemm, epilogue=epilogue)
-    rest = {"workloads": BOTH, **rest}
     return Variant(name, family, idea, make, library=library, epilogue=grouping, gemm=gemm, **rest)
 
 
@@ -96,14 +96,27 @@ _ALL = (
     _faulty("weight_layout", "the weight is indexed as [in, out]", step="gemm"),
     _faulty("no_residual", "the residual is left out", workloads=SIGMOID),
     _faulty("late_residual", "the residual is taken after the sigmoid", workloads=SIGMOID),
+
+    Variant("accelerated", "tuned", "fuselab.nn.accelerate: every Linear on the tuned GEMM", baselines.accelerated,
+            workloads=(), general=True),
 )
 # fmt: on
 
 VARIANTS = {variant.name: variant for variant in _ALL}
 
 
-def _for_any_model(variant: Variant) -> Variant:
-    """A user's model may have graph breaks, and has no hand-written epilogue: its own is traced."""
+def swept() -> dict[str, Variant]:
+    """The variants that a sweep offers: those that compute a built-in workload."""
+    return {name: variant for name, variant in VARIANTS.items() if variant.workloads}
+
+
+def for_users_models(variant: Variant) -> Variant:
+    """Adapts a variant to a user's model, which may have graph breaks, and has no hand-written epilogue.
+
+    One that rests on a hand-written epilogue is returned as it is.
+    """
+    if variant.workloads != BOTH or variant.family == "faulty" or variant.library == "triton":
+        return variant
     if variant.library:
         make = partial(traced.compose, library=variant.library, gemm=variant.gemm, placement=variant.epilogue)
         return replace(variant, make=make, compiles=True, general=True)
@@ -111,16 +124,8 @@ def _for_any_model(variant: Variant) -> Variant:
     return replace(variant, make=compiler and partial(compiler, fullgraph=False), general=True)
 
 
-GENERAL = {  # what serves a user's model, under the same names
-    variant.name: _for_any_model(variant)
-    for variant in _ALL
-    if variant.workloads == BOTH and variant.family != "faulty" and variant.library != "triton"
-}
-
-
 def baselines_of_a_check(precision: Precision) -> list[Variant]:
-    return [
-        replace(VARIANTS["eager"], precision=precision, idea=f"the reference as written, in {precision}"),
-        replace(GENERAL["compiled"], precision=precision),
-        Variant("accelerated", "tuned", "fuselab.nn.accelerate: every Linear on the tuned GEMM", baselines.accelerated),
-    ]
+    """The variants that run beside candidates. PyTorch's own run in the candidates' accuracy class."""
+    eager, compiled, accelerated = (for_users_models(VARIANTS[name]) for name in CHECK_BASELINES)
+    idea = f"the reference as written, in {precision}"
+    return [replace(eager, precision=precision, idea=idea), replace(compiled, precision=precision), accelerated]

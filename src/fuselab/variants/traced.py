@@ -11,13 +11,14 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree
 
-from fuselab.backends.epilogue import launch, nodes, source
-from fuselab.backends.epilogue.export import Exported, Stretch, export
-from fuselab.backends.epilogue.program import Program
-from fuselab.backends.epilogue.rewrite import Fusion
-from fuselab.backends.epilogue.unfused import passes_of
-from fuselab.reference.flags import Flags
-from fuselab.reference.tensors import leaves, state_of
+from fuselab.compiler import launch, nodes, source
+from fuselab.compiler.export import Exported, Stretch, export
+from fuselab.compiler.program import Program
+from fuselab.compiler.rewrite import Fusion
+from fuselab.compiler.unfused import passes_of
+from fuselab.pytorch.flags import Flags
+from fuselab.pytorch.state import state_of
+from fuselab.pytorch.tensors import leaves
 from fuselab.spec.shapes import Gemm
 from fuselab.spec.workloads import Outline
 from fuselab.variants import Epilogue, Forward

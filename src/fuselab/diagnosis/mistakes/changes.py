@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from fuselab.diagnosis import Change
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node
-from fuselab.reference.tensors import leaves
+from fuselab.pytorch.tensors import leaves
 
 Rewrite = Callable[[Tensor], Tensor]
 BIASES = {"addmm": "self", "convolution": "bias"}  # the argument's name

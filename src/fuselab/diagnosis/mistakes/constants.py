@@ -14,7 +14,7 @@ from fuselab.diagnosis.mistakes.reductions import SUMS, count_of
 from fuselab.diagnosis.mistakes.windows import each_axis
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node
-from fuselab.reference.tensors import leaves
+from fuselab.pytorch.tensors import leaves
 
 WHOLE = 0.005  # a fitted divisor is taken for a count only if it is this close to a whole number
 UNNAMED = ("self", "other", "exponent")  # the schema's names that would tell a reader nothing

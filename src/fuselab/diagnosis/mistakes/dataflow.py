@@ -14,7 +14,7 @@ from fuselab.diagnosis import Change, Hypothesis
 from fuselab.diagnosis.mistakes.changes import on_argument, on_result
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node, Operand
-from fuselab.reference.tensors import leaves
+from fuselab.pytorch.tensors import leaves
 
 ARITHMETIC = {
     "add": "the addition of",

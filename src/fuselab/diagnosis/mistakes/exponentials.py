@@ -11,7 +11,7 @@ from fuselab.diagnosis import Hypothesis
 from fuselab.diagnosis.mistakes.changes import Rewrite, on_result
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node
-from fuselab.reference.tensors import leaves
+from fuselab.pytorch.tensors import leaves
 
 TEXTBOOK: dict[str, Callable[[Tensor], Tensor]] = {  # of e = exp(x)
     "sigmoid": lambda e: e / (1 + e),

@@ -26,7 +26,7 @@ from fuselab.diagnosis.mistakes.changes import (
 from fuselab.diagnosis.mistakes.precision import FACTORS
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node, Operand, is_transposed
-from fuselab.reference.tensors import leaves
+from fuselab.pytorch.tensors import leaves
 
 Rewrites = Iterator[tuple[Kind, str, Rewrite]]
 BINARY = ("add", "sub", "mul", "div")
@@ -56,7 +56,7 @@ def _with_row_stride(stride: int, x: Tensor) -> Tensor:
 
 
 def _strides(node: Node, operand: Operand) -> Rewrites:
-    """Another size of the problem stands in for the right one."""
+    """Another size of the setup stands in for the right one."""
     shape, is_product = operand.shape, node.name in FACTORS and node.name != "convolution"
     shapes = [node.shape, *(other.shape for other in node.operands.values())]
     right = shape[-1 - operand.transposed]

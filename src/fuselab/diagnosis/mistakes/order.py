@@ -14,7 +14,7 @@ from fuselab.diagnosis.mistakes.dataflow import ARITHMETIC, carried, in_words, o
 from fuselab.diagnosis.mistakes.precision import FACTORS
 from fuselab.diagnosis.operators import Address, Call
 from fuselab.diagnosis.outline import Node
-from fuselab.reference.tensors import leaves
+from fuselab.pytorch.tensors import leaves
 
 NEARBY = 4  # earlier results of the same size, any of which an operand may be mistaken for
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fuselab.diagnosis import Hypothesis, Kind
 from fuselab.diagnosis.mistakes.changes import Rewrite, read_channels_last, strided
-from fuselab.reference.tensors import state_of
+from fuselab.pytorch.state import state_of
 
 NEARBY = 4  # later tensors of one shape, any of which a tensor may be swapped with
 

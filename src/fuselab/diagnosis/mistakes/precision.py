@@ -11,7 +11,8 @@ from torch import Tensor
 from fuselab.diagnosis import Change, Hypothesis
 from fuselab.diagnosis.operators import Address, Call
 from fuselab.diagnosis.outline import INPUT, Node
-from fuselab.reference.tensors import is_output, mapped
+from fuselab.judge.subject import Results
+from fuselab.pytorch.tensors import mapped
 
 # The two factors of each operator that multiplies matrices.
 FACTORS = {
@@ -56,8 +57,8 @@ def _short_accumulator(shorten: Shorten, size: int, keys: Sequence[str], call: C
     return total + call(**{keys[0]: 0 * a})  # the bias
 
 
-def _outputs_rounded(shorten: Shorten, results: dict[str, Tensor]) -> None:
-    results.update({name: _rounded(shorten, tensor) for name, tensor in results.items() if is_output(name)})
+def _outputs_rounded(shorten: Shorten, results: Results) -> None:
+    results.update({name: _rounded(shorten, tensor) for name, tensor in results.items() if name.is_output})
 
 
 def derive(outline: Sequence[Node]) -> Iterator[Hypothesis]:

@@ -15,7 +15,7 @@ from fuselab.diagnosis.mistakes.changes import given, on_result
 from fuselab.diagnosis.mistakes.precision import FACTORS
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node
-from fuselab.reference.tensors import leaves, mapped
+from fuselab.pytorch.tensors import leaves, mapped
 
 WARP = 32
 TILES = (4, 8, 16, 32, 64, 128)

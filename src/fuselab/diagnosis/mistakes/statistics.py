@@ -21,7 +21,7 @@ from fuselab.diagnosis.mistakes.reductions import (
 )
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node
-from fuselab.reference.tensors import leaves
+from fuselab.pytorch.tensors import leaves
 
 
 def _has_running_statistics(node: Node) -> bool:

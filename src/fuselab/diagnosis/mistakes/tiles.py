@@ -15,7 +15,7 @@ from fuselab.diagnosis.mistakes.precision import FACTORS
 from fuselab.diagnosis.mistakes.reductions import BLOCKS, TILES, WARP, padded_counts
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node
-from fuselab.reference.tensors import leaves
+from fuselab.pytorch.tensors import leaves
 
 SOFTMAXES = ("softmax", "safe_softmax", "log_softmax")
 TRIANGLES: dict[str, Rewrite] = {

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fuselab.diagnosis import Hypothesis
 from fuselab.diagnosis.location import flat_tail, names_of, span
+from fuselab.judge.subject import Results
+from fuselab.verdicts import Result
 
 
 def _written(blank: Tensor) -> int:
@@ -16,18 +18,18 @@ def _written(blank: Tensor) -> int:
     return 0 if blank.all() else len(blank) - int((~blank).flip(0).view(torch.uint8).argmax())
 
 
-def _edges_blank(name: str, starts: dict[int, int], value: float, results: dict[str, Tensor]) -> None:
-    results[name] = output = results[name].clone()
+def _edges_blank(result: Result, starts: dict[int, int], value: float, results: Results) -> None:
+    results[result] = output = results[result].clone()
     for axis, start in starts.items():
         output.movedim(axis, 0)[start:] = value
 
 
-def _tail_blank(name: str, start: int, value: float, results: dict[str, Tensor]) -> None:
-    results[name] = results[name].clone(memory_format=torch.contiguous_format)
-    results[name].view(-1)[start:] = value
+def _tail_blank(result: Result, start: int, value: float, results: Results) -> None:
+    results[result] = results[result].clone(memory_format=torch.contiguous_format)
+    results[result].view(-1)[start:] = value
 
 
-def tails(name: str, actual: Tensor, truth: Tensor) -> Iterator[Hypothesis]:
+def tails(result: Result, actual: Tensor, truth: Tensor) -> Iterator[Hypothesis]:
     """A grid that is too small leaves the end of an axis, or of the flat output, as it was allocated."""
     blanks = {math.nan: actual.isnan()} if actual.is_floating_point() else {}
     for value, blank in (blanks | {0: actual == 0}).items():
@@ -40,15 +42,15 @@ def tails(name: str, actual: Tensor, truth: Tensor) -> Iterator[Hypothesis]:
                 edges.append(span(torch.arange(len(whole)) >= start, *names_of(axis, blank.dim())))
         if starts:
             text = how.format(" and ".join(filter(None, edges)))
-            yield Hypothesis("unwritten", text, after=partial(_edges_blank, name, starts, value))
+            yield Hypothesis("unwritten", text, after=partial(_edges_blank, result, starts, value))
         if 0 < (start := _written(blank.flatten())) < blank.numel():
             text = how.format(flat_tail(start, blank.numel()))
-            yield Hypothesis("unwritten", text, after=partial(_tail_blank, name, start, value))
+            yield Hypothesis("unwritten", text, after=partial(_tail_blank, result, start, value))
 
 
-def _not_counted(name: str, results: dict[str, Tensor]) -> None:
-    results[name] = (results[name] - 1).clamp(min=0)
+def _not_counted(result: Result, results: Results) -> None:
+    results[result] = (results[result] - 1).clamp(min=0)
 
 
-def counter(name: str) -> Hypothesis:
-    return Hypothesis("statistics", f"it does not add 1 to {name}", after=partial(_not_counted, name))
+def counter(result: Result) -> Hypothesis:
+    return Hypothesis("statistics", f"it does not add 1 to {result.name}", after=partial(_not_counted, result))

@@ -18,7 +18,7 @@ from fuselab.diagnosis import Change, Hypothesis, Kind
 from fuselab.diagnosis.mistakes.changes import given, on_argument, strided, without_bias
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.outline import Node
-from fuselab.reference.tensors import leaves
+from fuselab.pytorch.tensors import leaves
 
 Changes = Iterator[tuple[Kind, str, Change]]
 EDGES = {

@@ -1,0 +1,119 @@
+"""The cache folder, which holds the builds and the locks that all of a user's sweeps share, and its size limit."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from fuselab.text import digest
+
+IN_USE = "in-use"  # a file on which each user of its folder holds a shared lock
+OF_ONE_SWEEP = "log-*"  # locks that mean nothing once their command has ended
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fuselab").absolute()
+
+
+def lock_file(name: str) -> Path:
+    return cache_folder() / "locks" / name
+
+
+def candidate_folder(path: str, toolchain: str) -> Path:
+    return cache_folder() / "candidates" / f"{digest(path)}-{toolchain}"
+
+
+def forget_candidates(paths: Iterable[str]) -> None:
+    """Removes the builds of files that will not come again."""
+    names = set(map(digest, paths))
+    for folder in cache_folder().glob("candidates/*"):
+        if folder.name.partition("-")[0] in names:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def use(folder: Path) -> IO[str]:
+    """Makes the folder, and keeps `trim` from it until the file that this returns is closed."""
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):  # `trim` removed it meanwhile
+            file = (folder / IN_USE).open("a")
+            fcntl.flock(file, fcntl.LOCK_SH)
+            if os.fstat(file.fileno()).st_nlink:
+                os.utime(file.fileno())
+                return file
+            file.close()
+
+
+@contextmanager
+def _unused(folder: Path) -> Iterator[bool]:
+    """Whether nobody uses the folder. If so, nobody can start to until this ends."""
+    with (folder / IN_USE).open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
+
+
+class _Entry(NamedTuple):
+    used: float
+    size: int
+    folder: Path
+
+
+def _entry(folder: Path) -> _Entry:
+    used, size = 0.0, 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                status = os.lstat(f"{parent}/{name}")
+                used, size = max(used, status.st_mtime, status.st_atime), size + status.st_size
+    return _Entry(used, size, folder)
+
+
+def _remove_candidate(folder: Path) -> bool:
+    with suppress(OSError), _unused(folder) as unused:
+        if unused:
+            gone = folder.rename(folder.with_name(f"removed-{os.getpid()}-{folder.name}"))  # at once, for `use`
+            shutil.rmtree(gone, ignore_errors=True)
+            return True
+    return False
+
+
+def trim(limit_gib: float) -> None:
+    """Removes the folders of candidates that built nothing, and then the least recently used builds over the limit.
+
+    Compilers' caches and sweeps' locks go only while no command is running. The kernel libraries count, but stay:
+    any program that uses fuselab.nn may be loading one.
+    """
+    root = cache_folder()
+    with suppress(OSError), _unused(root) as alone:  # a cache that is missing or read-only does not grow
+        shared = [root / "inductor", root / "triton"]
+        entries = sorted(map(_entry, [*root.glob("candidates/*"), *shared, *root.glob("fuselab_*")]))
+        excess = sum(entry.size for entry in entries) - limit_gib * 2**30
+        for _, size, folder in entries:
+            if folder.parent.name == "candidates" and (excess > 0 or not size):
+                excess -= size * _remove_candidate(folder)
+            elif folder in shared and excess > 0 and alone:
+                shutil.rmtree(folder, ignore_errors=True)
+                excess -= size
+        for lock in (root / "locks").glob(OF_ONE_SWEEP) if alone else ():
+            lock.unlink(missing_ok=True)
+
+
+@contextmanager
+def in_use(limit_gib: float) -> Iterator[None]:
+    """Held by a command from its start to its end, when it trims the cache."""
+    file = None
+    with suppress(OSError):
+        file = use(cache_folder())
+    try:
+        yield
+    finally:
+        if file:
+            file.close()
+        trim(limit_gib)

@@ -1,0 +1,114 @@
+"""What the matcher asks of an ATen graph's nodes. Sizes may be symbolic, and no question here adds a guard on them."""
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._guards import detect_fake_mode
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fuselab.compiler import operators
+from fuselab.compiler.program import Type
+
+Size = int | torch.SymInt
+TYPES: dict[torch.dtype, Type] = {torch.float32: "float", torch.bool: "bool"}
+DTYPES = {name: dtype for dtype, name in TYPES.items()}
+# They keep the order of the elements.
+RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach")
+VIEWS = (*RESHAPES, "permute", "t", "transpose", "expand", "slice", "select")
+# The entries of a node's meta that describe its own value or arguments. The rest say where it is from and how it runs.
+_OF_ITS_VALUE = ("val", "tensor_meta", "example_value", "eager_input_vals", "unbacked_bindings")
+
+
+def operator_of(node: Node) -> str:
+    """Such as "add" for aten.add.Tensor. Empty for anything but a call of PyTorch's own."""
+    is_aten = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in ("aten", "prims")
+    return node.target._opname if is_aten else ""  # type: ignore[union-attr]
+
+
+def value_of(node: Node) -> Tensor:
+    return node.meta["val"]
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(node.meta.get("val"), Tensor)
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether it has its input's values in their order. A view as another type has not."""
+    if operator_of(node) not in RESHAPES or not (is_tensor(node) and is_tensor(node.args[0])):
+        return False
+    return value_of(node).dtype == value_of(node.all_input_nodes[0]).dtype
+
+
+def rounds(node: Node) -> bool:
+    """Whether two correct kernels for it can differ in the last bits."""
+    return operator_of(node) not in (*VIEWS, *operators.COPIES, *operators.EXACT)
+
+
+def step_of(node: Node) -> str:
+    """The torch call that the node was decomposed from, numbered: gelu_2."""
+    return str(node.meta.get("torch_fn", [f"{operator_of(node)}_0"])[0])
+
+
+def step_names(steps: Iterable[str]) -> tuple[str, ...]:
+    """Each once, without its number."""
+    return tuple(dict.fromkeys(step.rpartition("_")[0].strip("_") for step in steps))
+
+
+def equal(one: Size, other: Size) -> bool:
+    return statically_known_true(one == other)
+
+
+def same_shape(one: Sequence[Size], other: Sequence[Size]) -> bool:
+    return len(one) == len(other) and all(map(equal, one, other))
+
+
+def split_of(shape: Sequence[Size], out: Size) -> int | None:
+    """The first dimension that belongs to the features, where the shape is rows and then `out` features."""
+    return next((at for at in reversed(range(len(shape) + 1)) if equal(math.prod(shape[at:]), out)), None)
+
+
+def is_transposed(matrix: Tensor) -> bool:
+    rows, columns = matrix.shape
+    wide = not (equal(rows, 1) or equal(columns, 1))
+    return wide and equal(matrix.stride(0), 1) and equal(matrix.stride(1), rows)
+
+
+def is_contiguous(tensor: Tensor) -> bool:
+    strides = (math.prod(tensor.shape[at + 1 :]) for at in range(tensor.dim()))
+    triples = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return all(equal(size, 1) or equal(stride, wanted) for size, stride, wanted in triples)
+
+
+def sizes_for_reshape(tensor: Tensor) -> list[int] | None:
+    sizes = [size if isinstance(size, int) else -1 for size in tensor.shape]
+    return sizes if sizes.count(-1) < 2 else None
+
+
+def is_stored_anyway(node: Node) -> bool:
+    """Whether it leaves the graph or feeds a library's kernel, so that Inductor could not keep it in registers."""
+    return any(
+        is_stored_anyway(user)
+        if (operator := operator_of(user)) in VIEWS
+        else user.op == "output" or operator.endswith(("mm", "convolution")) or "attention" in operator or not operator
+        for user in node.users
+    )
+
+
+def insert(before: Node, target: Any, *args: Any, like: Node) -> Node:
+    """Adds a call that does part of the work of `like`, and so takes its meta: its stream, its step, its stack trace.
+
+    The call also gets the fake value that Inductor needs of every node.
+    """
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args)
+    node.meta = {key: copy.copy(entry) for key, entry in like.meta.items() if key not in _OF_ITS_VALUE}
+    inputs = torch.fx.node.map_arg(args, value_of)
+    with detect_fake_mode(inputs) or value_of(like).fake_mode:  # type: ignore[attr-defined]
+        node.meta["val"] = target(*inputs)
+    return node

@@ -1,0 +1,197 @@
+"""Grows the elementwise region that follows a matrix product, and translates it into an epilogue's values."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+from torch.fx import Node
+
+from fuselab.compiler import constants, nodes, operators
+from fuselab.compiler.nodes import TYPES, Size, equal, is_tensor, operator_of, same_shape, value_of
+from fuselab.compiler.program import Extent, Program, Value, Z
+from fuselab.compiler.scopes import Scopes
+from fuselab.compiler.ties import Ties
+
+MOST_VALUES, MOST_OPERANDS, MOST_STORED = 256, 24, 4
+DEEPEST_OPERAND = 16  # steps that are computed again from an operand's own inputs
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def _is_elementwise(node: Node) -> bool:
+    return operator_of(node) in (*operators.EXPRESSIONS, *operators.COPIES)
+
+
+def _computes_in_our_types(node: Node) -> bool:
+    """Whether PyTorch computes it in float32 or bool. A comparison with a constant of another type may not."""
+    if not all(map(is_tensor, node.all_input_nodes)):  # a symbolic number
+        return False
+    if operator_of(node) in operators.COPIES:
+        source = value_of(node.all_input_nodes[0]).dtype
+        return source in TYPES or (value_of(node).dtype == torch.float32 and not source.is_complex)
+    arguments = torch.fx.node.map_arg((*node.args, *node.kwargs.values()), value_of)
+    numbers = [argument for argument in arguments if isinstance(argument, torch.Tensor | int | float | complex)]
+    _, common = elementwise_dtypes(*numbers, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)
+    return common in TYPES
+
+
+def _jumps(node: Node) -> bool:
+    """Whether the last bit of an argument can change its result by any amount."""
+    is_mask = value_of(node).dtype == torch.bool
+    return is_mask or operator_of(node) in operators.JUMPS or node.kwargs.get("rounding_mode") is not None
+
+
+class Region:
+    """`names` has the nodes that depend on the product, in the graph's order. A reshape shares its input's name."""
+
+    def __init__(self, product: Node, scopes: Scopes, ties: Ties) -> None:
+        self.product, self._scopes, self._ties = product, scopes, ties
+        self.batch, self.out = value_of(product).shape
+        self.names: dict[Node, str] = {product: Z}
+        self.sizes: dict[Node, Any] = {product: None}  # what reshapes a matrix into each node; None is no reshape
+        self.values: list[Value] = []
+        self.tensors: dict[str, Node] = {}  # of the operands
+        self.recomputed: dict[str, Node] = {}  # values that do not depend on the product
+        self._known: dict[tuple[Node, Extent], str] = {}
+        self._steps: dict[str, str] = {}
+
+    def grow(self) -> None:
+        """It stops at the first user that it cannot take, so no operand can depend on the product."""
+        while users := [user for node in self.names for user in node.users if user not in self.names]:
+            node = min(users)
+            if not (self._scopes.are_shared(node, self.product) and self._ties.may_move(node)):
+                break
+            try:
+                self.sizes[node] = self._sizes_of(node)
+                if nodes.is_reshape(node):
+                    self.names[node] = self.names[node.all_input_nodes[0]]
+                else:
+                    self.names[node] = self._translated(node, "matrix")
+            except _Unsupported:
+                break
+        while not self._is_worth_storing():
+            self.names.popitem()
+
+    def used_outside(self) -> list[Node]:
+        return [node for node in self.names if any(user not in self.names for user in node.users)]
+
+    def _is_worth_storing(self) -> bool:
+        """One matrix is. Several are only if each would have been stored without us, as for a backward pass."""
+        live = self.used_outside()
+        names = {self.names[node] for node in live}
+        if not any(value_of(node).dtype == torch.float32 for node in live):
+            return len(self.names) == 1
+        kept = {self.names[node] for node in live if nodes.is_stored_anyway(node)}
+        return len(names) == 1 or (kept == names and len(names) <= MOST_STORED)
+
+    def _sizes_of(self, node: Node) -> Any:
+        if not (is_tensor(node) and equal(value_of(node).numel(), self.batch * self.out)):
+            raise _Unsupported
+        if not nodes.is_contiguous(value := value_of(node)):
+            raise _Unsupported
+        for given in node.all_input_nodes:
+            if given in self.names and same_shape(value_of(given).shape, value.shape):
+                return self.sizes[given]
+        if (sizes := nodes.sizes_for_reshape(value)) is not None:
+            return sizes
+        if operator_of(node) in ("view", "reshape", "_unsafe_view"):
+            return node.args[1]
+        raise _Unsupported
+
+    def _extent(self, tensor: torch.Tensor, whole: Sequence[Size]) -> Extent:
+        """Of a tensor that is broadcast to a shape with as many elements as the product's."""
+        shape = [1] * (len(whole) - tensor.dim()) + list(tensor.shape)
+        if equal(tensor.numel(), 1):
+            return "scalar"
+        if (at := nodes.split_of(whole, self.out)) is not None:
+            if equal(math.prod(shape[:at]), 1) and same_shape(shape[at:], whole[at:]):
+                return "feature"
+            if equal(math.prod(shape[at:]), 1) and same_shape(shape[:at], whole[:at]):
+                return "row"
+        if same_shape(shape, whole):
+            return "matrix"
+        raise _Unsupported
+
+    def _add(self, stem: str, node: Node, extent: Extent, expression: str = "", inputs: Sequence[str] = ()) -> str:
+        """Names and steps are numbered within the region, so that two layers that are alike share a build."""
+        if (kind := TYPES.get(value_of(node).dtype)) is None or len(self.values) >= MOST_VALUES:
+            raise _Unsupported
+        call = nodes.step_of(node) if expression else ""
+        step = call and self._steps.setdefault(call, f"{nodes.step_names([call])[0]} {len(self._steps) + 1}")
+        self.values.append(
+            Value(name := f"{stem}_{len(self.values) + 1}", kind, extent, expression, tuple(inputs), step)
+        )
+        return name
+
+    def _translated(self, node: Node, extent: Extent, depth: int = 0) -> str:
+        if not _is_elementwise(node) or value_of(node).device != value_of(self.product).device:
+            raise _Unsupported
+        if not _computes_in_our_types(node):
+            raise _Unsupported
+        whole, inputs = value_of(node), []
+
+        def text(argument: Any) -> Any:
+            if isinstance(argument, bool | int | float):
+                return operators.literal(argument)
+            if not isinstance(argument, Node):
+                return argument
+            if argument in self.names:
+                name = self.names[argument]
+            elif extent == "matrix":
+                name = self._operand(argument, self._extent(value_of(argument), whole.shape), depth)
+            elif equal(value_of(argument).numel(), 1) or equal(value_of(argument).numel(), whole.numel()):
+                name = self._operand(argument, "scalar" if equal(value_of(argument).numel(), 1) else extent, depth)
+            else:
+                raise _Unsupported
+            inputs.append(name)
+            return name
+
+        if (operator := operator_of(node)) in operators.COPIES:
+            return self._add("copy", node, extent, text(node.args[0]), inputs)
+        if operator == "div" and value_of(node.all_input_nodes[0]).dtype == torch.bool:  # C++ would divide integers
+            raise _Unsupported
+        arguments, keywords = list(map(text, node.args)), {key: text(given) for key, given in node.kwargs.items()}
+        if (expression := operators.expression(operator, arguments, keywords)) is None:
+            raise _Unsupported
+        return self._add(operator, node, extent, expression, inputs)
+
+    def _recomputed(self, node: Node, extent: Extent, depth: int) -> str:
+        """An operand's own elementwise steps join the epilogue where that reads no more memory: it saves a kernel."""
+        operator, first = operator_of(node), node.args[0] if node.args else None
+        if (number := constants.number_of(node)) is not None:
+            return operators.literal(number)
+        if depth > DEEPEST_OPERAND or not isinstance(first, Node) or not is_tensor(first):
+            raise _Unsupported
+        if not (self._scopes.are_shared(node, self.product) and self._ties.may_recompute(node)):
+            raise _Unsupported
+        if nodes.is_reshape(node):
+            return self._operand(first, extent, depth + 1)
+        if operator == "expand" and extent == "matrix":
+            return self._operand(first, self._extent(value_of(first), value_of(node).shape), depth + 1)
+        if extent == "matrix" and nodes.is_stored_anyway(node):
+            raise _Unsupported
+        name = self._translated(node, extent, depth + 1)
+        needed = Program(tuple(self.values)).needed_for({name})
+        if sum(value.extent == "matrix" and not value.expression for value in needed) > 1:
+            raise _Unsupported
+        # An operand may be exact, or be compared with a copy from another graph, so no jump may follow our rounding.
+        earlier = [self.recomputed[value.name] for value in needed if value.name in self.recomputed]
+        if _jumps(node) and any(map(nodes.rounds, earlier)):
+            raise _Unsupported
+        self.recomputed[name] = node
+        return name
+
+    def _operand(self, node: Node, extent: Extent, depth: int) -> str:
+        if (node, extent) not in self._known:
+            try:
+                name = self._recomputed(node, extent, depth)
+            except _Unsupported:
+                if value_of(node).device != value_of(self.product).device or len(self.tensors) >= MOST_OPERANDS:
+                    raise
+                self.tensors[name := self._add(extent, node, extent)] = node
+            self._known[node, extent] = name
+        return self._known[node, extent]

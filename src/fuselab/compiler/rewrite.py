@@ -1,0 +1,164 @@
+"""Replaces each fp32 matrix product of a functional ATen graph, and its epilogue, with one call."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fuselab.compiler import constants, nodes, reductions
+from fuselab.compiler.nodes import insert, operator_of, value_of
+from fuselab.compiler.program import Program, decoded
+from fuselab.compiler.region import Region
+from fuselab.compiler.scopes import Scopes, asks_for_pytorch
+from fuselab.compiler.ties import Ties
+
+aten = torch.ops.aten
+
+# Not public; whoever rewrites a graph says how it is computed. `gemm` gives y, and `gemm.several` gives y and then the
+# program's further results. They are two because Inductor's C++ wrapper cannot take a list of one tensor.
+library = torch.library.Library("fuselab_traced", "DEF")
+_ARGUMENTS = "str program, Tensor x, Tensor weight, Tensor? bias, Tensor[] operands"
+library.define(f"gemm({_ARGUMENTS}) -> Tensor")
+library.define(f"gemm.several({_ARGUMENTS}) -> Tensor[]")
+GEMM = torch.ops.fuselab_traced.gemm
+
+
+@torch.library.register_fake(GEMM.default, lib=library)
+def _fake_y(program: str, x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
+
+
+@torch.library.register_fake(GEMM.several, lib=library)
+def _fake_results(program: str, x: Tensor, weight: Tensor, *_: Any) -> list[Tensor]:
+    further = decoded(program).further_results(x.shape[0], weight.shape[0])
+    return [_fake_y(program, x, weight), *(x.new_empty(shape, dtype=nodes.DTYPES[kind]) for shape, kind in further)]
+
+
+class Fusion(NamedTuple):
+    call: Node
+    outputs: list[Node]
+    program: Program
+    inside: list[str]  # the model's steps, as nodes.step_of names them
+    gathered: list[str]
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The nodes of x, the weight, the bias (or None), and each operand."""
+        return [*self.call.args[1:4], *self.call.args[4]]  # type: ignore[misc]
+
+    @property
+    def x(self) -> Tensor:
+        return value_of(self.inputs[0])
+
+    @property
+    def weight(self) -> Tensor:
+        return value_of(self.inputs[1])
+
+
+def _is_product(node: Node) -> bool:
+    if node.target not in (aten.mm.default, aten.addmm.default) or not all(map(nodes.is_tensor, (node, *node.args))):
+        return False
+    tensors = [value_of(given) for given in (node, *node.all_input_nodes)]
+    plain = all(
+        t.dtype == torch.float32 and t.layout == torch.strided and not nodes.equal(t.numel(), 0) for t in tensors
+    )
+    # With a factor of 0 addmm ignores a NaN, and a multiplication would not.
+    factors = all(isinstance(factor, int | float) and factor != 0 for factor in node.kwargs.values())
+    return plain and factors and bool(node.users) and not asks_for_pytorch(node)
+
+
+def _with_a_plain_bias(node: Node) -> Node:
+    """Makes any other addend or factor of an addmm a step of the epilogue."""
+    if node.target is aten.mm.default:
+        return node
+    addend: Any = node.args[0]
+    alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
+    if alpha == beta == 1 and nodes.same_shape(value_of(addend).shape, value_of(node).shape[1:]):
+        return node
+    call = partial(insert, node, like=node)
+    added = addend if beta == 1 else call(aten.mul.Tensor, addend, beta)
+    product = call(aten.mm.default, *node.args[1:])
+    scaled = product if alpha == 1 else call(aten.mul.Tensor, product, alpha)
+    node.replace_all_uses_with(call(aten.add.Tensor, scaled, added))
+    node.graph.erase_node(node)
+    return product
+
+
+def _weight_of(product: Node) -> Node:
+    """As a Linear layer holds it: [out, in]."""
+    right: Any = product.args[-1]
+    if operator_of(right) == "t" or (operator_of(right) == "permute" and list(right.args[1]) == [1, 0]):
+        return right.args[0]
+    return insert(product, aten.permute.default, right, [1, 0], like=product)
+
+
+def _erase_if_unused(node: Node) -> None:
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if not (node._erased or node.users or node.is_impure()) and node.op == "call_function":
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)
+
+
+def _fuse(product: Node, scopes: Scopes, ties: Ties, with_epilogue: bool) -> Fusion:
+    region, weight = Region(product, scopes, ties), _weight_of(product)
+    if with_epilogue:
+        region.grow()
+    live = region.used_outside()
+    names = list(dict.fromkeys(region.names[node] for node in live))
+    result = region.names[next(node for node in reversed(live) if value_of(node).dtype == torch.float32)]
+    aliases = [node for node in live if region.names[node] == result and with_epilogue]
+    gathering = reductions.find(aliases, region.out, partial(scopes.are_shared, product))
+    saved = tuple(name for name in names if name != result)
+    program = Program(
+        Program(tuple(region.values)).needed_for(set(names)), result, saved, gathering.statistics, gathering.chunk
+    )
+
+    # Every operand comes before the region's last node, and every user outside the region after it.
+    put, bias = max(region.names).next, product.args[0] if len(product.args) == 3 else None
+    operands = [region.tensors[value.name] for value in program.operands]
+    arguments = program.encoded(), product.args[-2], weight, bias, operands
+    if program.saved or program.statistics:
+        call = insert(put, GEMM.several, *arguments, like=product)
+        outputs = [insert(put, operator.getitem, call, place, like=product) for place in range(len(call.meta["val"]))]
+    else:
+        call = insert(put, GEMM.default, *arguments, like=product)
+        outputs = [call]
+    reductions.replace(gathering, outputs[1 + len(saved) :], region.batch)
+    for node in live:
+        matrix, sizes = outputs[(result, *saved).index(region.names[node])], region.sizes[node]
+        shaped = matrix if sizes is None else insert(put, aten.reshape.default, matrix, sizes, like=node)
+        node.replace_all_uses_with(shaped, lambda user: user not in region.names)
+
+    computed = [region.recomputed[value.name] for value in program.values if value.name in region.recomputed]
+    computed += [node for node in region.names if node is not product and operator_of(node) not in nodes.RESHAPES]
+    gathered = [reduction.node for reduction in gathering.reductions]
+    steps = ([nodes.step_of(node) for node in sorted(group)] for group in (computed, gathered))
+    fusion = Fusion(call, outputs, program, *steps)
+    for node in (*gathered, *reversed(region.names)):
+        _erase_if_unused(node)
+    return fusion
+
+
+def operands_of(product: Node) -> tuple[Tensor, Tensor]:
+    """The fake x, and the fake weight as [out, in]."""
+    x, right = map(value_of, product.args[-2:])  # type: ignore[arg-type]
+    return x, right.t()
+
+
+def rewrite(graph: Graph, is_wanted: Callable[[Node], bool], with_epilogues: bool = True) -> list[Fusion]:
+    """Rewrites the graph in place, at each product that `is_wanted`."""
+    wanted = [node for node in graph.nodes if _is_product(node) and is_wanted(node)]
+    if not wanted:
+        return []
+    constants.cast(graph)
+    products = [_with_a_plain_bias(node) for node in wanted]
+    scopes, ties = Scopes(graph), Ties(graph)
+    ties.store_what_is_indexed()
+    # On a GPU an epilogue bears on the product's schedule, and so on its last bits.
+    return [_fuse(product, scopes, ties, with_epilogues and ties.may_move(product)) for product in products]

@@ -1,0 +1,45 @@
+"""Cuts an epilogue into a kernel for each of the model's steps, as a framework would run them."""
+
+import itertools
+
+from fuselab.compiler.program import Program, Type, Value, Z
+
+
+def _pass(whole: Program, stored: dict[str, Type], wanted: list[str]) -> Program | None:
+    """None if it would write no float, as a comparison does not. Such a step joins the next."""
+    operands = [Value(name, kind, "matrix") for name, kind in stored.items()]
+    lines = [value for value in whole.values if value.name not in stored]
+    values = Program((*operands, *lines)).needed_for(set(wanted))
+    source = next((value.name for value in values if stored.get(value.name) == "float"), Z)
+    result = next((name for name in reversed(wanted) if whole.type_of(name) == "float"), None)
+    if not result:
+        return None
+    saved = tuple(name for name in wanted if name != result)
+    return Program(tuple(value for value in values if value.name != source), result, saved, source=source)
+
+
+def passes_of(whole: Program, *, fused: bool) -> list[Program]:
+    """One pass, or else one for each step and one for the statistics. They keep the names of the whole."""
+    if fused:
+        return [whole] if whole.computes or whole.statistics else []
+    from_z = {Z}
+    for value in whole.values:
+        if from_z.intersection(value.inputs):
+            from_z.add(value.name)
+    lines = (value for value in whole.values if value.name in from_z)
+    steps = [list(step) for _, step in itertools.groupby(lines, key=lambda value: value.step)]
+    stored: dict[str, Type] = {Z: "float"}
+    passes: list[Program] = []
+    waiting: list[str] = []
+    for number, step in enumerate(steps):
+        waiting += [value.name for value in step]
+        later = {name for rest in steps[number + 1 :] for value in rest for name in value.inputs}
+        wanted = [name for name in waiting if name in {*later, whole.result, *whole.saved}]
+        if found := _pass(whole, stored, wanted):
+            passes.append(found)
+            stored |= {name: whole.type_of(name) for name in wanted}
+            waiting = []
+    if waiting:
+        return [whole]
+    gathering = Program((), whole.result, (), whole.statistics, whole.chunk, source=whole.result)
+    return [*passes, gathering] if whole.statistics else passes

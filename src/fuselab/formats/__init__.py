@@ -1,0 +1,1 @@
+"""Adapters for file formats: files in, workloads and candidates out."""

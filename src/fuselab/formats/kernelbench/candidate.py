@@ -1,0 +1,172 @@
+"""Makes a contender for the judge from a candidate's file."""
+
+import ast
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fuselab.build import extensions
+from fuselab.formats.kernelbench import caught_builds, dropout, executing, weights
+from fuselab.formats.kernelbench.loading import loaded, seed_all
+from fuselab.judge.contender import Instance
+from fuselab.judge.subject import Setup
+from fuselab.pytorch.flags import Flags
+from fuselab.pytorch.state import state_of
+from fuselab.runtime import heartbeat
+from fuselab.runtime.blame import OUT_OF_MEMORY
+from fuselab.spec.cases import Case
+from fuselab.spec.files import Source
+from fuselab.variants import CandidateVariant
+from fuselab.variants.contender import WorkerContender
+from fuselab.verdicts.endings import Halt, Invalid, SetUpFailed
+
+LONGEST_ERROR = 300
+NOT_INHERITED = re.compile(r"__|ModelNew$")  # of the reference's top-level names
+
+
+class _Imported(NamedTuple):
+    module: ModuleType
+    flags: dict[str, Any]  # as the import left them
+
+
+_imported: dict[tuple[Source, object], _Imported] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate(WorkerContender):
+    """A user's ModelNew, for the reference of one case."""
+
+    variant: CandidateVariant
+    case: Case
+    seed: int = 0  # of its constructor
+    takes_weights: bool = True  # otherwise it keeps those that it draws itself
+
+    @classmethod
+    def of(cls, case: Case, variant: CandidateVariant) -> "Candidate":
+        return cls(name=variant.name, precision=variant.precision, variant=variant, case=case)
+
+    @property
+    def source(self) -> Source:
+        return self.variant.file.source
+
+    @property
+    def folder(self) -> Path:
+        """Where it builds and runs."""
+        return extensions.build_folder(self.source.path, torch.device(self.case.device))
+
+    def instance(self, setup: Setup, *, share: bool = False) -> "CandidateInstance":
+        return CandidateInstance(self, setup, share=share)
+
+    @contextlib.contextmanager
+    def calling(self, *, first: bool, timed: bool) -> Iterator[None]:
+        may_build = first and not timed
+        recording = caught_builds.recording(self.variant.file) if may_build else contextlib.nullcontext()
+        with super().calling(first=first, timed=timed), recording:
+            yield
+
+    @contextlib.contextmanager
+    def setting_up(self, step: Literal["import", "construct", "move"], flags: Flags) -> Iterator[None]:
+        """Wraps a step in which its code runs. An exception makes it invalid, unless more than its code is to blame."""
+        with self.calling(first=True, timed=False), flags.applied():
+            try:
+                yield
+            except Exception as error:
+                said = f"{type(error).__name__}: {error}"
+                environmental = isinstance(error, ModuleNotFoundError | OSError) or OUT_OF_MEMORY.search(said)
+                if environmental or heartbeat.came_from_a_compiler(error):
+                    raise
+                raise Halt(SetUpFailed(said.splitlines()[0][:LONGEST_ERROR].rstrip("."), step)) from error
+
+    def _run_file(self) -> ModuleType:
+        """Runs it among a copy of the reference's top-level names, with dropout off if the reference's is."""
+        tree = executing.candidate_tree(self.source, self.case)
+        calls_dropout = dropout.switch_off_calls(ast.parse(self.source.text))
+        if calls_dropout and loaded(self.case).has_dropout:
+            dropout.switch_off_calls(tree)
+        given = vars(executing.reference_module(self.case))
+        names = {name: value for name, value in given.items() if not NOT_INHERITED.match(name)}
+        return executing.run_as_module(self.source, tree, executing.sizes_in(self.source, self.case), names)
+
+    def imported(self) -> tuple[ModuleType, Flags]:
+        """Imports it, once for a process and a set of sizes. The caller must have moved into its `folder`."""
+        key = self.source, executing.sizes_in(self.source, self.case)
+        if key not in _imported:
+            flags = Flags()
+            with self.setting_up("import", flags):
+                module = self._run_file()
+            _imported[key] = _Imported(module, flags.values)
+        module, values = _imported[key]
+        if not callable(getattr(module, "ModelNew", None)):
+            raise Halt(Invalid("It defines no class ModelNew."))
+        return module, Flags(values)
+
+
+def _keeping_the_stream(model: nn.Module, device: torch.device, *inputs: Any) -> Any:
+    """Calls the model, and undoes any change of stream, or the timer's end event would be recorded on the model's."""
+    stream = torch.cuda.current_stream(device)
+    output = model(*inputs)
+    torch.cuda.set_stream(stream)
+    return output
+
+
+class CandidateInstance(Instance):
+    """A candidate on one trial. Where the reference is cast to a half type, so is it, once it is constructed."""
+
+    contender: Candidate
+
+    def _construct(self, module: ModuleType, pinned: weights.PinnedValues) -> nn.Module:
+        candidate = self.contender
+        with torch.device(self.device):
+            arguments = loaded(candidate.case).arguments()
+        seed_all(candidate.seed)
+        with candidate.setting_up("construct", self.flags), torch.device(self.device), pinned.applied():
+            model = module.ModelNew(*arguments)
+        if not isinstance(model, nn.Module):
+            raise Halt(Invalid("Its ModelNew is not a torch.nn.Module."))
+        return model
+
+    def build(self, setup: Setup, share: bool) -> None:
+        candidate = self.contender
+        with extensions.move_into(candidate.folder):
+            module, self.flags = candidate.imported()
+            construct = partial(self._construct, module)
+            if candidate.takes_weights:
+                model, self.pairing = weights.with_weights(construct, setup.model, candidate.variant.mapping)
+            else:
+                model, self.pairing = construct(weights.PinnedValues({})), weights.Pairing()
+        with candidate.setting_up("move", self.flags):
+            model.to(device=self.device, dtype=setup.subject.cast_to)
+            model.train(setup.model.training)
+        if loaded(candidate.case).has_dropout:
+            dropout.switch_off_layers(model)
+        self.model = model
+        self.forward = partial(_keeping_the_stream, model, self.device) if self.device.type == "cuda" else model
+        given = state_of(setup.model)
+        self._shapes = {name: tensor.shape for name, tensor in given.items() if not isinstance(tensor, nn.Parameter)}
+
+    def state(self) -> dict[str, Tensor]:
+        """Its counterparts of the reference's buffers and attributes, as views in the reference's layout."""
+        own, found = state_of(self.model), {}
+        for name, shape in self._shapes.items():
+            pair = self.pairing.pairs.get(name)
+            if pair and pair.own in own and own[pair.own].numel() == shape.numel():
+                found[name] = weights.laid_out(own[pair.own], pair, shape)
+        return found
+
+    def restore(self, setup: Setup) -> None:
+        super().restore(setup)
+        for name, count in self.model.named_buffers():
+            if name.endswith(weights.COUNTER):
+                count.data.zero_()
+
+    def parameters(self) -> dict[str, Tensor]:
+        """No parameter must be left alone, since it may repack them. Real damage shows in the calls that follow."""
+        return {}

@@ -1,0 +1,86 @@
+"""Looks for signs that a wrong result comes from how the candidate was given its weights."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fuselab.formats.kernelbench.candidate import Candidate
+from fuselab.formats.kernelbench.weights import Pairing
+from fuselab.judge import steps
+from fuselab.judge.distance import agree
+from fuselab.judge.subject import Setup
+from fuselab.judge.trials import as_written
+from fuselab.pytorch.state import state_of
+from fuselab.pytorch.tensors import leaves
+from fuselab.verdicts import findings as found
+
+MOST_TRIED = 8  # unpaired parameters
+
+
+def guesses(pairing: Pairing) -> tuple[str, ...]:
+    """Writes the pairs that follow only from the order of the tensors as entries of `mapping=`."""
+    entries = []
+    for name, pair in pairing.pairs.items():
+        if pair.guessed:
+            entries.append(f"{pair.own}:{name}.T" if pair.transposed else f"{pair.own}:{name}")
+    return tuple(entries)
+
+
+def _outputs(candidate: Candidate, setup: Setup) -> list[Tensor]:
+    return leaves(candidate.instance(setup)())
+
+
+def _follows_its_own_seed(candidate: Candidate, setup: Setup) -> bool:
+    """True if its output changes with its constructor's seed, and only with that.
+
+    The third run is the control: a race or unwritten memory differs under one seed too.
+    """
+    first, other, again = (_outputs(replace(candidate, seed=seed), setup) for seed in (1, 2, 1))
+    return all(map(agree, first, again)) and not all(map(agree, first, other))
+
+
+def _broken_by_the_transfer(candidate: Candidate, setup: Setup) -> bool:
+    """True if it is right with the weights that it draws under the reference's seed, and wrong when given the same."""
+    plain = as_written(setup.subject)
+    with_given = _outputs(candidate, plain)
+    with_drawn = _outputs(replace(candidate, seed=setup.subject.seed, takes_weights=False), plain)
+    expected = leaves(plain.model(*plain.inputs))
+    return all(map(agree, with_drawn, expected)) and not all(map(agree, with_given, expected))
+
+
+def lacking(candidate: Candidate, pairing: Pairing, setup: Setup) -> found.LacksTensors | None:
+    """Finds the parameters that the reference's results depend on, and that no tensor of the candidate could hold."""
+    parameters = dict(setup.model.named_parameters())
+    names = [name for name in pairing.unpaired if name in parameters and parameters[name].is_floating_point()]
+    if not names or pairing.may_hold_unpaired or _follows_its_own_seed(candidate, setup):
+        return None
+    usual = steps.run_in_float64(setup)
+
+    def matters(name: str) -> bool:
+        copy = steps.converted(setup, torch.float64)
+        state_of(copy.model)[name].zero_()
+        changed = steps.run(copy, torch.float64)
+        return not all(agree(changed[result], usual[result], tolerance=1e-9) for result in usual)
+
+    needed = tuple(filter(matters, names[:MOST_TRIED]))
+    return found.LacksTensors(needed) if needed else None
+
+
+def renamed(pairing: Pairing) -> found.Renamed:
+    """Lists the tensors that fuselab paired by something other than their names."""
+    pairs = pairing.pairs.items()
+    return found.Renamed({name: pair.own for name, pair in pairs if pair.own != name and name not in pairing.stated})
+
+
+def doubt(candidate: Candidate, pairing: Pairing, setup: Setup) -> found.PairingDoubt | None:
+    """Finds what puts the pairing in question, if anything does."""
+    if guessed := guesses(pairing):
+        return found.GuessedPairs(guessed)
+    if pairing.may_hold_unpaired:
+        return found.UnpairedTensors(pairing.unpaired)
+    if _follows_its_own_seed(candidate, setup):
+        return found.OwnRandomValues()
+    if pairing.pairs and _broken_by_the_transfer(candidate, setup):
+        return found.ChangesGivenWeights()
+    return None

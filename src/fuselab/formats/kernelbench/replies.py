@@ -1,0 +1,215 @@
+"""Takes the code of the answer from a language model's reply. Each line of code keeps its number."""
+
+import bisect
+import builtins
+import re
+from collections.abc import Iterator, Sequence
+
+from fuselab.formats.kernelbench.fences import Block, fenced_blocks
+from fuselab.formats.kernelbench.syntax import names_of, stops_early, syntax_error
+
+MOST_BLOCKS = 1000
+PYTHON = ("", "python", "python3", "py", "py3", "triton")
+SHELLS = ("bash", "sh", "shell", "console", "text")
+ALWAYS_DEFINED = {*dir(builtins), "__file__", "torch", "nn", "F", "Model"}  # a candidate sees its reference's names
+
+_THOUGHT = r"(?:\w{1,9}:)?(?:think|thinking|thought|reasoning|analysis|scratchpad)"
+_ANSWER = r"(?:answer|final_answer|solution)"
+MARKER = re.compile(
+    rf"(?P<quoted>(?<!`)[`\"']</?(?:{_THOUGHT}|{_ANSWER})>[`\"'])"
+    rf"|(?P<thought_starts>(?:^[ \t]*+|(?<=>))(?:<{_THOUGHT}>|\[THINK]|◁think▷|<\|begin_of_thought\|>)"
+    r"|<\|channel\|>analysis|<\|channel>thought|\Aanalysis(?=(?-i:[A-Z])))"
+    rf"|(?P<thought_ends></{_THOUGHT}>|\[/THINK]|◁/think▷|<\|end_of_thought\|>|^\.\.\.done thinking\."
+    r"|<\|channel\|>final<\|message\|>|assistantfinal|<channel\|>)"
+    rf"|(?P<answer_starts>(?:^[ \t]*+|(?<=>))<{_ANSWER}>)"
+    rf"|(?P<answer_ends></{_ANSWER}>)",
+    re.M | re.I,
+)
+OPENING_TAG = re.compile(r"^[ \t]*+<\|?\w++\|?>[ \t]*+", re.M)
+CLOSING_TAG = re.compile(r"</\w++>|<[|\uff5c][^<>\n]{1,30}[|\uff5c]>")  # the second is a token that ends a turn
+STARTS_CODE = re.compile(r"^(?:import|from|class|def) ", re.M)
+
+
+class NoAnswer(Exception):
+    """Its message says why a reply cannot be judged, as in "was cut off ..."; the caller adds the subject."""
+
+
+def definition_of(name: str) -> re.Pattern[str]:
+    """Matches the line that defines the class."""
+    return re.compile(rf"^(?:class[ \t]++{name}\b|{name}[ \t]*+=)", re.M)
+
+
+def has_markers(text: str) -> bool:
+    """Whether the text has tags for reasoning or for an answer."""
+    return any(marker.lastgroup != "quoted" for marker in MARKER.finditer(text))
+
+
+def ends_in_code(text: str) -> bool:
+    """Whether the text stops inside a fence."""
+    return any(not block.closed for block in fenced_blocks(text)[-1:])
+
+
+def _blocks_of(text: str) -> list[Block]:
+    blocks = fenced_blocks(text)
+    if len(blocks) > MOST_BLOCKS:
+        raise NoAnswer(f"has {len(blocks):,} blocks of code, and the limit is {MOST_BLOCKS:,}")
+    return blocks
+
+
+def _blank(text: str) -> str:
+    return "\n" * text.count("\n")
+
+
+def _markers(text: str) -> Iterator[re.Match[str]]:
+    """The markers, but for those in the strings and comments of a block of valid Python."""
+    if not has_markers(text):
+        return
+    holding = [block for block in _blocks_of(text) if has_markers(block.code) and not syntax_error(block.code)]
+    starts = [block.line for block in holding]
+    line = position = 0
+    for marker in MARKER.finditer(text):
+        line += text.count("\n", position, marker.start())
+        position = marker.start()
+        before = bisect.bisect_right(starts, line)
+        if marker.lastgroup != "quoted" and not (before and line < holding[before - 1].end):
+            yield marker
+
+
+def _without_reasoning(text: str) -> str:
+    """Blanks the reasoning. Its opening tag may be missing, since many chat templates put that in the prompt."""
+    kept: list[tuple[int, int]] = []
+    start: int | None = 0  # of the present stretch of answer; None within reasoning
+    is_first = True
+    for marker in _markers(text):
+        if marker.lastgroup == "thought_starts" and start is not None:
+            kept.append((start, marker.start()))
+            start = None
+        elif marker.lastgroup == "thought_ends":
+            if start is not None:
+                if kept and not text[marker.end() :].strip():  # a stray tag after the answer
+                    text = text[: marker.start()]
+                    break
+                kept = []
+            start = marker.end()
+            if is_first and not syntax_error(text[start:].lstrip(" \t")):  # bare code, whose strings may hold tags
+                break
+            is_first = False
+    if start is None:
+        raise NoAnswer("is a reply with no answer: it was cut off in its reasoning, or never closes it")
+    parts, position = [], 0
+    for first, last in (*kept, (start, len(text))):
+        parts += [_blank(text[position:first]), text[first:last].lstrip(" \t") if first else text[:last]]
+        position = last
+    return "".join(parts)
+
+
+def _within_answer_tags(text: str, wanted: str) -> tuple[str, bool]:
+    """The part in the last pair of answer tags, or else all of the text; and whether the reply went on after it."""
+    start = end = None
+    for marker in _markers(text):
+        if marker.lastgroup == "answer_starts":
+            start, end = marker.end(), None
+        elif marker.lastgroup == "answer_ends" and end is None:
+            end = marker.start()
+    if start is None or (end is not None and wanted not in text[start:end]):
+        return text, False
+    return _blank(text[:start]) + text[start:end].lstrip(" \t"), end is not None
+
+
+def _bare(text: str, wanted: str) -> str | None:
+    """Code without a fence, less any tags around it. None if the class is not defined so."""
+    definitions = list(re.finditer(rf"^[ \t]*+(?:<\w++>)?class[ \t]++{wanted}\b", text, re.M))
+    if not definitions:
+        return None
+    if not syntax_error(text):
+        return text
+    start = max((tag.end() for tag in OPENING_TAG.finditer(text, 0, definitions[-1].end())), default=0)
+    closing = CLOSING_TAG.search(text, definitions[-1].end())
+    return _blank(text[:start]) + text[start : closing.start() if closing else None]
+
+
+def _mended(block: Block, wanted: str) -> Block:
+    """Cuts a block of broken code at a fence inside it that Markdown overlooks."""
+    if "```" not in block.code or not syntax_error(block.code):
+        return block
+    code, _, rest = block.code.partition("```")
+    if not definition_of(wanted).search(rest):  # the closing fence shares its line with code or prose
+        return block if syntax_error(code) else block._replace(code=code, closed=True)
+    draft, fence, code = block.code.rpartition("```python\n")  # a draft was broken off, and never closed
+    if fence and definition_of(wanted).search(code):
+        return block._replace(line=block.line + draft.count("\n") + 1, code=code)
+    return block
+
+
+def _is_cut_off(last: Block, wanted: str) -> bool:
+    """Whether the reply ends in an unfinished answer. `last` is its last block."""
+    if last.closed:
+        return False
+    if definition_of(wanted).search(last.code):  # the closing fence alone may be missing
+        return not last.code.endswith("\n") or bool(syntax_error(last.code)) or stops_early(last.code, wanted)
+    is_usage = last.language in SHELLS or f"{wanted}(" in last.code
+    is_stray_fence = not last.language and not STARTS_CODE.search(last.code)
+    return not (is_usage or is_stray_fence)
+
+
+def _with_its_parts(earlier: Sequence[Block], answer: Block, wanted: str) -> list[Block]:
+    """The answer, after the earlier blocks that belong to it.
+
+    A block belongs to it if it defines a name that the answer needs. So does one that may be there for its effect,
+    unless it is part of a draft, or a snippet that could not run by itself.
+    """
+    own = names_of(answer.code) if earlier else None
+    if own is None:
+        return [answer]
+    named = [(block, names) for block in earlier if block.language in PYTHON and (names := names_of(block.code))]
+    defined = ALWAYS_DEFINED.union(*(names.bound for _, names in named))
+    kept, bound, needed = [answer], set(own.bound), own.needed_at_once | own.needed_later | {"*"}
+    in_draft = False
+    for block, names in reversed(named):
+        in_draft = in_draft or wanted in names.bound
+        can_run = "*" in defined or names.needed_at_once <= defined
+        if names.bound & needed or (can_run and not in_draft):
+            kept.append(block)
+            bound |= names.bound
+            needed -= names.bound - {"*"}
+            needed |= names.needed_at_once | (names.needed_later - bound)
+    return kept[::-1]
+
+
+def _at_their_lines(blocks: Sequence[Block]) -> str:
+    parts, line = [], 0
+    for block in blocks:
+        parts += ["\n" * (block.line - line), block.code]
+        line = block.end
+    return "".join(parts)
+
+
+def code_of(reply: str, wanted: str) -> str:
+    """The code that a reply gives as its answer. It need not be valid, and is the reply itself if none is found.
+
+    `wanted` is the class that the answer defines. Of several definitions outside the reasoning, the last one counts.
+    """
+    visible = _without_reasoning(reply)
+    text, is_finished = _within_answer_tags(visible, wanted) if syntax_error(visible) else (visible, False)
+    is_tagged = text != reply
+    blocks = _blocks_of(text) if syntax_error(text) else []
+    defining = [block for block in blocks if definition_of(wanted).search(block.code)]
+    defining = [block for block in defining if block.language in PYTHON or not syntax_error(block.code)]
+    answer = _mended(defining[-1], wanted) if defining else None
+    if answer is None and (bare := _bare(text, wanted)) is not None:
+        if is_tagged and not is_finished and stops_early(bare, wanted):
+            raise NoAnswer("is a reply that was cut off in the middle of its code")
+        return bare
+    if blocks and not is_finished:
+        last = answer if answer and answer.line >= blocks[-1].line else blocks[-1]
+        if _is_cut_off(last, wanted):
+            raise NoAnswer(f"is a reply that was cut off in the block of code that starts at line {last.line + 1}")
+    python = [block for block in blocks if block.language in PYTHON]
+    if answer := answer or (python[-1] if python else None):
+        earlier = [block for block in python if block.end <= answer.line and block is not answer]
+        return _at_their_lines(_with_its_parts(earlier, answer, wanted))
+    if is_tagged and STARTS_CODE.search(text) and not syntax_error(text) and wanted in text:  # it imports or assigns it
+        return text
+    if is_tagged:
+        raise NoAnswer(f"is a reply with no class {wanted} after its reasoning; it may have been cut off")
+    return reply

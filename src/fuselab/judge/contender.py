@@ -1,0 +1,137 @@
+"""The thing that is judged, and one instance of it that is ready to call."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fuselab.judge.subject import Results, Setup
+from fuselab.pytorch.flags import Flags, use_tf32
+from fuselab.pytorch.layout import overwrite
+from fuselab.pytorch.state import copy_of, state_of
+from fuselab.pytorch.tensors import DTYPES, copy_inputs, leaves
+from fuselab.verdicts import Precision, Result
+
+SLOW_S = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contender:
+    """One way to compute a subject. A subclass can watch its calls, or make its instances in another way."""
+
+    name: str
+    precision: Precision = "fp32"  # the accuracy class that it runs and is judged in
+    make: Callable[[nn.Module], Callable[..., Any]] | None = None  # given a copy of the reference; None is that copy
+    # torch.compile bypasses the fill of new memory with NaN, and under it would compile another program.
+    takes_poison: bool = True
+
+    def instance(self, setup: Setup, *, share: bool = False) -> "Instance":
+        """Sets it up on a trial. With `share` it uses the setup's own parameters and inputs, if their type fits."""
+        return Instance(self, setup, share=share)
+
+    def building(self) -> AbstractContextManager[object]:
+        """Is held while `make` runs."""
+        return nullcontext()
+
+    def calling(self, *, first: bool, timed: bool) -> AbstractContextManager[object]:
+        """Is held during each call of an instance. Within a `timed` one it must add no work."""
+        return nullcontext()
+
+    def forgive(self) -> None:
+        """Is called when the judge has caught an exception from a call, and holds it against nobody."""
+
+
+class Instance:
+    """A contender on one trial, with buffers and global flags of its own."""
+
+    model: nn.Module
+    forward: Callable[..., Any]
+
+    def __init__(self, contender: Contender, setup: Setup, *, share: bool = False) -> None:
+        self.contender, self.flags = contender, Flags()
+        self.calls, self._fastest_s = 0, math.inf
+        tensors = leaves((setup.inputs, state_of(setup.model)))
+        self.device = tensors[0].device if tensors else torch.device("cpu")
+        if contender.precision == "tf32":
+            with self.flags.applied():
+                use_tf32(True)
+        # What its inputs and parameters are converted to, unless the subject is in its class already.
+        self.dtype = None if contender.precision == setup.subject.precision else DTYPES.get(contender.precision)
+        self.inputs = setup.inputs if share and not self.dtype else copy_inputs(setup.inputs, self.dtype)
+        dense = [x for x in leaves(self.inputs) if x.layout == torch.strided]
+        self._layouts = [(x, x.shape, x.stride(), x.storage_offset()) for x in dense]
+        self.build(setup, share)
+
+    def build(self, setup: Setup, share: bool) -> None:
+        """Sets `model` and `forward`."""
+        self.model = copy_of(setup.model, self.dtype, share=share)
+        with self.contender.building():
+            self.forward = self.contender.make(self.model) if self.contender.make else self.model
+
+    @property
+    def slow(self) -> bool:
+        """True if every call so far took over 0.1 s. The experiments that repeat calls then make fewer."""
+        return SLOW_S < self._fastest_s < math.inf
+
+    def state(self) -> dict[str, Tensor]:
+        """Its tensors by the reference's names. They are looked up afresh, since a call may replace them."""
+        return state_of(self.model)
+
+    def buffers(self, setup: Setup) -> Results:
+        """Its counterparts of the reference's buffers."""
+        state = self.state()
+        return {Result(name, "buffer"): state[name] for name, _ in setup.model.named_buffers() if name in state}
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The parameters that a call must leave alone, by the reference's names."""
+        return dict(self.model.named_parameters())
+
+    def _restore_layouts(self) -> None:
+        """Undoes a call's reshaping of an input in place, as with `unsqueeze_`."""
+        for x, shape, strides, offset in self._layouts:
+            if x.shape != shape or x.stride() != strides:
+                x.data = x.data.as_strided(shape, strides, offset)
+
+    def restore(self, setup: Setup) -> None:
+        """Resets the inputs, and the buffers and attributes that a call may change, to the setup's.
+
+        It writes into the same memory and bypasses torch's version counters, so only the values show the change.
+        """
+        self._restore_layouts()
+        for mine, theirs in zip(leaves(self.inputs), leaves(setup.inputs), strict=True):
+            overwrite(mine, theirs)
+        state = self.state()
+        for name, tensor in state_of(setup.model).items():
+            if name in state and not isinstance(tensor, nn.Parameter):
+                overwrite(state[name], tensor)
+
+    def wait(self) -> None:
+        """Waits until its device is idle."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    @contextmanager
+    def watched(self, *, timed: bool = False) -> Iterator[None]:
+        """Wraps one use of `call`. A GPU reports a fault only when it is waited for, so the wait is inside."""
+        self._restore_layouts()
+        start = time.monotonic()
+        with self.contender.calling(first=not self.calls, timed=timed), self.flags.applied():
+            yield
+            self.wait()
+        self.calls += 1
+        self._fastest_s = min(self._fastest_s, time.monotonic() - start)
+
+    def call(self) -> Any:
+        """Makes a bare call. A container that it returns is unpacked here, since it could compute as it is read."""
+        output = self.forward(*self.inputs)
+        return output if isinstance(output, Tensor) else tuple(leaves(output))
+
+    def __call__(self, around: AbstractContextManager[object] | None = None) -> Any:
+        """Makes a watched call, within `around` if that is given."""
+        with self.watched(), around or nullcontext():
+            return self.call()

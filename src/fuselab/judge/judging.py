@@ -1,0 +1,133 @@
+"""Runs a contender on the trials, and finds out what it gets wrong. `diagnosis` then looks for the cause."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+from fuselab.judge import caching, stateful
+from fuselab.judge.comparison import call_and_compare
+from fuselab.judge.contender import Contender
+from fuselab.judge.limits import classes_below
+from fuselab.judge.policy import LARGE_VALUES, OFFSET, SECOND, TIMED, Policy
+from fuselab.judge.storage import keep_all
+from fuselab.judge.strides import ignored_strides
+from fuselab.judge.subject import Results, Subject, outputs_of
+from fuselab.judge.trials import set_up
+from fuselab.judge.truth import Judgement, Truth, WrongResult
+from fuselab.pytorch.tensors import DTYPES
+from fuselab.verdicts import Check, Precision, fold
+from fuselab.verdicts import findings as found
+from fuselab.verdicts.endings import IllConditionedReference
+from fuselab.verdicts.symptoms import WrongType
+
+MOST_KEPT_LATER = 2**24  # elements of each further wrong result that is kept for the diagnosis
+
+
+def _is_small(results: Results) -> bool:
+    return sum(tensor.numel() for tensor in results.values()) <= MOST_KEPT_LATER
+
+
+def _checks_in(findings: Sequence[found.Finding]) -> list[Check]:
+    return [check for compared in fold.every(found.Compared, findings) for check in compared.checks]
+
+
+def _on_trials(subject: Subject, contender: Contender, truths: Sequence[Truth]) -> Judgement:
+    """Calls a new instance on each trial, since a contender may keep something that it derived from the weights."""
+    findings: list[found.Finding] = []
+    wrong = None
+    for truth in truths:
+        setup = set_up(subject, truth.trial)
+        comparison = call_and_compare(contender.instance(setup), setup, truth)
+        if comparison.inaccuracy and not fold.first_wrong_values(findings):
+            wrong = WrongResult(truth=truth, results=keep_all(comparison.results, truth.folder))
+        elif comparison.inaccuracy and wrong and _is_small(comparison.results):
+            wrong.later[truth.trial] = keep_all(comparison.results, truth.folder)
+        findings.append(found.Compared(tuple(comparison.checks)))
+        findings += [found.FailedTrial(truth.trial.name, symptom) for symptom in comparison.symptoms]
+        del comparison
+    if wrong:
+        wrong.checks.extend(_checks_in(findings))
+        _add_large_values(subject, contender, wrong)
+    return Judgement(findings, wrong)
+
+
+def _add_large_values(subject: Subject, contender: Contender, wrong: WrongResult) -> None:
+    """Keeps the outputs on one more input, by which the diagnosis tells an overflow. No verdict rests on it."""
+    if not any(check.non_finite for check in wrong.checks if check.trial == OFFSET.name):
+        return
+    with suppress(Exception):
+        outputs = outputs_of(contender.instance(set_up(subject, LARGE_VALUES))())
+        if _is_small(outputs):
+            wrong.later[LARGE_VALUES] = keep_all(outputs, wrong.truth.folder)
+
+
+def _meets(lower: Precision, findings: Sequence[found.Finding], truths: Sequence[Truth]) -> bool:
+    """True if the results on the trials have that class's type and are within its limits."""
+    symptoms = [failed.symptom for failed in fold.every(found.FailedTrial, findings)]
+    if any(isinstance(symptom, WrongType) and symptom.found != str(DTYPES.get(lower)) for symptom in symptoms):
+        return False
+    usable = {truth.trial.name: truth for truth in truths if truth.usable_in(lower)}
+    checks = _checks_in(findings)
+    # A class is not met merely by dropping the input that shows the fault.
+    first_failure = next((check for check in checks if not check.passed), None)
+    if not usable or (first_failure and first_failure.trial not in usable):
+        return False
+    kept = [check for check in checks if check.trial in usable]
+    return all(check.is_within(usable[check.trial].limits[lower][check.result]) for check in kept)
+
+
+def _stateful_fault(
+    subject: Subject, contender: Contender, truths: Sequence[Truth], precision: Precision, *, right_so_far: bool
+) -> found.Fault | None:
+    """Runs the experiments on one instance. Their faults may also be the cause of a wrong result on the trials."""
+    own = [truth for truth in truths if truth.trial in (TIMED, SECOND)]
+    if not own:
+        return None
+    draws = stateful.Draws([set_up(subject, truth.trial) for truth in own], own, precision)
+    instance = contender.instance(draws.setups[0])
+    if call_and_compare(instance, draws.setups[0], own[0], precision, poison=False).symptoms:
+        # A call waits for every stream, but for no thread.
+        race = stateful.race(instance, draws) if instance.device.type == "cpu" else None
+        return race or stateful.stray_write(instance, draws)
+    experiments = [caching.cached_output, stateful.race, stateful.stray_write]
+    if right_so_far:
+        experiments += [caching.tolerant_cache, stateful.drift]
+    for experiment in experiments:
+        if fault := experiment(instance, draws):
+            return fault
+    return None
+
+
+@torch.no_grad()
+def judge(subject: Subject, contender: Contender, truths: Sequence[Truth], policy: Policy) -> Judgement:
+    """Judges a contender against the subject's truths. An exception of the contender's is not caught."""
+    precision = contender.precision
+    usable = [truth for truth in truths if truth.usable_in(precision)]
+    dropped = [found.IllConditionedTrial(truth.trial.name, precision) for truth in truths if truth not in usable]
+    if all(truth.trial.eval_mode for truth in usable):
+        return Judgement([*dropped, IllConditionedReference(precision)])
+
+    findings, wrong = _on_trials(subject, contender, usable)
+    findings = [*dropped, *findings]
+    if fold.first_violation(findings):  # no experiment could compare its outputs
+        return Judgement(findings, wrong)
+
+    failed, meets = fold.first_wrong_values(findings), None
+    if failed and policy.finds_lower_class:
+        meets = next((lower for lower in classes_below(precision) if _meets(lower, findings, usable)), None)
+    if meets:
+        findings.append(found.MeetsLowerClass(meets))
+    if not policy.experiments:
+        return Judgement(findings, wrong)
+
+    fault = _stateful_fault(subject, contender, usable, meets or precision, right_so_far=not failed)
+    if wrong and failed and not fault:
+        fault = ignored_strides(subject, contender, wrong.truth, failed)
+    if not fault:
+        return Judgement(findings, wrong)
+    # A stray write may stand beside a mistake in the arithmetic. Any other fault accounts for the wrong result.
+    if wrong and not isinstance(fault, found.StrayWrite):
+        wrong.discard()
+        wrong = None
+    return Judgement([*findings, fault], wrong)

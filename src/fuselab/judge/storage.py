@@ -1,0 +1,77 @@
+"""Keeps a tensor for later, in memory or on disk, and reads tensors a chunk at a time."""
+
+import ctypes
+import math
+import sys
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuselab.judge.truth import InMemory, KeptResults, KeptTensor, OnDisk
+from fuselab.verdicts import Result
+
+CHUNK = {"cuda": 2**24, "cpu": 2**16}  # elements; on a CPU the temporaries then stay in cache
+HUGE = 2**28  # elements. A larger truth is kept in fp32, whose rounding is under a thirtieth of any limit
+
+
+def chunks(tensor: Tensor, device: torch.device | None = None) -> tuple[Tensor, ...]:
+    """Splits a tensor's elements into pieces that suit `device`, by default its own."""
+    return tensor.detach().reshape(-1).split(CHUNK[(device or tensor.device).type])
+
+
+def exact_chunks(tensor: Tensor, device: torch.device) -> Iterator[Tensor]:
+    """Yields the chunks on that device, in double precision."""
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return (chunk.to(device).to(wide) for chunk in chunks(tensor, device))
+
+
+def finite_norm(tensor: Tensor, device: torch.device) -> tuple[float, bool]:
+    """Returns the norm of a tensor's finite values, which is never 0, and whether those are all of its values."""
+    norm = math.hypot(*(torch.linalg.vector_norm(chunk).item() for chunk in exact_chunks(tensor, device)))
+    finite = math.isfinite(norm)
+    if not finite:
+        norm = math.hypot(*(chunk.abs().nan_to_num_(0, 0).norm().item() for chunk in exact_chunks(tensor, device)))
+    return max(norm, sys.float_info.min), finite
+
+
+def _write(tensor: Tensor, dtype: torch.dtype, file: Path) -> None:
+    with file.open("wb") as stream:
+        for chunk in chunks(tensor):
+            values = chunk.to(dtype).cpu().contiguous().resolve_conj().resolve_neg()
+            stream.write((ctypes.c_char * values.nbytes).from_address(values.data_ptr()))
+
+
+def keep(tensor: Tensor, folder: Path | None) -> KeptTensor:
+    """Keeps a copy of a tensor in a new file in `folder`, or without one in the host's memory."""
+    dtype = torch.float32 if tensor.dtype == torch.float64 and tensor.numel() > HUGE else tensor.dtype
+    norm, finite = finite_norm(tensor, tensor.device)
+    facts: dict[str, Any] = {
+        "shape": tuple(tensor.shape),
+        "dtype": str(dtype).removeprefix("torch."),
+        "norm": norm,
+        "infinities": 0 if finite else sum(int(chunk.isinf().sum()) for chunk in chunks(tensor)),
+        "nans": 0 if finite else sum(int(chunk.isnan().sum()) for chunk in chunks(tensor)),
+    }
+    if folder is None:
+        values = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+        return InMemory(values=values, **facts)
+    file = folder / uuid.uuid4().hex
+    _write(tensor, dtype, file)
+    return OnDisk(file=file, **facts)
+
+
+def keep_all(results: Mapping[Result, Tensor], folder: Path | None) -> KeptResults:
+    return {result: keep(tensor, folder) for result, tensor in results.items()}
+
+
+def load(kept: KeptTensor) -> Tensor:
+    """Gives a kept tensor back, on the host. It must not be changed."""
+    if isinstance(kept, InMemory):
+        return kept.values
+    assert isinstance(kept, OnDisk)
+    size, dtype = math.prod(kept.shape), getattr(torch, kept.dtype)
+    return torch.from_file(str(kept.file), shared=False, size=size, dtype=dtype).view(kept.shape)

@@ -1,0 +1,89 @@
+"""The thing that contenders are judged against: a reference, a way to draw its inputs, and names for its results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fuselab.pytorch.layout import copy_with_layout
+from fuselab.pytorch.tensors import leaves, mapped
+from fuselab.verdicts import Precision, Result
+
+Results = dict[Result, Tensor]
+
+
+def seed_torch(seed: int) -> None:
+    """Seeds torch's generators, on every device."""
+    if torch.cuda.is_available():
+        torch.manual_seed(seed)
+    else:  # torch.manual_seed would format a stack trace for each absent device, which takes a millisecond
+        torch.default_generator.manual_seed(seed)
+
+
+def outputs_of(output: Any) -> Results:
+    """Names the tensors that a call returned: `output`, or `output 0`, `output 1` and so on."""
+    tensors = leaves(output)
+    if len(tensors) == 1:
+        return {Result("output", "output"): tensors[0]}
+    return {Result(f"output {place}", "output"): tensor for place, tensor in enumerate(tensors)}
+
+
+class _Function(nn.Module):
+    """A plain function as a model without weights."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(*inputs)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Subject:
+    """A reference and its inputs. Any process that has the same two callables makes the same tensors from it."""
+
+    make_model: Callable[[], Callable[..., Any]]  # returns a new module, or a function
+    draw_inputs: Callable[[], Sequence[Any]]  # returns the arguments of one call
+    device: str = "cpu"
+    seed: int = 0
+    reseed: Callable[[int], None] = seed_torch  # seeds every generator that the two callables use
+    training: bool = True  # the mode that it is timed in
+    precision: Precision = "fp32"  # the accuracy class of its own arithmetic, once it is cast
+    cast_to: torch.dtype | None = None  # the type that its model and its real inputs are converted to
+    elements: int = 0  # about how many values its inputs and weights have, if that is known
+
+    @property
+    def back_end(self) -> str:
+        return torch.device(self.device).type
+
+    def new_model(self) -> nn.Module:
+        """Builds the reference on the device, with the weights that it draws itself."""
+        self.reseed(self.seed)
+        with torch.device(self.device):
+            made = self.make_model()
+        return made.to(self.device) if isinstance(made, nn.Module) else _Function(made)
+
+    def new_inputs(self, draw: int) -> tuple[Any, ...]:
+        """Draws inputs on the device. They are copies, since `draw_inputs` may hand out the same tensors each time."""
+        self.reseed(self.seed + 1 + draw)
+        with torch.device(self.device):
+            given = tuple(self.draw_inputs())
+        return mapped(lambda x: copy_with_layout(x.detach(), device=self.device), given)
+
+    def results_of(self, model: nn.Module, output: Any) -> Results:
+        """Names all that a call of the reference has produced: its outputs, and then its buffers."""
+        return outputs_of(output) | {Result(name, "buffer"): buffer for name, buffer in model.named_buffers()}
+
+
+class Setup(NamedTuple):
+    """A subject's reference and inputs for one trial, ready to call."""
+
+    subject: Subject
+    model: nn.Module
+    inputs: tuple[Any, ...]
+
+    def with_inputs(self, inputs: tuple[Any, ...]) -> "Setup":
+        return Setup(self.subject, self.model, inputs)

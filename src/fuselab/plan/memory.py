@@ -1,0 +1,70 @@
+"""Estimates the memory that a case needs, and how many workers can therefore work on it at once."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from fuselab.spec.cases import Case
+from fuselab.store.records import Machine
+
+CONTEXT_BYTES = 2**30  # what an idle worker may hold, on the host and on a GPU
+COMPILER_BYTES = 3 * 2**30  # of one that includes torch/extension.h
+BYTES_TO_CALL = 12  # for each element: a model that runs in fp32, with its intermediate results
+# Contenders that are judged side by side each hold tensors of their own, which a shape's elements may leave out.
+BYTES_TO_JUDGE_IN_COMPANY = 40
+MOST_WORKERS = 12
+ONE_THREAD_ELEMENTS = 2**16  # a smaller problem spends its time in Python
+
+
+def bytes_needed(case: Case, to: Literal["call", "judge", "judge in company"]) -> int:
+    """Estimates the device memory for one worker's task in a case."""
+    factors = {"call": BYTES_TO_CALL, "judge": case.method.judging_bytes, "judge in company": BYTES_TO_JUDGE_IN_COMPANY}
+    return factors[to] * case.shape.elements
+
+
+def workers_that_fit(case: Case, machine: Machine) -> int:
+    """How many workers can judge in this case within two thirds of the free memory."""
+    return max(1, machine.free_bytes * 2 // 3 // (CONTEXT_BYTES + bytes_needed(case, "judge in company")))
+
+
+def workers_for(case: Case, machine: Machine) -> int:
+    """How many workers can work on this case at once, by the cores and the memory."""
+    if case.on_gpu:
+        cores = machine.cores * 3 // 4
+    elif case.method.shares_device and case.shape.elements < ONE_THREAD_ELEMENTS:
+        cores = machine.cores
+    else:
+        cores = machine.cores // machine.threads
+    return max(1, min(MOST_WORKERS, cores, workers_that_fit(case, machine)))
+
+
+def most_idle_workers(machine: Machine) -> int:
+    """How many workers may be kept between their tasks. Together they get a third of a GPU."""
+    room = min(machine.host_free_bytes, machine.free_bytes // (3 if machine.capability else 1))
+    return max(2, room // CONTEXT_BYTES)
+
+
+class MemoryBudget:
+    """Shares half of the free memory among workers that export or compile, so that a large model holds up no other.
+
+    The rest is for the workers' contexts, and for what the estimate misses.
+    """
+
+    def __init__(self, machine: Machine) -> None:
+        self._whole = self._free = machine.free_bytes // 2
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def room_for(self, case: Case) -> Iterator[None]:
+        """Waits until a call of the case's model fits. One that is over the whole budget runs alone."""
+        size = min(self._whole, bytes_needed(case, "call"))
+        with self._changed:
+            self._changed.wait_for(lambda: self._free >= size)
+            self._free -= size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += size
+                self._changed.notify_all()

@@ -1,0 +1,128 @@
+"""Turns an experiment's workloads and variants into the plans of its cases."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fuselab.plan import sizes
+from fuselab.plan.cases import CasePlan
+from fuselab.plan.experiment import Experiment
+from fuselab.plan.obstacles import obstacle
+from fuselab.runtime.pool import Pool
+from fuselab.runtime.process import Failure
+from fuselab.runtime.roles import Moment, Role, WorkerId
+from fuselab.spec.cases import Case
+from fuselab.spec.errors import UsageError
+from fuselab.spec.shapes import Gemm, Shape
+from fuselab.spec.workloads import BuiltInWorkload, SweptModel, Workload
+from fuselab.store.records import Machine
+from fuselab.tasks import remote
+from fuselab.variants import Variant
+from fuselab.verdicts import Precision
+from fuselab.verdicts.endings import Ending, Unjudged
+
+T = TypeVar("T")
+MOST_PLANNERS = 8
+
+
+def _trouble_with_its_file(workload: Workload) -> Ending | None:
+    file = workload.file
+    flaw = f"cannot be read: {file.read_error}" if file.read_error else file.flaw
+    return Unjudged(f"The file {flaw}.") if flaw else None
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Plans an experiment for one machine. Users' files are run for their sizes in the pool's workers."""
+
+    experiment: Experiment
+    machine: Machine
+    pool: Pool
+
+    def cases(self) -> list[CasePlan]:
+        """Plans every case, from small to large, so that an interrupted sweep has as many rows as it can.
+
+        Where no process may serve two workloads, each workload's cases stay together.
+        """
+        selection = self.experiment.selection
+        try:
+            workloads = self._each(self._examined, selection.workloads)
+            self._require_feasible(workloads)
+            members = selection.members()
+            by_workload = self._each(lambda workload: self._plans(workload, members[workload.name]), workloads)
+        finally:
+            self.pool.reach(Moment.STAGE_ENDED)
+        plans = [planned for own in by_workload for planned in own]
+        if self.experiment.method.isolates_workloads:
+            return plans
+        return sorted(plans, key=lambda planned: planned.case.shape.order)
+
+    def plan_case(self, case: Case, variants: Iterable[Variant]) -> CasePlan:
+        """Plans those variants in one case."""
+        config, named = self.experiment.config, self.experiment.selection.named
+        return CasePlan.of(
+            case, variants, lambda one: obstacle(one, case, config, self.machine, is_named=one.name in named)
+        )
+
+    def _each(self, work: Callable[[Workload], T], workloads: Sequence[Workload]) -> list[T]:
+        found = dict(self.pool.each(work, workloads, min(MOST_PLANNERS, self.machine.cores)))
+        return [found[workload] for workload in workloads]
+
+    def _grid(self, workload: Workload) -> sizes.Grid:
+        config = self.experiment.config
+        return sizes.grid_of(config, workload, getattr(config.shapes, self.machine.back_end))
+
+    def _case(self, workload: Workload, shape: Shape, half_type: Precision | None = None) -> Case:
+        experiment = self.experiment
+        return Case(workload, shape, self.machine.device, experiment.config.seed, experiment.method, half_type)
+
+    def _examined(self, workload: Workload) -> Workload:
+        """Finds out which of a swept model's names set its GEMM's sizes."""
+        if not isinstance(workload, SweptModel):
+            return workload
+        try:
+            return self.pool.call(WorkerId.of_this_thread(Role.PLANNER), remote.sizes.examine, workload)
+        except Failure as failure:
+            self.experiment.request.on_unusable(workload, failure.ending)
+            return workload
+
+    def _require_feasible(self, workloads: Sequence[Workload]) -> None:
+        """Refuses a size that no workload has, and a plan that is too large."""
+        for size in Gemm._fields:
+            if getattr(self.experiment.config, size) and not any(size in one.size_names for one in workloads):
+                raise UsageError(f"no model has a size that is known as {size}; set one by its name in the file")
+        sizes.count_rows(
+            {workload: self._grid(workload) for workload in workloads}, self.experiment.selection.members()
+        )
+
+    def _plans(self, workload: Workload, variants: Sequence[Variant]) -> list[CasePlan]:
+        """Plans one workload's cases, from small to large."""
+        if isinstance(workload, BuiltInWorkload):
+            return self._built_in_plans(workload, variants)
+        if trouble := _trouble_with_its_file(workload):
+            return self._unusable_plans(workload, variants, trouble)
+        worker, points = WorkerId.of_this_thread(Role.PLANNER), self._grid(workload).points()
+        try:
+            sized = self.pool.call(
+                worker, remote.sizes.shapes_of, workload, points, shrink=self.experiment.config.shrink
+            )
+        except Failure as failure:
+            return self._unusable_plans(workload, variants, failure.ending)
+        shapes = sorted(dict.fromkeys(sized.shapes), key=lambda shape: shape.order)
+        return [self.plan_case(self._case(workload, shape, sized.half_type), variants) for shape in shapes]
+
+    def _built_in_plans(self, workload: BuiltInWorkload, variants: Sequence[Variant]) -> list[CasePlan]:
+        """A built-in workload's shapes are its three sizes. A faulty variant also runs at its witness shape."""
+        members: dict[Shape, list[Variant]] = {}
+        points = map(dict, self._grid(workload).points())
+        shapes = [Shape.of_gemm(*(point[name] for _, name in workload.gemm_names)) for point in points]  # type: ignore[arg-type]
+        for variant in variants:
+            witness = [Shape.of_gemm(*variant.witness)] if variant.witness and variant.computes(workload) else []
+            for shape in dict.fromkeys([*shapes, *witness]):
+                members.setdefault(shape, []).append(variant)
+        return [self.plan_case(self._case(workload, shape), own) for shape, own in members.items()]
+
+    def _unusable_plans(self, workload: Workload, variants: Sequence[Variant], because: Ending) -> list[CasePlan]:
+        ending = self.experiment.request.on_unusable(workload, because)
+        cases = (self._case(workload, Shape(chosen=point)) for point in self._grid(workload).points())
+        return [CasePlan.of(case, variants, lambda _: ending) for case in cases]

@@ -1,0 +1,132 @@
+"""Calls each instance under torch.profiler, for its kernels and its peak memory."""
+
+import gzip
+import itertools
+import json
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch.autograd.profiler import profile
+
+from fuselab.judge.contender import Instance
+from fuselab.measure.stopwatch import stopwatch_for
+from fuselab.profiling import range_label
+from fuselab.profiling.ranges import within
+from fuselab.spec.cases import Case
+from fuselab.store.folder import write_atomically
+from fuselab.store.records import Footprint, KernelTime
+from fuselab.text import printable
+from fuselab.variants import Variant
+
+Event = dict[str, Any]
+DEVICE_TYPES = {"cpu": 0, "cuda": 1}  # c10::DeviceType, as the trace gives it
+GEMM_OPERATOR = re.compile(r"::(linear|addmm|b?mm|baddbmm|matmul|einsum|conv\w+|_linear_pointwise|traced_gemm)$")
+# Ours, Triton's, and the library's where an extension calls it. Otherwise the library's go by their operator.
+GEMM_KERNEL = re.compile(
+    r"_gemm<|^gemm$|split_rows|split_columns|^triton_tem|^nvjet|xmma_gemm|cutlass::Kernel|_sgemm_\d"
+)
+CUDA_CALLS = ("cuda_runtime", "cuda_driver")  # categories of events
+NO_WORK = re.compile(r"^aten::(new_)?empty")
+
+
+def _covers(span: Event, event: Event) -> bool:
+    return span["ts"] <= event["ts"] <= span["ts"] + span["dur"]
+
+
+def _kernel_time(event: Event, first: Event, is_gemm: bool) -> KernelTime:
+    grid = event["args"].get("grid")
+    return KernelTime(
+        name=printable(event["name"]),
+        start_ms=round((event["ts"] - first["ts"]) / 1e3, 6),
+        duration_ms=round(event["dur"] / 1e3, 6),
+        role="gemm" if is_gemm else "epilogue",
+        blocks=grid and grid[0] * grid[1] * grid[2],
+        registers=event["args"].get("registers per thread"),
+        shared_bytes=event["args"].get("shared memory"),
+    )
+
+
+def _gpu_kernels(inside: Sequence[Event], events: Sequence[Event]) -> list[KernelTime]:
+    """A kernel is matched by its launch, because the device's clock is only roughly aligned with the host's."""
+    launches = {e["args"]["correlation"]: e for e in inside if e.get("cat") in CUDA_CALLS}
+    gemms = [e for e in inside if e.get("cat") == "cpu_op" and GEMM_OPERATOR.search(e["name"])]
+    on_device = (e for e in events if e.get("cat") in ("kernel", "gpu_memset", "gpu_memcpy"))
+    work = [(e, launches[e["args"]["correlation"]]) for e in on_device if e["args"]["correlation"] in launches]
+    return [
+        _kernel_time(e, work[0][0], bool(GEMM_KERNEL.search(e["name"])) or any(_covers(g, launch) for g in gemms))
+        for e, launch in work
+    ]
+
+
+def _cpu_kernels(inside: Sequence[Event], variant: Variant) -> list[KernelTime]:
+    """A profiler sees operators here, and not the loops within one or those that torch.compile writes."""
+    outermost: list[Event] = []
+    for event in inside:
+        if event.get("cat") == "cpu_op" and "::" in event["name"] and not (outermost and _covers(outermost[-1], event)):
+            outermost.append(event)
+    work = [event for event in outermost if not NO_WORK.search(event["name"])]
+
+    def is_gemm(name: str) -> bool:
+        return (variant.epilogue == "inside" and name.startswith("fuselab")) or bool(GEMM_OPERATOR.search(name))
+
+    return [_kernel_time(event, work[0], is_gemm(event["name"])) for event in work]
+
+
+def launches_outside_aten(events: Sequence[Event]) -> bool:
+    """True if a kernel was launched on a GPU by anything but one of PyTorch's operators."""
+    operators = [event for event in events if event.get("cat") == "cpu_op" and event["name"].startswith("aten::")]
+    launches = [event for event in events if event.get("cat") in CUDA_CALLS and "Launch" in event["name"]]
+    return any(not any(_covers(operator, launch) for operator in operators) for launch in launches)
+
+
+def footprint(events: Sequence[Event], variant: Variant, back_end: str) -> Footprint:
+    """Of the variant's calls in a trace, the one whose kernels took the median time."""
+    calls = []
+    ranges = [event for event in events if event.get("cat") == "user_annotation"]
+    # A candidate may have the name of any other range, so its own is the one that the phase follows.
+    names = range_label(variant.name), "trace"
+    for span in (e for e, inner in itertools.pairwise(ranges) if (e["name"], inner["name"]) == names):
+        inside = [event for event in events if _covers(span, event)]
+        memory = [event["args"] for event in inside if event["name"] == "[memory]"]
+        changes = [change["Bytes"] for change in memory if change["Device Type"] == DEVICE_TYPES[back_end]]
+        kernels = _cpu_kernels(inside, variant) if back_end == "cpu" else _gpu_kernels(inside, events)
+        calls.append(Footprint(peak_bytes=max(itertools.accumulate(changes, initial=0)), kernels=tuple(kernels)))
+    return sorted(calls, key=lambda call: sum(kernel.duration_ms for kernel in call.kernels))[len(calls) // 2]
+
+
+def profiler_for(case: Case) -> profile:
+    """torch.profiler's own engine. Its wrapper imports the compiler, which takes seconds in each new process."""
+    return profile(use_device=None if case.device == "cpu" else "cuda", use_kineto=True, profile_memory=True)
+
+
+class Recording(NamedTuple):
+    """What the profiler saw."""
+
+    events: list[Event]  # in order of time
+    as_json: bytes
+
+    def save(self, file: Path) -> None:
+        """Writes the trace, gzipped, which Perfetto opens."""
+        write_atomically(file, gzip.compress(self.as_json))
+
+
+def record(case: Case, instances: Sequence[Instance], calls: Sequence[int]) -> Recording:
+    """Profiles that many calls of each instance."""
+    stopwatch = stopwatch_for(case.device)
+    for instance in instances:
+        with within(case.workload.name, case.shape, instance.contender.name, "warm-up"):
+            instance()
+    with profiler_for(case) as profiler, within(case.workload.name, case.shape):
+        for instance, count in zip(instances, calls, strict=True):
+            for _ in range(count):
+                stopwatch.flush()
+                with within(instance.contender.name, "trace"):
+                    instance()
+    with tempfile.NamedTemporaryFile(suffix=".json") as exported:
+        profiler.export_chrome_trace(exported.name)
+        as_json = Path(exported.name).read_bytes()
+    events = [event for event in json.loads(as_json)["traceEvents"] if event["ph"] in ("X", "i")]
+    return Recording(sorted(events, key=lambda event: event["ts"]), as_json)

@@ -1,0 +1,1 @@
+"""General tools for PyTorch's tensors, models, flags and devices, which every layer above may use."""

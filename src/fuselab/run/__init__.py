@@ -1,0 +1,1 @@
+"""Measures a planned experiment. `session.Session` is the way in, for every command and for `Judge`."""

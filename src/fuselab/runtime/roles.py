@@ -1,0 +1,62 @@
+"""What a worker is for, and when it is retired. A worker whose task fails is always ended."""
+
+import threading
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Role(Enum):
+    """The kind of task that a worker runs."""
+
+    MACHINE = auto()  # finds the devices and the toolchain
+    PLANNER = auto()  # runs users' models for their sizes
+    BUILDER = auto()  # builds libraries, exports models and fills the compilers' caches
+    CANDIDATE_BUILDER = auto()  # builds one candidate ahead
+    TRUTH = auto()  # computes truths and ceilings
+    JUDGE = auto()  # judges one variant. A candidate is also timed and traced there
+    DIAGNOSIS = auto()  # searches for causes, where no variant has run
+    SANITIZER = auto()  # runs one candidate under compute-sanitizer
+    KERNELBENCH = auto()  # runs KernelBench's test on one candidate
+    TIMER = auto()  # times fuselab's own variants together
+    TRACER = auto()  # profiles them. A profiler that has been attached slows every later launch
+    BASELINE = auto()  # times eager where no candidate has run
+
+
+class WorkerId(NamedTuple):
+    """A role, and a name among the workers that have it."""
+
+    role: Role
+    name: str = ""
+
+    @classmethod
+    def of_this_thread(cls, role: Role) -> "WorkerId":
+        """For tasks that run side by side, any of which may follow another in one process."""
+        return cls(role, str(threading.get_ident()))
+
+
+class Moment(Enum):
+    """A point in a command at which workers are retired."""
+
+    TASK_ENDED = auto()
+    STAGE_ENDED = auto()
+    RESULT_WAS_WRONG = auto()
+    TIMED_FOR_THE_LAST_TIME = auto()
+    WORKLOAD_ENDED = auto()
+    TURN_ENDED = auto()
+
+
+EVERY_ROLE = frozenset(Role)
+RETIRED_AT: dict[Moment, frozenset[Role]] = {
+    # These run a candidate once, and nothing else may follow it.
+    Moment.TASK_ENDED: frozenset({Role.CANDIDATE_BUILDER, Role.SANITIZER, Role.KERNELBENCH}),
+    # No later stage needs these, and each holds memory.
+    Moment.STAGE_ENDED: frozenset({Role.MACHINE, Role.PLANNER, Role.BUILDER}),
+    # An unknown fault may have damaged the process in which it showed.
+    Moment.RESULT_WAS_WRONG: frozenset({Role.JUDGE, Role.TIMER, Role.BASELINE}),
+    # The profiler may have been attached to it.
+    Moment.TIMED_FOR_THE_LAST_TIME: frozenset({Role.JUDGE, Role.TIMER}),
+    # Nothing that one problem's code did to a process may reach another problem.
+    Moment.WORKLOAD_ENDED: EVERY_ROLE,
+    # Another command gets the GPU, and an idle worker would keep its CUDA context and its memory.
+    Moment.TURN_ENDED: EVERY_ROLE,
+}

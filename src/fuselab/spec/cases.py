@@ -1,0 +1,34 @@
+"""A case is a workload at a shape."""
+
+from dataclasses import dataclass
+
+from fuselab.judge.policy import Policy
+from fuselab.spec.methods import Method
+from fuselab.spec.shapes import Shape
+from fuselab.spec.workloads import Outline, Workload
+from fuselab.verdicts import Precision
+
+
+@dataclass(frozen=True)
+class Case:
+    """A workload at a shape, and how to measure it. Any process can make the same tensors from it."""
+
+    workload: Workload
+    shape: Shape
+    device: str
+    seed: int
+    method: Method
+    half_type: Precision | None = None  # if the model is in one: because it is cast to it, or as it was written
+    outline: Outline | None = None  # of a user's model, once it has been exported
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def policy(self) -> Policy:
+        return self.method.policy_for(self.workload)
+
+    def key_of(self, variant: str) -> str:
+        """The key of a variant's row in this case."""
+        return f"{self.workload.name}/{self.shape}/{variant}"

@@ -1,0 +1,32 @@
+"""Turns a case and its variants into what the judge and the timer take."""
+
+from collections.abc import Sequence
+
+from fuselab.formats.kernelbench.candidate import Candidate
+from fuselab.formats.kernelbench.loading import subject_of
+from fuselab.judge.contender import Contender, Instance
+from fuselab.judge.policy import TIMED, Policy, Trial
+from fuselab.judge.subject import Setup
+from fuselab.judge.trials import set_up
+from fuselab.spec.cases import Case
+from fuselab.variants import CandidateVariant, Variant
+from fuselab.variants.contender import built_in_contender
+
+
+def contender_of(case: Case, variant: Variant) -> Contender:
+    return Candidate.of(case, variant) if isinstance(variant, CandidateVariant) else built_in_contender(variant)
+
+
+def policy_of(case: Case, variant: Variant) -> Policy:
+    """The case's policy, less the experiments for fuselab's own variants."""
+    return case.policy if isinstance(variant, CandidateVariant) else case.policy.for_trusted_code()
+
+
+def setup_of(case: Case, trial: Trial = TIMED) -> Setup:
+    return set_up(subject_of(case), trial)
+
+
+def side_by_side(case: Case, variants: Sequence[Variant], trial: Trial = TIMED) -> list[Instance]:
+    """Sets variants up on one input, and all but candidates on one set of parameters, so no address favours one."""
+    setup = setup_of(case, trial)
+    return [contender_of(case, variant).instance(setup, share=True) for variant in variants]

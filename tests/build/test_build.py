@@ -1,0 +1,72 @@
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils.cpp_extension import include_paths
+
+from fuselab.build import KERNELS, libraries
+from fuselab.profiling import ptxas
+
+NVCC = shutil.which("nvcc")
+needs_nvcc = pytest.mark.needs("nvcc")
+
+
+@needs_nvcc
+@pytest.mark.parametrize("capability", [75, 90])
+@pytest.mark.slow
+def test_every_cuda_file_compiles_without_a_warning(capability):
+    files = [file for file in KERNELS.rglob("*.cu") if capability == 90 or file.parent.name != "tuned"]
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        log = "".join(threads.map(lambda file: ptxas.ptxas_log(NVCC, file, capability), files))
+    assert "warning" not in log.lower() and "serialized" not in log  # the second: wgmma that no longer overlap
+    assert len(ptxas.parse(log)) > len(files)
+
+
+@needs_nvcc
+@pytest.mark.slow
+def test_the_binding_compiles_for_cuda(tmp_path):
+    flags = ["-std=c++20", "-DUSE_CUDA", "-DTORCH_EXTENSION_NAME=test", *(f"-I{path}" for path in include_paths())]
+    done = subprocess.run(
+        [NVCC, *flags, "-c", KERNELS / "binding.cpp", "-o", tmp_path / "o"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_cache_key_follows_headers_and_flags(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(libraries, "KERNELS", shutil.copytree(KERNELS, tmp_path / "kernels"))
+    folders = [libraries.folder_of("sound", None), libraries.folder_of("sound", None)]
+    with (tmp_path / "kernels/cpu/common/tile.h").open("a") as header:
+        header.write("\n")
+    folders.append(libraries.folder_of("sound", None))
+    monkeypatch.setattr(libraries, "CPU_FLAGS", [*libraries.CPU_FLAGS, "-g"])
+    folders.append(libraries.folder_of("sound", None))
+    assert folders[0] == folders[1] and len(set(folders)) == 3
+
+
+@pytest.mark.parametrize("tile", sorted({"AVX512", "AVX2", "DEFAULT"} - {torch.backends.cpu.get_cpu_capability()}))
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere the native build is the portable one")
+@pytest.mark.slow
+def test_the_other_cpu_tiles_are_accurate_too_and_build_past_a_stale_lock(tile, tmp_path):
+    """Each is built for plain x86-64, so that it runs on any processor."""
+    panel = shutil.copytree(KERNELS, tmp_path / "kernels") / "cpu/common/panel.h"
+    text, count = re.subn(r"defined\(__(AVX512|AVX2)F?__\)", lambda test: str(int(test[1] == tile)), panel.read_text())
+    assert count == 2
+    panel.write_text(text)
+    code = """
+import pathlib, pytest, sys
+from fuselab.backends import build
+libraries.KERNELS, libraries.CPU_FLAGS[0] = pathlib.Path(sys.argv[2]), "-march=x86-64"
+libraries.folder_of("tuned", None).mkdir(parents=True, exist_ok=True)
+(libraries.folder_of("tuned", None) / "lock").touch()
+sys.exit(pytest.main([sys.argv[1], "-q", "-x", "-m", "not gpu", "-p", "no:cacheprovider"]))
+"""
+    arguments = [__file__.replace("test_build", "test_tuned"), tmp_path / "kernels"]
+    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout[-2000:]
