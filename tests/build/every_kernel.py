@@ -4,19 +4,19 @@ import itertools
 import sys
 
 import torch
-from fuselab.sweep import plan
 from test_tuned import MORE_SHAPES, SHAPES, sparse
 
+from cases import built_in_case
 from epilogues import Staged
 from fuselab.build import libraries
-from fuselab.judge.contender import Instance
-from fuselab.judge.trials import make_problem, trials_for
-from fuselab.spec.cases import Case
-from fuselab.spec.shapes import Gemm, Shape
-from fuselab.spec.workloads import WORKLOADS
+from fuselab.formats.kernelbench.loading import subject_of
+from fuselab.judge.trials import trials_for
+from fuselab.plan import obstacles
+from fuselab.spec.shapes import Gemm
 from fuselab.tasks import machine
+from fuselab.tasks.instances import side_by_side
 from fuselab.variants import traced
-from fuselab.variants.registry import GENERAL, VARIANTS
+from fuselab.variants.registry import VARIANTS, for_users_models
 
 FOR_ALL = [(37, 101, 53), (132, 64, 136), (2200, 9, 21), (1100, 8, 24)]
 
@@ -38,30 +38,31 @@ def traced_epilogues(device):
     for batch, width, out in Staged.SHAPES:
         with torch.device(device):
             model, inputs = Staged(width, out), (torch.randn(batch, width), torch.randn(batch, out))
-        GENERAL["tuned"].make(model)(*inputs)
+        for_users_models(VARIANTS["tuned"]).make(model)(*inputs)
     return len(Staged.SHAPES)
 
 
 def main(families):
     here, calls = machine.describe("cuda"), 0
     for variant in VARIANTS.values():
-        if variant.family not in families or not variant.library or plan.machine_skip_reason(variant, here):
+        if variant.family not in families or not variant.library or obstacles.in_the_machine(variant, here):
             continue
         shapes = {"tuned": [*FOR_ALL, *SHAPES.values(), *MORE_SHAPES], "triton": FOR_ALL[:1]}.get(
             variant.library, FOR_ALL
         )
         for workload in variant.workloads:
             for shape in map(Gemm._make, shapes):
-                case = Case(WORKLOADS[workload], Shape.of_gemm(*shape), here.device, 0)
+                case = built_in_case(workload, shape, here.device)
                 # The widest input sends the tuned kernels down their fp64 fallback, which is slow.
                 wanted = (
                     "timed",
                     "signed (eval mode)",
                     "wide 1e20" if shape.batch < 200 and shape.flops < 3e6 else "",
                 )
-                for trial in trials_for(case):
+                for trial in trials_for(subject_of(case), case.policy):
                     if trial.name in wanted:
-                        Instance(variant, make_problem(case, trial), share=True)()
+                        (instance,) = side_by_side(case, [variant], trial)
+                        instance()
                         calls += 1
     if "tuned" in families and here.capability == 90:
         calls += sparse_and_transposed(here.device) + traced_epilogues(here.device)

@@ -61,7 +61,7 @@ def test_the_other_cpu_tiles_are_accurate_too_and_build_past_a_stale_lock(tile, 
     panel.write_text(text)
     code = """
 import pathlib, pytest, sys
-from fuselab.backends import build
+from fuselab.build import libraries
 libraries.KERNELS, libraries.CPU_FLAGS[0] = pathlib.Path(sys.argv[2]), "-march=x86-64"
 libraries.folder_of("tuned", None).mkdir(parents=True, exist_ok=True)
 (libraries.folder_of("tuned", None) / "lock").touch()

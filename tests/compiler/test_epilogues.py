@@ -17,7 +17,7 @@ from fuselab.build import libraries
 from fuselab.compiler import operators, source
 from fuselab.compiler.export import export
 from fuselab.variants import traced
-from fuselab.variants.registry import GENERAL
+from fuselab.variants.registry import VARIANTS, for_users_models
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 SPECIAL = [0.0, 1e-30, 0.3, 0.5, 1.0, 1.5, 2.5, 3.0, 20.0, 88.0, 100.0, 1e4, 1e19, 3e38, math.inf]
@@ -34,7 +34,7 @@ def without_inductor(monkeypatch):
 def run(name, model, *inputs):
     if name == "tuned" and inputs[0].is_cuda and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    return GENERAL[name].make(model)(*inputs)
+    return for_users_models(VARIANTS[name]).make(model)(*inputs)
 
 
 def assert_as_accurate_as_eager(name, model, *inputs):

@@ -14,19 +14,12 @@ from pathlib import Path
 import blind
 import torch
 from corpus import RIGHT, TRAPS, WRONG
-from fuselab.judge.verdict import judge
 from lookalikes import LOOKALIKES
 
 from attempts import write
+from cases import candidate_in, reference_case, truths_of, verdict_of
 from fuselab.formats.kernelbench import files
-from fuselab.formats.kernelbench.sizes import shapes_of
-from fuselab.judge.float64 import compute_truth
-from fuselab.judge.trials import trials_for
-from fuselab.spec.cases import Case
-from fuselab.spec.errors import EarlyVerdict
-from fuselab.spec.workloads import Workload
-from fuselab.tasks.judging import diagnose
-from fuselab.variants import CandidateVariant
+from fuselab.text import digest
 
 ATTEMPTS = LOOKALIKES | WRONG | TRAPS | RIGHT | blind.HELD_OUT | blind.OTHERS
 PARTS = {
@@ -39,34 +32,26 @@ PARTS = {
 
 
 @functools.cache
-def _truths(workload, folder, device):
-    case, truths = Case(workload, shapes_of(workload, [()])[0], device, 0, has_candidates=True), []
-    for trial in trials_for(case):
-        try:
-            truths.append(compute_truth(case, trial, ["fp32"], folder, truths[0] if truths else None))
-        except EarlyVerdict:  # the input is outside the model's domain
-            continue
-    return case, truths
+def _case_and_truths(reference, folder, device):
+    case = reference_case(reference, device)
+    return case, truths_of(case, folder)
 
 
 @torch.no_grad()
 def verdict_on(problem, source, folder, device="cpu"):
     """As `fuselab check` gives it, but in this process. Calls with one folder share each problem's truths."""
-    folder = folder / files.digest(problem.reference)
+    folder = folder / digest(problem.reference)
     reference, attempts = write(folder, problem, {"attempt": source})
-    files = files.read(reference, [attempts])
-    case, truths = _truths(Workload("model", "", files.reference.source), folder, device)
-    variant = CandidateVariant("attempt", "candidate", "", file=files.candidates[0])
-    verdict, wrong = judge(case, variant, truths)
-    return diagnose(case, "fp32", verdict, wrong, truths) if wrong else verdict
+    case, truths = _case_and_truths(files.read_reference(reference), folder, device)
+    return verdict_of(case, candidate_in(Path(attempts, "attempt.py")), truths)
 
 
 def grade(attempt, verdict):
     """`true` if every fault is named and nothing else, and `false` if anything else is."""
     if verdict.status != "wrong":
         return verdict.status
-    explained = verdict.autopsy and verdict.cause_kind != "unknown"
-    named = verdict.autopsy.mistake.split(", and that ") if explained else []
+    explained = verdict.diagnosis and verdict.cause_kind != "unknown"
+    named = verdict.diagnosis.mistake.split(", and that ") if explained else []
     matches = [[bool(re.search(fault, mistake)) for fault in attempt.faults] for mistake in named]
     if not all(map(any, matches)):
         return "false"

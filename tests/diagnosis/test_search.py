@@ -15,8 +15,8 @@ from attempts import LINEAR, MLP
 from fuselab.diagnosis import Kind, mistakes, operators, search
 from fuselab.diagnosis.mutant import Reference, mutant
 from fuselab.diagnosis.outline import outline
-from fuselab.formats.kernelbench.runs import Problem
-from fuselab.verdicts import Status
+from fuselab.judge.subject import Setup, Subject
+from fuselab.verdicts import Result, Status
 
 pytestmark = pytest.mark.slow  # the first decomposition imports torch._dynamo
 
@@ -96,6 +96,10 @@ def batch_norm(training="self.training", variance="x.var((0, 2, 3), False)", upd
     return corpus.BATCH_NORM.candidate(BY_HAND.format(training=training, variance=variance, update=update, end=end))
 
 
+def setup_with(model, *inputs):
+    return Setup(Subject(make_model=lambda: model, draw_inputs=lambda: inputs), model, inputs)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("truths")
@@ -150,11 +154,11 @@ def test_every_size_of_a_tile_that_fits_is_named(folder):
 @torch.no_grad()
 def test_a_variance_in_one_pass_has_an_effect_only_where_it_cancels(mean, cancels):
     x = torch.randn(8, 200, generator=torch.Generator().manual_seed(0)).add(mean).double()
-    problem = Problem(torch.nn.LayerNorm(200).double(), (x,), (), None)
+    setup = setup_with(torch.nn.LayerNorm(200).double(), x)
     (mistake,) = (
-        h for h in mistakes.derive(problem.model, outline(problem), []) if getattr(h, "kind", "") == "cancellation"
+        h for h in mistakes.derive(setup.model, outline(setup), []) if getattr(h, "kind", "") == "cancellation"
     )
-    right, wrong = (mutant(Reference(problem), some)["output"] for some in ([], [mistake]))
+    right, wrong = (mutant(Reference(setup), some)[Result("output", "output")] for some in ([], [mistake]))
     assert ((right - wrong).abs().max() > 1e-12) == cancels
 
 
@@ -229,7 +233,7 @@ def test_a_mutant_with_other_channels_never_reaches_batch_norm():
 def test_a_mistake_along_k_is_refused_where_another_has_shortened_k():
     with torch.no_grad():
         model = torch.nn.Linear(40, 3, bias=False).double()
-        node = next(n for n in outline(Problem(model, (torch.rand(2, 40).double(),), (), None)) if n.name == "mm")
+        node = next(n for n in outline(setup_with(model, torch.rand(2, 40).double())) if n.name == "mm")
     (change,) = next(mistakes.tiles.k_loop(node)).changes.values()
     with pytest.raises(ValueError, match="changed K"):
         change(operators.Call(id, {"self": torch.rand(2, 40), "mat2": torch.rand(30, 3)}))
@@ -239,7 +243,7 @@ def test_a_mistake_along_k_is_refused_where_another_has_shortened_k():
 @torch.no_grad()
 def test_a_longer_sequence_has_no_more_hypotheses(layer):
     model = torch.nn.Sequential(layer(6, 10, 2)).double()
-    outlines = (outline(Problem(model, (torch.rand(steps, 3, 6).double(),), (), None)) for steps in (11, 47))
+    outlines = (outline(setup_with(model, torch.rand(steps, 3, 6).double())) for steps in (11, 47))
     short, long = (len(mistakes.derive(model, nodes, [0.0])) for nodes in outlines)
     assert long < 1.1 * short
 
@@ -247,7 +251,7 @@ def test_a_longer_sequence_has_no_more_hypotheses(layer):
 def test_the_search_stops_when_its_time_is_up(folder, monkeypatch):
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=iter(range(10**6)).__next__))
     attempt = ATTEMPTS["int8_weights"]
-    assert 0 < verdict_on(attempt.problem, attempt.source, folder).autopsy.tried <= search.BUDGET_S
+    assert 0 < verdict_on(attempt.problem, attempt.source, folder).diagnosis.tried <= search.BUDGET_S
 
 
 def test_an_operator_with_a_large_operand_is_not_opened(folder, monkeypatch):

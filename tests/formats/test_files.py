@@ -11,6 +11,10 @@ from fuselab.spec.errors import UsageError
 GOOD = LINEAR.candidate()
 
 
+def candidates(reference, *names):
+    return files.read_candidates(names, files.read_reference(reference))
+
+
 @pytest.mark.parametrize(
     ("content", "flaw"),
     [
@@ -43,7 +47,7 @@ GOOD = LINEAR.candidate()
 def test_a_file_is_read_as_it_comes_or_has_its_flaw_named(tmp_path, content, flaw):
     reference, _ = write(tmp_path, LINEAR, {})
     (tmp_path / "a.py").write_bytes(content)
-    (file,) = files.read(reference, [str(tmp_path / "a.py")]).candidates
+    (file,) = candidates(reference, str(tmp_path / "a.py"))
     assert flaw in file.flaw and (file.flaw or file.source.text.strip() == GOOD.strip())
     assert bool(flaw) == bool(file.flaw)
 
@@ -67,8 +71,8 @@ def test_a_file_that_cannot_be_read_stays_in_its_folders_list_and_has_no_flaw(tm
     Path(folder, "dangling.py").symlink_to("nowhere.py")
     Path(folder, "loop.py").symlink_to("loop.py")
     os.mkfifo(Path(folder, "pipe.py"))
-    files = files.read(reference, [folder]).candidates
-    assert {file.stem: file.read_error for file in files} == {
+    found = candidates(reference, folder)
+    assert {file.stem: file.read_error for file in found} == {
         "dangling": "Dangling symbolic link",
         "good": "",
         "locked": "Permission denied",
@@ -76,13 +80,13 @@ def test_a_file_that_cannot_be_read_stays_in_its_folders_list_and_has_no_flaw(tm
         "loop": os.strerror(errno.ELOOP),
         "pipe": "Not a regular file",
     }
-    assert not any(file.flaw for file in files)
+    assert not any(file.flaw for file in found)
 
 
 def test_a_model_that_cannot_be_read_is_refused(tmp_path, unreadable):
     (tmp_path / "locked.py").write_text(LINEAR.reference)
     with pytest.raises(UsageError, match=r"reference .* cannot be read: Permission denied"):
-        files.read(str(tmp_path / "locked.py"), [])
+        files.read_reference(str(tmp_path / "locked.py"))
     with pytest.raises(UsageError, match=r"model .* cannot be read: Permission denied"):
         files.read_models([str(tmp_path)])
 
@@ -122,6 +126,6 @@ def test_every_reply_in_a_folder_is_a_candidate_and_no_document_is(tmp_path):
     reference, folder = write(tmp_path, LINEAR, {})
     for name, text in (replies | documents).items():
         Path(folder, name).write_text(text)
-    files = {Path(file.source.path).name: file for file in files.read(reference, [folder]).candidates}
-    assert files.keys() == replies.keys()
-    assert {name for name, file in files.items() if not file.flaw} == {"right.md", "as_text.txt"}
+    found = {Path(file.source.path).name: file for file in candidates(reference, folder)}
+    assert found.keys() == replies.keys()
+    assert {name for name, file in found.items() if not file.flaw} == {"right.md", "as_text.txt"}

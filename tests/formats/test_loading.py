@@ -6,29 +6,39 @@ import pytest
 import torch
 
 from attempts import LINEAR
-from fuselab.pytorch import loading
+from fuselab.formats.kernelbench.executing import run_reference
+from fuselab.formats.kernelbench.loading import subject_of
+from fuselab.formats.kernelbench.sizes import shapes_of
+from fuselab.formats.kernelbench.workloads import BUILT_IN, workload_of
 from fuselab.pytorch.flags import Flags
 from fuselab.spec.cases import Case
-from fuselab.spec.files import Source
+from fuselab.spec.files import File, Source
+from fuselab.spec.methods import FOR_VARIANTS
 from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS, Workload
+from fuselab.spec.workloads import Reference
 
-USERS = Workload("mine", "", Source("mine.py", LINEAR.reference))
+USERS = workload_of(Reference, "mine", File(Source("mine.py", LINEAR.reference)))
+REQUIRED_NAMES = "\nModel = get_inputs = get_init_inputs = None"
 
 
-@pytest.mark.parametrize("workload", [*WORKLOADS.values(), USERS], ids=lambda workload: workload.name)
+def output_of(case):
+    subject = subject_of(case)
+    return subject.new_model()(*subject.new_inputs(0))
+
+
+@pytest.mark.parametrize("workload", [*BUILT_IN.values(), USERS], ids=lambda workload: workload.name)
 def test_any_workload_runs_at_a_gemms_sizes_and_at_its_own_names_for_them(workload):
-    by_gemm = Case(workload, Shape.of_gemm(3, 5, 7), "cpu", 0)
-    (named,) = loading.shapes_of(workload, [workload.assignments(by_gemm.shape)])
-    one, other = (loading.model_of(c)[0](*loading.inputs_of(c, 0)) for c in (by_gemm, replace(by_gemm, shape=named)))
+    by_gemm = Case(workload, Shape.of_gemm(3, 5, 7), "cpu", 0, FOR_VARIANTS)
+    (named,) = shapes_of(workload, [workload.assignments(by_gemm.shape)]).shapes
+    one, other = output_of(by_gemm), output_of(replace(by_gemm, shape=named))
     assert one.shape == (3, 7) and torch.equal(one, other)
     assert named.gemm == (3, 5, 7) and str(named).startswith("batch_size=3,") and str(by_gemm.shape) == "3x5x7"
 
 
 def test_a_size_that_the_file_derives_follows_the_one_that_was_set():
-    assert loading.execute(Source("sizes.py", "n = 2\narea = n * n"), (("n", 5),)).area == 25
-    layers = Source("sizes.py", "hidden = [8, 8]\nwidths = [1] + hidden")
-    assert loading.execute(layers, (("hidden", (2, 3)),)).widths == [1, 2, 3]
+    assert run_reference(Source("sizes.py", "n = 2\narea = n * n" + REQUIRED_NAMES), (("n", 5),)).area == 25
+    layers = Source("sizes.py", "hidden = [8, 8]\nwidths = [1] + hidden" + REQUIRED_NAMES)
+    assert run_reference(layers, (("hidden", (2, 3)),)).widths == [1, 2, 3]
 
 
 def test_flags_hold_inside_their_block_and_nowhere_else():

@@ -2,7 +2,7 @@ import pytest
 
 from attempts import Problem
 from fuselab.formats.kernelbench import shrinking
-from fuselab.pytorch import loading
+from fuselab.formats.kernelbench.executing import run_reference
 from fuselab.spec.files import Source
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 def shrunk(problem, **fixed):
     source = Source("/model.py", problem.reference)
     sizes = shrinking.shrunk(source, tuple(fixed.items()))
-    module = loading.execute(source, sizes)
+    module = run_reference(source, sizes)
     inputs = module.get_inputs()
     assert sum(x.numel() for x in inputs) <= shrinking.QUICK
     module.Model(*module.get_init_inputs())(*inputs)

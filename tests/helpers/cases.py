@@ -1,14 +1,19 @@
 """Makes cases, and judges variants in them, without a worker."""
 
 from functools import partial
+from pathlib import Path
 
-from fuselab.formats.kernelbench import sizes, workloads
+from fuselab.formats.kernelbench import files, sizes, workloads
 from fuselab.judge.truth import collect_truths
+from fuselab.spec import config
 from fuselab.spec.cases import Case
 from fuselab.spec.methods import FOR_CANDIDATES, FOR_VARIANTS
 from fuselab.spec.shapes import Shape
 from fuselab.spec.workloads import Reference
-from fuselab.tasks import judging
+from fuselab.tasks import judging, timing
+from fuselab.tasks.instances import side_by_side
+from fuselab.variants import CandidateVariant
+from fuselab.variants.registry import VARIANTS
 from fuselab.verdicts import fold
 
 
@@ -23,14 +28,28 @@ def reference_case(file, device="cpu", chosen=()):
     return Case(workload, sized.shapes[0], device, 0, FOR_CANDIDATES, sized.half_type)
 
 
+def candidate_in(path):
+    """The candidate in that file, for a `reference_case`."""
+    file = files.read_file(Path(path), "ModelNew")
+    return CandidateVariant(file.stem, "candidate", file=file, reference="model")
+
+
 def truths_of(case, folder, precisions=("fp32",)):
     compute = partial(judging.find_truth, case, precisions, folder)
     return collect_truths(judging.list_trials(case), compute, case.policy).found
 
 
-def verdict_of(case, variant, truths):
+def verdict_of(case, variant, truths, *, search=True):
     """Judges a variant and searches for the cause, as a command's workers do."""
     findings, wrong = judging.judge(case, variant, truths)
-    if wrong:
+    if wrong and search:
         findings.append(judging.diagnose(case, variant.name, wrong, truths))
     return fold.verdict_of(findings)
+
+
+def timed_with(case, forwards, budget_s=0.001):
+    """Times the variants of those names as a worker does. One that is given a function runs that in its own place."""
+    instances = side_by_side(case, [VARIANTS[name] for name in forwards])
+    for instance, forward in zip(instances, forwards.values(), strict=True):
+        instance.forward = forward or instance.forward
+    return timing.measure(case, instances, config.load([f"timing.budget_s={budget_s}"]).timing)

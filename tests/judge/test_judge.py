@@ -3,18 +3,16 @@ from functools import partial
 
 import pytest
 import torch
-from fuselab.judge.verdict import judge
 
+from cases import built_in_case, truths_of, verdict_of
 from fuselab.formats.kernelbench import files
 from fuselab.formats.kernelbench.sizes import shapes_of
+from fuselab.formats.kernelbench.workloads import workload_of
 from fuselab.judge import distance
-from fuselab.judge.float64 import compute_truth
-from fuselab.judge.policy import TIMED
-from fuselab.judge.trials import make_problem, trials_for
 from fuselab.spec.cases import Case
-from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS, Workload
-from fuselab.tasks.judging import diagnose
+from fuselab.spec.methods import FOR_VARIANTS
+from fuselab.spec.workloads import SweptModel
+from fuselab.tasks.instances import setup_of
 from fuselab.variants import Variant
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -37,11 +35,9 @@ def get_init_inputs():
 @pytest.fixture
 def verdict(tmp_path):
     def verdict(forward, workload="sigmoid_residual", shape=(48, 80, 56), precision="fp32", seed=0):
-        case = Case(WORKLOADS[workload], Shape.of_gemm(*shape), "cpu", seed)
+        case = built_in_case(workload, shape, seed=seed)
         variant = Variant("mine", "fused_epilogue", "", lambda model: partial(forward, model), precision=precision)
-        truths = [compute_truth(case, trial, [precision], tmp_path) for trial in trials_for(case)]
-        found, wrong = judge(case, variant, truths)
-        return diagnose(case, precision, found, wrong, truths) if wrong else found
+        return verdict_of(case, variant, truths_of(case, tmp_path, [precision]))
 
     return verdict
 
@@ -157,16 +153,15 @@ def test_an_ill_conditioned_input_is_dropped_and_noted(verdict):
 @pytest.mark.parametrize(("offset", "status"), [(0, "correct"), (1e-9, "wrong")])
 def test_a_swept_model_whose_output_cancels_exactly_is_judged(tmp_path, offset, status):
     (file := tmp_path / "cancels.py").write_text(CANCELS)
-    workload = Workload("cancels", "", files.read_models([file])[0].source, swept=True)
-    case = Case(workload, shapes_of(workload, [()])[0], "cpu", 0)
+    workload = workload_of(SweptModel, "cancels", files.read_models([file])[0])
+    case = Case(workload, shapes_of(workload, [()]).shapes[0], "cpu", 0, FOR_VARIANTS)
     variant = Variant("mine", "fused_epilogue", "", lambda model: lambda x: model(x) + offset)
-    truths = [compute_truth(case, trial, ["fp32"], tmp_path) for trial in trials_for(case)]
-    assert judge(case, variant, truths)[0].status == status
+    assert verdict_of(case, variant, truths_of(case, tmp_path), search=False).status == status
 
 
 def test_the_diagnosis_maps_where_the_error_is(verdict):
     found = verdict(one_element(lambda y: y + 1), shape=(20, 8, 30))
-    assert (torch.tensor(found.autopsy.error_map) > 0).nonzero().tolist() == [[3, 4]] and not found.passes_allclose
+    assert (torch.tensor(found.diagnosis.error_map) > 0).nonzero().tolist() == [[3, 4]] and not found.passes_allclose
 
 
 def test_distance_does_not_depend_on_the_chunks(monkeypatch):
@@ -174,13 +169,13 @@ def test_distance_does_not_depend_on_the_chunks(monkeypatch):
     actual = truth.float()
     monkeypatch.setitem(distance.CHUNK, "cpu", 64)
     found = distance.distance(actual, truth)
-    assert found.loss.norm == pytest.approx(((actual - truth).norm() / truth.norm()).item())
+    assert found.error.norm == pytest.approx(((actual - truth).norm() / truth.norm()).item())
     assert found.max_abs_error == (actual - truth).abs().max().item()
 
 
 def test_the_seed_decides_the_data():
     def data(seed):
-        model, (x,), *_ = make_problem(Case(WORKLOADS["scale_batchnorm"], Shape.of_gemm(4, 5, 6), "cpu", seed), TIMED)
+        _, model, (x,) = setup_of(built_in_case("scale_batchnorm", (4, 5, 6), seed=seed))
         return torch.cat([tensor.flatten() for tensor in (x, *model.parameters(), model.bn.running_var)])
 
     assert torch.equal(data(1), data(1)) and (data(1) != data(2)).all()

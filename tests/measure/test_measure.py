@@ -6,17 +6,13 @@ import time
 
 import pytest
 
+from cases import built_in_case, timed_with
 from fuselab.measure.sampling import MAX_ROUNDS, MIN_ROUNDS, interleave
 from fuselab.measure.statistics import FEWEST_SAMPLES
 from fuselab.measure.stopwatch import Reading, Stopwatch
-from fuselab.measure.timing import sample_of, time_together
+from fuselab.measure.timing import sample_of
 from fuselab.profiling import counters, ptxas
 from fuselab.profiling.trace import footprint
-from fuselab.spec import config
-from fuselab.spec.cases import Case
-from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS
-from fuselab.tasks.instances import side_by_side
 from fuselab.variants.registry import VARIANTS
 from made_up import row
 
@@ -53,12 +49,13 @@ def test_a_sample_of_short_calls_leaves_out_those_that_the_host_held_up_and_the_
 
 @pytest.mark.parametrize(("call_s", "between_flushes"), [(0, 2), (0.003, 1)])
 def test_a_short_call_on_a_cpu_follows_one_of_its_own_and_then_the_flush(monkeypatch, call_s, between_flushes):
-    case, events = Case(WORKLOADS["sigmoid_residual"], Shape.of_gemm(2, 2, 2), "cpu", 0), []
-    instances = side_by_side(case, [VARIANTS["eager"], VARIANTS["eager_bf16"]])
-    for letter, instance in zip("ab", instances, strict=True):
-        instance.forward = lambda _, letter=letter: events.append(letter) or time.sleep(call_s)
+    events = []
+
+    def noting(letter):
+        return lambda _: events.append(letter) or time.sleep(call_s)
+
     monkeypatch.setattr(Stopwatch, "flush", lambda _: events.append("|"))
-    time_together(case, instances, config.load(["timing.budget_s=0.001"]).timing)
+    timed_with(built_in_case(shape=(2, 2, 2)), {"eager": noting("a"), "eager_bf16": noting("b")})
     *spans, _ = "".join(events).split("|")[-8:]
     assert all(len(span) == between_flushes for span in spans)
     assert between_flushes == 1 or all(one[-1] == following[0] for one, following in itertools.pairwise(spans))

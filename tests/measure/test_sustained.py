@@ -3,8 +3,10 @@ import itertools
 import pytest
 import torch
 
+from cases import built_in_case
 from fuselab.measure import sustained
 from fuselab.measure.stopwatch import Reading
+from fuselab.tasks import timing
 
 
 def test_only_calls_after_a_second_of_load_count(monkeypatch):
@@ -35,5 +37,5 @@ def test_a_call_longer_than_the_whole_window_is_still_sampled():
 @pytest.mark.gpu
 def test_a_gpu_has_its_clock_and_power_beside_the_time():
     x = torch.rand(2048, 2048, device="cuda")
-    found = sustained.measure("cuda:0", lambda: x @ x)
+    found = timing._sustained(built_in_case(device="cuda:0"), lambda: x @ x)
     assert found.median_ms > 0 and found.calls > 1 and 100 < found.clock_mhz < 5000 and 10 < found.power_w < 2000

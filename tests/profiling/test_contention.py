@@ -10,17 +10,14 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+import torch
 
-from fuselab.measure import timing
-from fuselab.profiling import contention
+from cases import built_in_case, timed_with
+from fuselab.measure.readings import Measurement
+from fuselab.profiling import contention, monitor
 from fuselab.run.timer import ATTEMPTS, Timer
-from fuselab.spec import config
-from fuselab.spec.cases import Case
-from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS
-from fuselab.store.records import Timing
-from fuselab.tasks.instances import side_by_side
-from fuselab.variants.registry import VARIANTS
+from fuselab.verdicts import wording
+from fuselab.verdicts.remarks import BusyGpu, OtherGpuUsers
 
 US, WORKER, STRANGER, MPS_SERVER, ON_THE_HOST = os.getpid(), 10**7, 10**7 + 1, 10**7 + 2, 10**7 + 3
 
@@ -32,12 +29,9 @@ def watchful(monkeypatch):
 
 def marks(device="cpu", size=2, forward=None, names=("eager",), budget_s=0.001):
     """What a timing says of disturbances, by variant."""
-    case = Case(WORKLOADS["sigmoid_residual"], Shape.of_gemm(size, size, size), device, 0)
-    instances = side_by_side(case, [VARIANTS[name] for name in names])
-    if forward:
-        instances[0].forward = forward
-    timings = timing.time_together(case, instances, config.load([f"timing.budget_s={budget_s}"]).timing)
-    return {name: one.disturbed for name, one in timings.items()}
+    forwards = dict.fromkeys(names) | {names[0]: forward}
+    measured = timed_with(built_in_case(shape=(size, size, size), device=device), forwards, budget_s)
+    return {name: wording.of_disturbance(one.disturbance) if one.disturbance else "" for name, one in measured.items()}
 
 
 @contextmanager
@@ -96,23 +90,23 @@ VIEWS = {
 @pytest.mark.parametrize("view", VIEWS)
 def test_our_own_work_is_not_taken_for_a_neighbours(monkeypatch, view):
     FakeGpu(monkeypatch, *VIEWS[view])
-    assert contention.gpu_disturbance("handle", 0) == ""
+    assert contention.gpu_disturbance("handle", 0) is None
 
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_neighbour_that_nvml_does_not_name_is_seen(monkeypatch, view):
     FakeGpu(monkeypatch, *VIEWS[view], others_percent=40)
-    assert "stayed 40% busy" in contention.gpu_disturbance("handle", 0)
+    assert contention.gpu_disturbance("handle", 0) == BusyGpu(40)
 
 
 def test_a_named_neighbour_is_seen_even_if_it_has_stopped(monkeypatch):
     FakeGpu(monkeypatch, [US, WORKER, STRANGER], {US: 50, WORKER: 10, STRANGER: 30})
-    assert contention.gpu_disturbance("handle", 0).startswith("1 other process ran kernels")
+    assert contention.gpu_disturbance("handle", 0) == OtherGpuUsers(1)
 
 
 def test_the_wait_ends_as_soon_as_the_gpu_is_quiet(monkeypatch):
     gpu = FakeGpu(monkeypatch, [US], {US: 80}, period_s=0.1)
-    assert contention.gpu_disturbance("handle", 0) == "" and 0.19 < gpu.now < 0.25
+    assert contention.gpu_disturbance("handle", 0) is None and 0.19 < gpu.now < 0.25
 
 
 def test_a_driver_that_refuses_marks_nothing(monkeypatch):
@@ -121,13 +115,14 @@ def test_a_driver_that_refuses_marks_nothing(monkeypatch):
 
     for name in ("nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetUtilizationRates"):
         monkeypatch.setattr(pynvml, name, refuse)
-    assert contention.gpu_disturbance("handle", 0) == ""
+    assert contention.gpu_disturbance("handle", 0) is None
 
 
 def test_a_busy_gpu_marks_every_variant_of_a_timing(monkeypatch):
     FakeGpu(monkeypatch, [], {}, others_percent=40)
     log = SimpleNamespace(handle="handle", poll=lambda: None, clock_mhz=None, reasons=None)
-    monkeypatch.setattr(timing, "ThrottleLog", lambda _: log)
+    monkeypatch.setattr(monitor, "ThrottleLog", lambda _: log)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
     assert ["40% busy" in mark for mark in marks(names=("eager", "eager_bf16")).values()] == [True, True]
 
 
@@ -165,16 +160,17 @@ def test_programs_that_spin_on_our_core_are_seen(threads):
         assert "kept the CPU busy" in marks(forward=work)["eager"]
 
 
-@pytest.mark.parametrize(("disturbed", "made", "mark"), [(0, 1, ""), (1, 2, ""), (ATTEMPTS, ATTEMPTS, "Busy.")])
+@pytest.mark.parametrize(("disturbed", "made", "mark"), [(0, 1, None), (1, 2, None), (ATTEMPTS, ATTEMPTS, BusyGpu(9))])
 def test_a_disturbed_timing_is_made_again_and_the_last_keeps_its_mark(disturbed, made, mark):
     timings = []
 
     def timed(*_):
-        timings.append(Timing(samples_ms=(1.0,) * 6, disturbed="Busy." if len(timings) < disturbed else ""))
+        disturbance = BusyGpu(9) if len(timings) < disturbed else None
+        timings.append(Measurement(samples_ms=(1.0,) * 6, calls_a_sample=1, launch_ms=None, disturbance=disturbance))
         return {"eager": timings[-1]}
 
-    outcomes = Timer._time_undisturbed(SimpleNamespace(_time=timed), "worker", None, [], None, [])
-    assert (len(timings), outcomes["eager"].disturbed) == (made, mark)
+    outcomes = Timer._time_undisturbed(SimpleNamespace(_time=timed), "worker", None, [])
+    assert (len(timings), outcomes["eager"].disturbance) == (made, mark)
 
 
 MULTIPLIES = """

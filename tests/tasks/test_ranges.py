@@ -2,11 +2,9 @@ import itertools
 
 import nvtx
 
+from cases import built_in_case, truths_of
 from fuselab.spec import config
-from fuselab.spec.cases import Case
-from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS
-from fuselab.tasks import judging, timing
+from fuselab.tasks import judging, timing, tracing
 from fuselab.variants.registry import VARIANTS
 
 
@@ -25,16 +23,13 @@ def test_nvtx_ranges_nest_as_workload_shape_variant_phase(monkeypatch, tmp_path,
             assert stack.pop() == self.name
 
     monkeypatch.setattr(nvtx, "annotate", Range)
-    case, variants = (
-        Case(WORKLOADS["sigmoid_residual"], Shape.of_gemm(4, 5, 6), "cpu", 0),
-        [VARIANTS["eager"], VARIANTS["fused"]],
-    )
-    truths = [judging.find_truth(case, trial, ["fp32"], tmp_path, None) for trial in judging.list_trials(case)]
+    case, variants = built_in_case(shape=(4, 5, 6)), [VARIANTS["eager"], VARIANTS["fused"]]
+    truths = truths_of(case, tmp_path)
     seen.clear()
     for variant in variants:
         judging.judge(case, variant, truths)
-    timing.time(case, variants, truths, config.load(["timing.budget_s=0.01"]).timing)
-    timing.trace(case, variants, [1, 1], tmp_path / "trace.json.gz")
+    timing.time(case, variants, truths[0], config.load(["timing.budget_s=0.01"]).timing)
+    tracing.trace(case, variants, [1, 1], tmp_path / "trace.json.gz")
     phases = ["judge", "warm-up", "time", "recheck", "trace"]
     paths = list(itertools.product(["sigmoid_residual"], ["4x5x6"], ["eager", "fused"], phases))
     assert seen == {path[:depth] for path in paths for depth in range(1, 5)} and not stack

@@ -4,18 +4,16 @@ import subprocess
 import pytest
 
 from attempts import LINEAR, write
+from cases import candidate_in, reference_case
 from fuselab.formats.kernelbench import files
-from fuselab.formats.kernelbench.sizes import shapes_of
 from fuselab.judge.policy import TIMED
 from fuselab.run.runner import suggests_a_bad_access
-from fuselab.spec.cases import Case
 from fuselab.spec.files import Source
-from fuselab.spec.workloads import Workload
 from fuselab.tasks import sanitizing
-from fuselab.variants import CandidateVariant
-from fuselab.verdicts import Verdict
+from fuselab.verdicts import endings, findings, fold
 
-CRASHED = Verdict(status="crashed", cause="It raised CUDA error: an illegal memory access was encountered.")
+CRASHED = endings.BadAddress("CUDA error: an illegal memory access was encountered")
+CAUSE = fold.verdict_of([CRASHED]).cause
 KERNEL = "__global__ void finish(float* y) {\n  y[threadIdx.x + 64] = 1;\n}\n"
 
 
@@ -53,27 +51,22 @@ def test_the_first_error_is_placed_in_the_candidates_own_source(tmp_path, places
     (built / "cuda.cu").write_text(f"#include <cuda.h>\n\n{KERNEL}")
     (tmp_path / "beside.cu").write_text(KERNEL)
     (tmp_path / "my attempt.py").write_text(source.text)
-    found = sanitizing.with_first_error(CRASHED, log_of(*places), source, built.parent)
-    assert found.cause.startswith(
-        f'{CRASHED.cause} compute-sanitizer reports "Invalid __global__ write of size 4 bytes"'
-    )
+    found = fold.verdict_of([CRASHED, sanitizing.first_error(log_of(*places), source, built.parent)])
+    assert found.cause.startswith(f'{CAUSE} compute-sanitizer reports "Invalid __global__ write of size 4 bytes"')
     assert where in found.cause and "by thread (3,0,0)" in found.detail and "host" not in found.detail.lower()
 
 
 def test_a_device_that_the_tool_refuses_leaves_the_verdict_and_a_note(tmp_path):
     log = "========= COMPUTE-SANITIZER\n========= Error: Device not supported\n========= ERROR SUMMARY: 1 error\n"
-    found = sanitizing.with_first_error(CRASHED, log, Source("a.py", ""), tmp_path)
-    assert found.cause == CRASHED.cause and "Device not supported" in found.notes[0]
+    found = fold.verdict_of([CRASHED, sanitizing.first_error(log, Source("a.py", ""), tmp_path)])
+    assert found.cause == CAUSE and "Device not supported" in found.notes[0]
 
 
 def test_only_a_fault_on_the_device_is_worth_the_run():
-    stray = Verdict(status="wrong", cause_kind="out_of_bounds+omission")
-    others = (
-        Verdict(status="crashed", cause="It raised KeyError: 'cuda'."),
-        Verdict(status="wrong", cause_kind="layout"),
-    )
-    assert suggests_a_bad_access(CRASHED) and suggests_a_bad_access(stray)
-    assert not any(map(suggests_a_bad_access, others))
+    stray = findings.StrayWrite(shape=(4,), bytes=4, perhaps_further=False)
+    others = endings.Crashed("KeyError: 'cuda'"), findings.EarlyRead()
+    assert suggests_a_bad_access([CRASHED]) and suggests_a_bad_access([stray])
+    assert not any(suggests_a_bad_access([other]) for other in others)
 
 
 def test_the_tool_is_stopped_at_its_first_whole_report_or_else_at_the_limit(tmp_path):
@@ -98,8 +91,6 @@ def test_the_candidate_is_called_under_the_tool_without_the_caching_allocator(tm
         f'print({log_of(" in attempt.py:2")!r}, file=open(os.environ["LOG"], "w"), flush=True); os.abort()'
     )
     reference, attempts = write(tmp_path, LINEAR, {"attempt": LINEAR.candidate(forward)})
-    files = files.read(reference, [attempts])
-    workload = Workload("model", "", files.reference.source)
-    case = Case(workload, shapes_of(workload, [()])[0], "cpu", 0, has_candidates=True)
-    variant = CandidateVariant("attempt", "candidate", "", file=files.candidates[0])
-    assert "at line 2 of attempt.py: `import torch`" in sanitizing.locate(case, variant, [TIMED], CRASHED, 300).cause
+    case, variant = reference_case(files.read_reference(reference)), candidate_in(f"{attempts}/attempt.py")
+    found = sanitizing.locate(case, variant, [TIMED], 300)
+    assert "at line 2 of attempt.py: `import torch`" in fold.verdict_of([CRASHED, *found]).cause

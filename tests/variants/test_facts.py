@@ -1,8 +1,6 @@
 import pytest
 
-from fuselab.spec.cases import Case
-from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS
+from cases import built_in_case
 from fuselab.variants.facts import work_of
 from fuselab.variants.registry import VARIANTS
 
@@ -18,6 +16,6 @@ from fuselab.variants.registry import VARIANTS
     ],
 )
 def test_how_often_the_tuned_kernel_moves_x_the_weight_and_y(workload, batch, device, passes):
-    case = Case(WORKLOADS[workload], Shape.of_gemm(batch, 100, 300), device, 0)
+    case = built_in_case(workload, (batch, 100, 300), device)
     x, weight, y = passes
     assert work_of(VARIANTS["tuned"], case).bytes == 4 * (x * batch * 100 + weight * 300 * 100 + y * batch * 300)

@@ -5,18 +5,13 @@ import itertools
 from dataclasses import replace
 
 import pytest
-from fuselab.judge.verdict import judge
-from fuselab.sweep import plan
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fuselab.judge.float64 import compute_truth
-from fuselab.judge.trials import trials_for
-from fuselab.spec.cases import Case
-from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS
-from fuselab.tasks import machine
-from fuselab.tasks.judging import diagnose
+from cases import built_in_case, truths_of, verdict_of
+from fuselab.formats.kernelbench.workloads import BUILT_IN
+from fuselab.plan import obstacles
+from fuselab.tasks import judging, machine
 from fuselab.variants.registry import VARIANTS
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -39,10 +34,11 @@ def verdicts(case, folder, wanted):
         for variant in VARIANTS.values()
         if wanted(variant)
         and case.workload.name in variant.workloads
-        and not plan.machine_skip_reason(variant, describe(case.device))
+        and not obstacles.in_the_machine(variant, describe(case.device))
     ]
-    truths = [compute_truth(case, trial, {v.precision for v in variants}, folder) for trial in trials_for(case)]
-    return {variant.name: judge(case, variant, truths)[0] for variant in variants}
+    truths = truths_of(case, folder, {variant.precision for variant in variants})
+    assert len(truths) == len(judging.list_trials(case))
+    return {variant.name: verdict_of(case, variant, truths, search=False) for variant in variants}
 
 
 def assert_sound_kernels_pass(case, folder):
@@ -55,19 +51,19 @@ def assert_sound_kernels_pass(case, folder):
 @pytest.mark.parametrize(
     "shape", [*AWKWARD[:4], *(pytest.param(s, marks=pytest.mark.slow) for s in AWKWARD[4:])], ids=str
 )
-@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("workload", BUILT_IN)
 def test_sound_kernels_are_correct_at_awkward_sizes(device, workload, shape, tmp_path):
-    assert_sound_kernels_pass(Case(WORKLOADS[workload], Shape.of_gemm(*shape), device, 0), tmp_path)
+    assert_sound_kernels_pass(built_in_case(workload, shape, device), tmp_path)
 
 
 @pytest.mark.slow
 @given(
-    shape=st.builds(Shape.of_gemm, st.integers(2, 150), st.integers(1, 300), st.integers(1, 150)),
-    workload=st.sampled_from(list(WORKLOADS.values())),
+    shape=st.tuples(st.integers(2, 150), st.integers(1, 300), st.integers(1, 150)),
+    workload=st.sampled_from(list(BUILT_IN)),
     seed=st.integers(0, 1000),
 )
 def test_sound_cpu_kernels_are_correct_at_any_size_and_seed(tmp_path_factory, shape, workload, seed):
-    assert_sound_kernels_pass(Case(workload, shape, "cpu", seed), tmp_path_factory.mktemp("truth"))
+    assert_sound_kernels_pass(built_in_case(workload, shape, seed=seed), tmp_path_factory.mktemp("truth"))
 
 
 # The one that faults on a GPU would ruin this process; test_sweep_command.py meets it in a worker.
@@ -87,16 +83,15 @@ MISTAKES = {
 def test_each_fault_is_caught_at_its_witness_and_named_without_its_declaration(device, name, tmp_path):
     variant = replace(VARIANTS[name], name="nameless", idea="")
     for workload, seed in itertools.product(variant.workloads, range(3)):
-        case = Case(WORKLOADS[workload], Shape.of_gemm(*variant.witness), device, seed)
-        truths = [compute_truth(case, trial, ["fp32"], tmp_path) for trial in trials_for(case)]
-        verdict = diagnose(case, "fp32", *judge(case, variant, truths), truths)
+        case = built_in_case(workload, variant.witness, device, seed)
+        verdict = verdict_of(case, variant, truths_of(case, tmp_path))
         assert verdict.status == "wrong" and MISTAKES[name] in verdict.cause and "unknown" not in verdict.cause_kind
-        assert verdict.autopsy.approximate == (name == "faulty_one_pass_variance")
+        assert verdict.diagnosis.approximate == (name == "faulty_one_pass_variance")
 
 
 def test_an_uneven_tree_is_right_at_a_power_of_two_which_is_why_it_needs_a_witness(device, tmp_path):
     variant = VARIANTS["faulty_uneven_tree"]
-    case = Case(WORKLOADS["scale_batchnorm"], Shape.of_gemm(64, 80, 56), device, 0)
+    case = built_in_case("scale_batchnorm", (64, 80, 56), device)
     assert verdicts(case, tmp_path, variant.__eq__)[variant.name].status == "correct"
 
 

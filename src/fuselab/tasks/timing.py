@@ -88,30 +88,37 @@ def _recheck(instance: Instance, setup: Setup, truth: Truth, calls: TimedCalls |
     return found or (calls.fault_of(instance) if calls else None)
 
 
-def _time_and_recheck(
-    case: Case, variants: Sequence[Variant], truth: Truth, settings: config.Timing
-) -> dict[str, Measurement | Finding]:
-    instances = {instance.contender.name: instance for instance in side_by_side(case, variants)}
-    fresh = case.method.fresh_inputs
-    calls = TimedCalls(setup_of(case), truth, case.policy) if fresh else None
-    for name, instance in instances.items():
-        with within(name, "warm-up"):
+def measure(
+    case: Case, instances: Sequence[Instance], settings: config.Timing, calls: TimedCalls | None = None
+) -> dict[str, Measurement]:
+    """Times instances by turns, and watches the device meanwhile. With `calls`, each call gets new inputs."""
+    for instance in instances:
+        with within(instance.contender.name, "warm-up"):
             instance()  # loads modules and compiles, while the clocks fall
     policy = TimingPolicy(
         precision=settings.precision,
         budget_s=settings.budget_s,
         seed=case.seed,
-        is_warm=fresh and not case.on_gpu,  # drawing inputs keeps a CPU at work
-        primes_short_calls=not fresh,  # a second call on one input could be answered from a cache
+        is_warm=calls is not None and not case.on_gpu,  # drawing inputs keeps a CPU at work
+        primes_short_calls=calls is None,  # a second call on one input could be answered from a cache
     )
     with Monitor(torch.device(case.device)) as monitor:
-        callables = {name: _timed(instance, monitor, calls) for name, instance in instances.items()}
+        callables = {instance.contender.name: _timed(instance, monitor, calls) for instance in instances}
         measured = time_together(callables, case.device, policy)
-    measured = monitor.complete(measured)
+    return monitor.complete(measured)
+
+
+def _time_and_recheck(
+    case: Case, variants: Sequence[Variant], truth: Truth, settings: config.Timing
+) -> dict[str, Measurement | Finding]:
+    instances = side_by_side(case, variants)
+    calls = TimedCalls(setup_of(case), truth, case.policy) if case.method.fresh_inputs else None
+    measured = measure(case, instances, settings, calls)
 
     setup = calls.setup if calls else setup_of(case)
     outcomes: dict[str, Measurement | Finding] = {}
-    for name, instance in instances.items():
+    for instance in instances:
+        name = instance.contender.name
         baseline_ms = measured[BASELINE].samples_ms if BASELINE in measured and name != BASELINE else ()
         with within(name, "recheck"):
             outcomes[name] = _recheck(instance, setup, truth, calls) or replace(measured[name], baseline_ms=baseline_ms)
