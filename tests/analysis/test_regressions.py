@@ -2,9 +2,9 @@ import pytest
 
 from fuselab import cli
 from fuselab.analysis.regressions import compare
+from fuselab.formats.kernelbench.workloads import BUILT_IN
 from fuselab.report import terminal
 from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Timing
 from made_up import on_a_cpu, row, sweep
@@ -80,7 +80,7 @@ STEADY, UNSTEADY = [2] * 10, [1, 1.9, 1.2, 1, 1.5, 1.1, 1, 1.6, 1.3, 1]
     ids=["one row", "one row in noise", "one row past the noise", "scatter", "a kernel", "one workload's kernel"],
 )
 def test_an_unsteady_cpu_needs_more_of_one_row_than_of_many(machine, fused, slower):
-    places = [{"workload": name, "shape": Shape.of_gemm(batch, 8, 8)} for name in WORKLOADS for batch in range(2, 7)]
+    places = [{"workload": name, "shape": Shape.of_gemm(batch, 8, 8)} for name in BUILT_IN for batch in range(2, 7)]
 
     def run(speeds, shares):
         eager = [row("eager", speed, **place) for speed, place in zip(speeds, places, strict=True)]
@@ -89,7 +89,7 @@ def test_an_unsteady_cpu_needs_more_of_one_row_than_of_many(machine, fused, slow
     old, new = run([1] * 10, [1] * 10), run(machine, fused)
     found = compare(on_a_cpu(*old[0], *old[1]), on_a_cpu(*new[0], *new[1]), 0.1)
     assert {change.key for change in found.rows if change.regression} == {new[1][place].key for place in slower}
-    assert [group.key for group in found.groups] == [f"{name}/*/fused" for name in ("*", *WORKLOADS)]
+    assert [group.key for group in found.groups] == [f"{name}/*/fused" for name in ("*", *BUILT_IN)]
     assert ("noisy" in terminal.of_comparison(found, [], 0.1)) == (machine != STEADY)
 
 

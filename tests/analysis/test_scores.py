@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from itertools import combinations
 
 import pytest
@@ -65,7 +66,7 @@ def test_a_disturbed_timing_is_marked_and_kept_out_of_scores_and_comparisons():
 
 def test_an_attempt_with_two_faults_counts_under_both_and_a_missing_one_is_not_judged():
     made = made_up.bench(a={1: ["wrong", "wrong", "crashed", 2]})
-    verdict = made.rows[0].verdict.model_copy(update={"cause_kind": "layout+unknown"})
+    verdict = replace(made.rows[0].verdict, cause_kind="layout+unknown")
     made.rows[:] = [made.rows[0].model_copy(update={"verdict": verdict}), *made.rows[1:3]]
     found = scored(made)
     assert bench.failures_by_kind(found.attempts).a.to_dict() == {"unknown": 2, "crashed": 1, "layout": 1}

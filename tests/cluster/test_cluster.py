@@ -7,15 +7,16 @@ from unittest.mock import Mock
 
 import pandas as pd
 import pytest
-from fuselab.sweep import experiment
 
 from attempts import LINEAR, write
 from commands import TINY, eventually, fuselab, marked, running, runs_in
 from fuselab.cluster import launching, multirun
-from fuselab.formats.kernelbench import files
-from fuselab.run import devices
+from fuselab.plan import experiment
+from fuselab.plan.check import Check
+from fuselab.plan.sweep import Sweep
+from fuselab.run import devices, filling
 from fuselab.runtime.process import Limits
-from fuselab.spec import config
+from fuselab.runtime.roles import Role, WorkerId
 from fuselab.tasks import remote
 from made_up import GPU
 
@@ -30,7 +31,8 @@ def jobs_of(home):
 
 def test_the_jobs_together_are_one_sweep():
     made = multirun.split(
-        ["batch=2,[3,4]", "variants=[eager,eager],[eager,fused]", "seed=1", "hydra.launcher.mem_gb=8"]
+        ["batch=2,[3,4]", "variants=[eager,eager],[eager,fused]", "seed=1", "hydra.launcher.mem_gb=8"],
+        Sweep().splittable,
     )
     assert made.whole == ["batch=[2,3,4]", "variants=[eager,eager,fused]", "seed=1"]
     assert len(made.jobs) == 4 and made.jobs[-1] == ["batch=[3,4]", "variants=[eager,fused]", "seed=1"]
@@ -106,7 +108,7 @@ class TwoGpus:
             else GPU.model_copy(update={"device": argument})
         )
 
-    def retire(self, _):
+    def reach(self, _):
         pass
 
 
@@ -144,15 +146,25 @@ def test_checks_share_a_gpu_and_wait_only_for_each_others_turns(tmp_path, monkey
 )
 def test_a_check_is_divided_by_its_overrides_or_else_by_its_candidates(tmp_path, overrides, jobs):
     reference, attempts = write(tmp_path, LINEAR, dict.fromkeys([*(f"c{n}" for n in range(9)), "c[9]"], ""))
-    made = multirun.split(overrides, ["variants", "input_size"])
-    whole = experiment.define(config.load(made.whole, ["input_size"]), made.whole, files.read(reference, [attempts]))
-    shares = [experiment.share_of(whole, share) for share in multirun.shares(whole, made).values()]
+    request = Check.of_paths(reference, [attempts])
+    made = multirun.split([*overrides, "hydra/launcher=submitit_local"], request.splittable)
+    whole = experiment.define(request, made.whole)
+    shares = [whole.share(share) for share in multirun.jobs_of(whole, made).shares.values()]
     sizes = [len(share.config.sizes.get("input_size", [0])) for share in shares]
     assert list(zip((" ".join(v.name for v in s.selection.variants) for s in shares), sizes, strict=True)) == jobs
+
+
+def test_a_job_without_eager_still_times_its_variant_beside_it(tmp_path):
+    overrides = [*TINY, "variants=eager,eager_bf16", "hydra/launcher=submitit_local", "trace=false", f"out={tmp_path}"]
+    made = multirun.split(overrides, Sweep().splittable)
+    whole = experiment.define(Sweep(), made.whole)
+    filling.fill_share(whole, multirun.jobs_of(whole, made).shares["variants=[eager_bf16]"])
+    (row,) = whole.folder.read().rows
+    assert row.variant == "eager_bf16" and row.timing.baseline_ms and whole.folder.read_manifest().planned_rows == 2
 
 
 def test_workers_on_the_cpu_see_no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with remote.new_pool(Limits(60, 60)) as pool, devices.reserve(pool, "cpu", whole_cpu=False):
-        assert pool.call("any", os.getenv, "CUDA_VISIBLE_DEVICES") == ""
-        assert list(pool.call("any", remote.machine.devices, "auto")) == ["cpu"]
+        assert pool.call(WorkerId(Role.JUDGE), os.getenv, "CUDA_VISIBLE_DEVICES") == ""
+        assert list(pool.call(WorkerId(Role.JUDGE), remote.machine.devices, "auto")) == ["cpu"]

@@ -2,26 +2,14 @@
 
 from datetime import UTC, datetime
 
+from cases import built_in_case
+from fuselab.formats.kernelbench.workloads import BUILT_IN
 from fuselab.measure.readings import Ceilings
-from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS
-from fuselab.store.records import (
-    Attempt,
-    Bench,
-    Evidence,
-    Footprint,
-    KernelTime,
-    Loss,
-    Machine,
-    Manifest,
-    Row,
-    Sweep,
-    Timing,
-)
+from fuselab.store.records import Attempt, Bench, Evidence, Footprint, KernelTime, Machine, Manifest, Row, Sweep, Timing
 from fuselab.variants.facts import declaration, work_of
 from fuselab.variants.registry import VARIANTS
-from fuselab.verdicts import Check, Verdict
+from fuselab.verdicts import Check, RelativeError, Verdict
 
 SHAPE = Shape.of_gemm(1024, 1024, 1024)
 GPU = Machine(
@@ -37,12 +25,12 @@ def row(
 ):
     """`kernels` are (name, role, milliseconds); each starts `early` before the last one ends."""
     shape = shape if isinstance(shape, Shape) else Shape.of_gemm(*shape)
-    variant, loss = VARIANTS[name], Loss(norm=error, element=error)
+    variant = VARIANTS[name]
     check = Check(
         trial="timed",
         tensor="output",
-        loss=loss,
-        limit=Loss(norm=1e-2, element=1e-2),
+        error=RelativeError(norm=error, element=error),
+        limit=RelativeError(norm=1e-2, element=1e-2),
         max_abs_error=error,
         non_finite=0,
     )
@@ -58,8 +46,8 @@ def row(
         variant=name,
         family=variant.family,
         precision=variant.precision,
-        verdict=Verdict(**{"status": "correct", "checks": [check], **verdict}),
-        work=work_of(variant, Case(WORKLOADS[workload], shape, "cuda:0", 0)),
+        verdict=Verdict(**{"status": "correct", "checks": (check,), **verdict}),
+        work=work_of(variant, built_in_case(workload, shape.gemm, "cuda:0")),
         timing=ms and Timing(samples_ms=[ms * (1 + noise * step) for step in (-1, -0.5, 0, 0, 0.5, 1)]),
         footprint=Footprint(peak_bytes=1024, kernels=times) if times else None,
     )
@@ -68,20 +56,24 @@ def row(
 def sweep(*rows, ceilings=CEILINGS, **rest):
     manifest = Manifest(
         id="0" * 32,
+        command="sweep",
         started=datetime(2026, 1, 1, tzinfo=UTC),
         overrides=[],
         config={"seed": 0},
         machine=GPU,
-        workloads={row.workload: WORKLOADS[row.workload].formula for row in rows},
+        workloads={row.workload: BUILT_IN[row.workload].formula for row in rows},
         variants={row.variant: declaration(VARIANTS[row.variant], "cuda") for row in rows},
         planned_rows=len(rows),
     )
     return Sweep(manifest=manifest, rows=list(rows), evidence=Evidence(ceilings=ceilings), **rest)
 
 
+def with_manifest(made, **changes):
+    return made.model_copy(update={"manifest": made.manifest.model_copy(update=changes)})
+
+
 def on_a_cpu(*rows):
-    made = sweep(*rows)
-    return made.model_copy(update={"manifest": made.manifest.model_copy(update={"machine": CPU})})
+    return with_manifest(sweep(*rows), machine=CPU)
 
 
 def bench(**runs):
@@ -99,4 +91,5 @@ def bench(**runs):
                 rows.append(made.model_copy(update=changed))
     numbers = {f"problem{problem}": (1, problem) for problems in runs.values() for problem in problems}
     record = Bench(folder="problems", runs={run: run for run in runs}, problems=numbers, attempts=attempts)
-    return Sweep(manifest=sweep().manifest.model_copy(update={"bench": record, "config": {"timed": True}}), rows=rows)
+    manifest = with_manifest(sweep(), command="bench", bench=record, config={"timed": True}).manifest
+    return Sweep(manifest=manifest, rows=rows)

@@ -19,7 +19,7 @@ import torch
 from commands import COMMAND, TINY, eventually, free_port, fuselab, link_from, marked, running, runs_in
 from fuselab import cli
 from fuselab.store.folder import SweepFolder
-from fuselab.variants.registry import VARIANTS
+from fuselab.variants import registry
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +35,7 @@ def smoke(request, tmp_path_factory):
 
 def test_sound_variants_are_correct_and_timed_and_faulty_ones_are_caught(smoke):
     _, table, done = smoke
-    assert set(table.variant) == set(VARIANTS)
+    assert set(table.variant) == set(registry.swept())
     assert table.cause.isna().equals(table.status == "correct")
     ran = table[table.status != "skipped"]
     sound, faulty = ran[ran.family != "faulty"], ran[ran.family == "faulty"]

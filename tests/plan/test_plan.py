@@ -1,18 +1,26 @@
 import pytest
-from fuselab.sweep import plan
 
+from attempts import LINEAR, write
+from fuselab.plan import experiment as experiments
+from fuselab.plan import obstacles, sizes
+from fuselab.plan.check import Check
+from fuselab.plan.planner import Planner
+from fuselab.plan.sweep import Sweep
+from fuselab.runtime.process import Limits
 from fuselab.spec import config
+from fuselab.tasks import remote
 from fuselab.variants.registry import VARIANTS
+from fuselab.verdicts import wording
 from made_up import CPU, GPU
 
 
 def cases(*overrides, machine=CPU):
-    settings = config.load(overrides)
-    return plan.cases(settings, plan.select(settings), machine)
+    with remote.new_pool(Limits(60, 60)) as pool:
+        return Planner(experiments.define(Sweep(), overrides), machine, pool).cases()
 
 
 def reasons(planned):
-    return {variant.name: verdict.cause for one in planned for variant, verdict in one.decided}
+    return {variant.name: wording.of_ending(ending) for one in planned for variant, ending in one.ended}
 
 
 @pytest.mark.parametrize("experiment", config.experiments())
@@ -21,7 +29,7 @@ def test_every_experiment_runs_each_fault_at_its_witness_and_no_large_shape(expe
     planned = cases(f"experiment={experiment}", machine=machine)
     ran = {(v.name, one.case.shape.gemm) for one in planned for v in one.variants if v.family == "faulty"}
     assert {(v.name, v.witness) for v in VARIANTS.values() if v.witness and machine.back_end in v.devices} <= ran
-    assert max(shape.flops for _, shape in ran) <= plan.FAULTY_MAX_FLOPS
+    assert max(shape.flops for _, shape in ran) <= obstacles.FAULTY_MAX_FLOPS
 
 
 def test_the_default_on_a_gpu_has_twelve_shapes_and_autotunes_only_the_headline_ones():
@@ -32,15 +40,22 @@ def test_the_default_on_a_gpu_has_twelve_shapes_and_autotunes_only_the_headline_
 
 
 def test_sizes_replace_the_experiments_own():
-    def shapes(*sizes):
-        return {str(one.case.shape) for one in cases("experiment=smoke", "variants=eager", *sizes)}
+    def shapes(*given):
+        return {str(one.case.shape) for one in cases("experiment=smoke", "variants=eager", *given)}
 
     assert shapes("batch=[2,3]", "in_features=4", "out_features=[5,6,5]") == {"2x4x5", "2x4x6", "3x4x5", "3x4x6"}
     assert shapes("batch=9") == {"9x101x53"}
 
 
+def test_a_size_that_is_set_twice_goes_by_its_role_in_a_check_and_by_its_name_in_a_sweep(tmp_path):
+    reference, _ = write(tmp_path, LINEAR, {})
+    for request, expected in ((Check.of_paths(reference, []), 4), (Sweep.of_paths([reference]), 8)):
+        defined = experiments.define(request, ["batch=4", "batch_size=8"])
+        assert sizes.grid_of(defined.config, defined.selection.workloads[0]).axes == {"batch_size": [expected]}
+
+
 def test_globs_may_overlap_but_a_name_listed_twice_is_measured_twice():
-    chosen = plan.select(config.load(["variants=[fused,fus*,eager,eager]"])).variants
+    chosen = experiments.define(Sweep(), ["variants=[fused,fus*,eager,eager]"]).selection.variants
     assert [variant.name for variant in chosen] == ["fused", "eager", "eager#2"]
 
 

@@ -7,7 +7,7 @@ from fuselab.report import canvas, figures
 from fuselab.report import page as report
 from fuselab.store import results
 from fuselab.store.records import Sweep
-from made_up import row, sweep
+from made_up import row, sweep, with_manifest
 
 ATTACK = "<script>alert(1)</script>"
 
@@ -23,7 +23,7 @@ def render(made):
         ([row("eager", 1)], "The only fp32 variant timed is eager"),
         ([row("eager_bf16", 1)], "No fp32 variant was timed"),
         ([row("fused", 1, error=0), row("tuned", 2, error=0)], "no fp32 baseline"),
-        ([row("fused", status="crashed", cause="It fell over.", checks=[])], "It fell over."),
+        ([row("fused", status="crashed", cause="It fell over.", checks=())], "It fell over."),
     ],
     ids=["no rows", "one row", "no fp32", "no baseline", "failures only"],
 )
@@ -46,8 +46,7 @@ def test_names_and_compiler_output_stay_text():
 def check_of(*rows):
     """Each row is a candidate named after a built-in variant, but for eager."""
     made = sweep(*(one if one.variant == "eager" else one.model_copy(update={"family": "candidate"}) for one in rows))
-    changes = {"files": ("model.py",), "config": {"precision": "fp32", "mode": "train"}}
-    return made.model_copy(update={"manifest": made.manifest.model_copy(update=changes)})
+    return with_manifest(made, command="check", files=("model.py",), config={"precision": "fp32", "mode": "train"})
 
 
 def test_a_candidate_that_is_right_at_one_size_only_is_wrong_and_not_the_fastest():

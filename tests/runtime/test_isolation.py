@@ -11,12 +11,14 @@ import pytest
 from attempts import LINEAR, check
 from commands import eventually
 from fuselab.runtime import diagnostics
+from fuselab.runtime.blame import LastState
 from fuselab.runtime.heartbeat import Activity
 from fuselab.runtime.process import Failure, Limits
+from fuselab.runtime.roles import Moment, Role, WorkerId
 from fuselab.runtime.serving import Raised
 from fuselab.spec.files import Source
 from fuselab.tasks import remote
-from fuselab.verdicts.endings import Ending
+from fuselab.verdicts import fold
 
 L = LINEAR.candidate
 MARK = f"fuselab-test-daemon-{os.getpid()}"
@@ -88,8 +90,9 @@ def test_a_builds_first_errors_are_given_with_their_lines_in_the_candidate(tmp_p
     ],
 )  # fmt: skip
 def test_the_machine_is_blamed_only_for_its_own_failures(tmp_path, activity, message, environment, status):
-    ending = Ending(activity, "mine", "", tmp_path, os.environ | environment)
-    verdict = ending.raised(Raised(message, "", activity == Activity.HARNESS, None)).verdict
+    state = LastState(activity, "mine", "", tmp_path, os.environ | environment)
+    failure = state.raised(Raised(message, "", in_harness=activity == Activity.HARNESS, source=None))
+    verdict = fold.verdict_of([failure.ending])
     assert (verdict.status, verdict.machine_fault) == (status, status in ("skipped", "unjudged"))
 
 
@@ -110,10 +113,11 @@ UNGUARDED = """
 import os, threading
 from fuselab.runtime.pool import Pool
 from fuselab.runtime.process import Limits
+from fuselab.runtime.roles import Role, WorkerId
 
 def work():
     with Pool(Limits(60, 60), os.getpid, []) as pool:
-        print(pool.call("worker", abs, -7))
+        print(pool.call(WorkerId(Role.JUDGE), abs, -7))
 
 print("started")
 threading.Thread(target=work).start()
@@ -126,16 +130,20 @@ def test_workers_start_from_any_thread_of_a_script_without_a_main_guard(tmp_path
     assert (done.stdout, done.stderr) == ("started\n7\n", "")
 
 
+def judge(name):
+    return WorkerId(Role.JUDGE, name)
+
+
 def test_a_pool_keeps_nothing_of_the_workers_that_have_ended():
     with remote.new_pool(Limits(60, 60)) as pool:
-        server = psutil.Process(pool.call("first", os.getppid))
-        pool.retire("")
+        server = psutil.Process(pool.call(judge("first"), os.getppid))
+        pool.reach(Moment.WORKLOAD_ENDED)
         before = psutil.Process().num_fds(), server.num_fds()
         for number in range(5):
-            pool.call(f"worker {number}", print, "hello")
+            pool.call(judge(f"worker {number}"), print, "hello")
             with pytest.raises(Failure):
-                pool.call("dying", os._exit, 3)
-        pool.retire("")
+                pool.call(judge("dying"), os._exit, 3)
+        pool.reach(Moment.WORKLOAD_ENDED)
         assert psutil.Process().num_fds() <= before[0]
         eventually(lambda: server.num_fds() <= before[1], 10)  # it closes a worker's line after its last answer
         assert not server.children() and not any(pool.scratch.iterdir())
@@ -143,7 +151,7 @@ def test_a_pool_keeps_nothing_of_the_workers_that_have_ended():
 
 def test_a_worker_is_paused_between_its_tasks():
     with remote.new_pool(Limits(60, 60)) as pool:
-        worker, deadline = psutil.Process(pool.call("one", os.getpid)), time.monotonic() + 10
+        worker, deadline = psutil.Process(pool.call(judge("one"), os.getpid)), time.monotonic() + 10
         while worker.status() != psutil.STATUS_STOPPED:
             assert time.monotonic() < deadline
-        assert pool.call("one", os.getpid) == worker.pid
+        assert pool.call(judge("one"), os.getpid) == worker.pid

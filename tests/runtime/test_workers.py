@@ -2,20 +2,23 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
 import pytest
-from fuselab.sweep import plan
 
+from cases import built_in_case
 from commands import eventually
+from fuselab.plan.cases import CasePlan
 from fuselab.run.prepare import prepare
-from fuselab.run.runner import Runner
+from fuselab.run.progress import Progress
+from fuselab.run.runner import CaseRunner
+from fuselab.run.timer import Timer
+from fuselab.run.truths import TruthStore
 from fuselab.runtime.process import Limits
+from fuselab.runtime.roles import Role, WorkerId
 from fuselab.spec import config
-from fuselab.spec.cases import Case
-from fuselab.spec.shapes import Shape
-from fuselab.spec.workloads import WORKLOADS
 from fuselab.store.folder import SweepFolder
 from fuselab.tasks import remote
 from fuselab.variants import Variant
@@ -25,20 +28,17 @@ from misbehaving import slow_first_call, slow_gemm, variant
 
 @pytest.fixture
 def run(tmp_path):
-    def run(*variants, shape=(5, 7, 9), timeout_s=30, device="cpu"):
+    def run(*variants, shape=(5, 7, 9), timeout_s=30):
         settings = config.load(["timing.budget_s=0.02", "trace=false"])
+        planned = CasePlan(built_in_case(shape=shape), (*variants, VARIANTS["eager"]))
         with remote.new_pool(Limits(timeout_s, 120)) as pool:
-            machine = pool.call("machine", remote.machine.describe, device)
-            one = plan.CasePlan(
-                Case(WORKLOADS["sigmoid_residual"], Shape.of_gemm(*shape), machine.device, 0),
-                (*variants, VARIANTS["eager"]),
-                (),
-            )
-            unbuilt = prepare(pool, [one], machine, False, print)[0] if any(v.library for v in variants) else {}
-            rows = {
-                row.variant: row
-                for row in Runner(pool, settings, machine, SweepFolder(tmp_path), print, unbuilt).run(one)
-            }
+            machine = pool.call(WorkerId(Role.MACHINE), remote.machine.describe, "cpu")
+            unbuilt = {}
+            if any(one.library for one in variants):
+                unbuilt = prepare(pool, [planned], machine, Progress(), traced=False).failures
+            timer = Timer(pool, settings, SweepFolder(tmp_path), nullcontext)
+            runner = CaseRunner(pool, settings, machine, Progress(), TruthStore(pool, keeps=False), timer, unbuilt)
+            rows = {row.variant: row for row in runner.rows(planned, is_last=False)}
         assert len(rows) == len(variants) + 1
         assert rows["eager"].verdict.status == "correct" and rows["eager"].timing
         return rows
@@ -75,8 +75,9 @@ KILLED_WITH_AN_IDLE_WORKER = """
 import os, signal
 from fuselab.tasks import remote
 from fuselab.runtime.process import Limits
+from fuselab.runtime.roles import Role, WorkerId
 with remote.new_pool(Limits(60, 60)) as pool:
-    pool.call("idle", remote.machine.devices, "cpu")
+    pool.call(WorkerId(Role.MACHINE), remote.machine.devices, "cpu")
     for number in range(3000):  # so that removing them takes longer than the worker's exit
         (pool.scratch / str(number)).touch()
     print(pool.scratch, flush=True)

@@ -58,7 +58,7 @@ def test_bad_configuration_exits_2_and_writes_nothing(overrides, message, capsys
 
 @pytest.mark.parametrize("text", ["2026_10_01", "1.10", "007", "1e3", "true", "a,b", "a=b", "[a]", "it's (2)", "模型"])
 def test_a_folder_and_an_experiment_are_named_as_typed(text):
-    loaded = config.load(multirun.split([f"out={text}", f"tracking.experiment={text}"]).whole)
+    loaded = config.load(multirun.split([f"out={text}", f"tracking.experiment={text}"], []).whole)
     assert loaded.out == loaded.tracking.experiment == text
 
 
@@ -67,4 +67,8 @@ def test_names_are_taken_as_typed_and_hydras_own_forms_still_hold(monkeypatch):
     outs = [config.load([f"out={text}"]).out for text in ("'a,b'", "a\\,b", "${oc.env:WHERE}/1,2", "null")]
     assert outs == ["a,b", "a,b", "there/1,2", None]
     assert config.load(["variants=[1.10, 007,模型,my kernel]"]).variants == ["1.10", "007", "模型", "my kernel"]
-    assert config.load(multirun.split(["workloads=1_0,[a#2,b*]"]).whole).workloads == ["1_0", "a#2", "b*"]
+    assert config.load(multirun.split(["workloads=1_0,[a#2,b*]"], ["workloads"]).whole).workloads == [
+        "1_0",
+        "a#2",
+        "b*",
+    ]

@@ -16,6 +16,7 @@ from fuselab.spec.shapes import Shape
 from fuselab.store.folder import SweepFolder
 from fuselab.tracking import entries, view
 from fuselab.tracking.runs import Logger, MlflowClient
+from fuselab.variants import registry
 
 
 def folder_of(path, count, identity="0"):
@@ -129,13 +130,13 @@ def test_the_link_shows_the_results_on_a_laptop_and_they_stay_once_the_view_is_a
 
 
 def test_a_variant_keeps_its_colour_and_a_summary_says_what_was_run():
-    sweep = made_up.sweep(*(made_up.row(name, 1) for name in made_up.VARIANTS))
+    sweep = made_up.sweep(*(made_up.row(name, 1) for name in registry.swept()))
     colours = [
         [entry.tags["mlflow.runColor"] for entry in entries.of_rows(sweep.manifest, rows)]
         for rows in (sweep.rows, sweep.rows[::-1])
     ]
     assert colours[0] == colours[1][::-1] and len(set(colours[0])) == len(sweep.rows)
-    check = sweep.model_copy(update={"manifest": sweep.manifest.model_copy(update={"files": ("model.py",)})})
+    check = made_up.with_manifest(sweep, command="check", files=("model.py",))
     assert entries.of_sweep(check, "a").tags["mlflow.note.content"].startswith("A check of ` sigmoid_residual `")
     scores = entries.of_sweep(made_up.bench(**{"t=1": {1: [2]}, "t:1": {1: ["wrong"]}}), "a").metrics
     assert [value for name, value in scores.items() if name.endswith(".fast_0")] == [1, 0]

@@ -26,7 +26,7 @@ def _recorded_runs(earlier: records.Manifest, bench: records.Bench) -> dict[str,
     recorded = {name: runs.RecordedRun(folder, {}) for name, folder in bench.runs.items()}
     for name, attempt in bench.attempts.items():
         stem = name.rpartition(".")[2]
-        recorded[attempt.run].checksums[stem] = earlier.sources[f"candidate {name}"]
+        recorded[attempt.run].checksums[stem] = earlier.sources.get(f"candidate {name}", "")
     return recorded
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fuselab.spec.config import Config
 from fuselab.spec.errors import UsageError
 from fuselab.spec.shapes import Assignments, Gemm, Size
-from fuselab.spec.workloads import BuiltInWorkload, Workload
+from fuselab.spec.workloads import BuiltInWorkload, Reference, Workload
 
 MAX_ROWS, MAX_JOBS = 100_000, 1000
 MAX_SIZES = 1000  # of a user's file, which is run once for each to be planned
@@ -32,8 +32,10 @@ class Grid(NamedTuple):
 def grid_of(config: Config, workload: Workload, shapes: Sequence[Gemm] = ()) -> Grid:
     """Starts from the experiment's `shapes`, or from the file's own sizes, and replaces each overridden size."""
     names = workload.size_names
-    given: dict[str, Sequence[Size]] = {names[size]: getattr(config, size) for size in names if getattr(config, size)}
-    given |= {name: values for name, values in config.sizes.items() if name in workload.top_level_names}
+    by_role = {names[size]: getattr(config, size) for size in names if getattr(config, size)}
+    by_name = {name: values for name, values in config.sizes.items() if name in workload.top_level_names}
+    # Where `batch=` and `batch_size=` both set one size, the first counts for a reference, and otherwise the second.
+    given = by_name | by_role if isinstance(workload, Reference) else by_role | by_name
     axes = {name: list(dict.fromkeys(given[name])) for name in sorted(given)}
     if workload.own_sizes:
         return Grid([()], axes)

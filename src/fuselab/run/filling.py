@@ -33,10 +33,13 @@ def fill(experiment: Experiment, held: ExitStack, log: Callable[[Sequence[Row]],
 
 def fill_share(experiment: Experiment, config: Config) -> None:
     """Measures the missing rows of one job's share. The command that launched the job holds the folder's lock."""
-    share = experiment.share(config)
     with Session(experiment, is_job=True) as session:
+        share = experiment.share(config)
         own = session.planner(share).cases()
-        # The folder must know all the rows of the workloads in it, but those of other isolated ones are not this job's.
-        is_whole = experiment.method.isolates_workloads and share.selection.workloads != experiment.selection.workloads
-        known = own if is_whole else session.planner().cases()
-        _measure(session, own, session.open_folder(known), lambda _: None)
+        own_keys = {key for planned in own for key in planned.keys}
+        # The whole plan has each case's baseline, which the share may lack, and all the rows that the folder may hold.
+        # But where the jobs divide isolated workloads, no job runs another's files.
+        has_own_workloads = share.selection.workloads != experiment.selection.workloads
+        known = own if experiment.method.isolates_workloads and has_own_workloads else session.planner().cases()
+        missing = session.open_folder(known)
+        _measure(session, [planned.only(own_keys) for planned in known], missing, lambda _: None)
