@@ -16,7 +16,7 @@ from fuselab.judge.float64 import compute_truth
 from fuselab.judge.judging import judge
 from fuselab.judge.policy import Policy
 from fuselab.judge.subject import Subject
-from fuselab.judge.trials import trials_for
+from fuselab.judge.trials import survey_of, trials_for
 from fuselab.judge.truth import InMemory, OnDisk, collect_truths
 from fuselab.measure.timing import Timed, TimingPolicy, time_together
 from fuselab.verdicts import fold
@@ -78,13 +78,31 @@ def attention():
         (backward_of_a_linear, 500, 3 * (2 * 500 * 8 * 4)),
         (lambda: F.conv2d(torch.ones(1, 6, 5, 5), torch.ones(2, 6, 3, 3)), 54, 2 * 18 * 54),
         (lambda: torch.ones(7, 90).max(1), 90, 0),
+        (lambda: torch.ones(7, 90) @ torch.ones(90), 90, 2 * 7 * 90),
+        (torch.inference_mode()(lambda: F.linear(torch.ones(3, 90), torch.ones(40, 90))), 90, 2 * 3 * 40 * 90),
+        (lambda: F.scaled_dot_product_attention(*torch.ones(3, 1, 1, 80, 8), is_causal=True), 80, 2 * 80 * 80 * 8),
     ],
-    ids=["einsum", "attention", "backward", "convolution", "a tuple"],
+    ids=["einsum", "attention", "backward", "convolution", "a tuple", "a vector", "inference mode", "causal"],
 )
 def test_sums_and_operations_are_counted_wherever_they_come_from(work, longest_sum, flops):
     with Counter() as counter:
         work()
     assert (counter.longest_sum, counter.flops) == (longest_sum, flops)
+
+
+@pytest.mark.parametrize(
+    ("model", "shapes", "sums"),
+    [
+        (torch.nn.TripletMarginLoss, [(6, 300)] * 3, (6 * 300, 0)),
+        (partial(torch.nn.RMSNorm, 20), [(3, 8, 20)], (8 * 20, 0)),
+        (partial(torch.nn.BatchNorm2d, 2), [(3, 2, 200, 200)], (0, 2**16)),
+        (partial(torch.nn.BatchNorm1d, 2), [(100_000, 2)], (0, 100_000)),
+    ],
+    ids=["a loss", "a norm", "many pixels", "many samples"],
+)
+def test_the_survey_allows_for_the_longest_loop_that_a_kernel_may_have(model, shapes, sums):
+    survey = survey_of(Subject(make_model=model, draw_inputs=lambda: [torch.rand(shape) for shape in shapes]))
+    assert (survey.longest_sum, survey.longest_batch_sum) == sums
 
 
 @pytest.mark.slow

@@ -5,8 +5,8 @@ At that level an einsum, an attention and a backward pass are made of the same f
 
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.utils import flop_counter
 
 from fuselab.judge.policy import LONGEST_SERIAL_SUM
 from fuselab.pytorch import private
@@ -14,7 +14,12 @@ from fuselab.pytorch.tensors import leaves, share_memory
 
 # The matrix products, each with the position of its left factor among its tensors.
 LEFT_FACTORS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "vdot": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "addmv": 1}
-ALONG_AN_AXIS = ("softmax", "cum", "attention")  # in the names of operators that sum, and keep the shape
+CONVOLUTIONS = ("convolution", "convolution_backward")
+ALONG_AN_AXIS = ("softmax", "cum")  # in the names of operators that sum, and keep the shape
+
+
+def _product_terms(name: str, operands: list[Tensor]) -> int:
+    return operands[LEFT_FACTORS[name]].shape[-1]
 
 
 def _convolution_terms(args: dict[str, Any]) -> int:
@@ -37,6 +42,23 @@ def _reduction_terms(name: str, operands: list[Tensor], result: Tensor) -> int:
     return operands[0].numel() // result.numel()
 
 
+def _attention_flops(args: dict[str, Any]) -> int:
+    """Counts attention's two products. PyTorch's counter lacks the CPU's operator, and counts masked scores too."""
+    query, key, value = args["query"], args["key"], args["value"]
+    scores = query.shape[:-1].numel() * key.shape[-2]
+    if args.get("is_causal"):
+        scores //= 2
+    return 2 * scores * (query.shape[-1] + value.shape[-1])
+
+
+def _flops_by_pytorch(func: Any, args: Any, kwargs: Any, output: Any) -> int:
+    # It imports Triton, which must not be in a process before a candidate has set Triton's environment variables.
+    from torch.utils.flop_counter import flop_registry
+
+    formula = flop_registry.get(func.overloadpacket)
+    return formula(*args, **kwargs, out_val=output) if formula else 0
+
+
 class Counter(private.DispatchMode):
     """Counts whatever runs within its `with` block."""
 
@@ -49,34 +71,49 @@ class Counter(private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # in which `linear` and the like arrive whole
+            with self:
+                output = func.decompose(*args, **kwargs)
+            if output is not NotImplemented:
+                return output
         output = func(*args, **kwargs)
         operands, results = leaves((args, kwargs)), leaves(output)
         if results:
             self.largest = max(self.largest, results[0].numel())
-        if operands and results and results[0].numel() and not results[0].is_nested:
-            name = func.overloadpacket.__name__.strip("_")
-            self._count_sums(name, private.arguments_by_name(func, args, kwargs), operands, results[0])
-            self._count_flops(name, func, args, kwargs, output)
+        if not (operands and results and results[0].numel()) or results[0].is_nested:
+            return output
+
+        name = func.overloadpacket.__name__.strip("_")
+        named = private.arguments_by_name(func, args, kwargs)
+        self._count_sums(name, named, operands, results[0])
+        if name in LEFT_FACTORS:
+            self.flops += 2 * results[0].numel() * _product_terms(name, operands)
+        elif name.startswith("scaled_dot_product") and "backward" not in name:
+            self.flops += _attention_flops(named)
+        elif name in CONVOLUTIONS or "attention" in name:
+            self.flops += _flops_by_pytorch(func, args, kwargs, output)
         return output
+
+    def count_as_one_loop(self, name: str, operands: list[Tensor], result: Tensor) -> None:
+        """Counts a whole torch call as one sum, as a kernel may add up a loss or a norm that ATen takes in stages."""
+        if not (operands and result.numel()) or result.is_nested or name.startswith("conv") or name == "batch_norm":
+            return
+        self._count_reduction(name, operands, result)
+
+    def _count_reduction(self, name: str, operands: list[Tensor], result: Tensor) -> None:
+        if name.startswith("new_") or any(share_memory(result, operand) for operand in operands):
+            return
+        terms = min(_reduction_terms(name, operands, result), LONGEST_SERIAL_SUM)
+        self.longest_sum = max(self.longest_sum, terms)
 
     def _count_sums(self, name: str, args: dict[str, Any], operands: list[Tensor], result: Tensor) -> None:
         if name in LEFT_FACTORS:
-            terms = operands[LEFT_FACTORS[name]].shape[-1]
-        elif name in ("convolution", "convolution_backward"):
-            terms = _convolution_terms(args)
-        elif "batch_norm" in name:
-            if args.get("training", args.get("train", "no_" not in name)):
-                self.longest_batch_sum = max(self.longest_batch_sum, result.numel() // result.shape[1])
-            return
-        elif any(share_memory(result, operand) for operand in operands) or name.startswith("new_"):
-            return
-        else:
-            terms = min(_reduction_terms(name, operands, result), LONGEST_SERIAL_SUM)
-        self.longest_sum = max(self.longest_sum, terms)
-
-    def _count_flops(self, name: str, func: Any, args: Any, kwargs: Any, output: Any) -> None:
-        if formula := flop_counter.flop_registry.get(func.overloadpacket):
-            self.flops += formula(*args, **kwargs, out_val=output)
-        elif name == "scaled_dot_product_flash_attention_for_cpu":  # PyTorch's counter knows only the GPU's
-            query, key, value = args[:3]
-            self.flops += 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+            self.longest_sum = max(self.longest_sum, _product_terms(name, operands))
+        elif name in CONVOLUTIONS:
+            self.longest_sum = max(self.longest_sum, _convolution_terms(args))
+        elif "batch_norm" not in name:
+            self._count_reduction(name, operands, result)
+        elif args.get("training", args.get("train", "no_" not in name)):
+            # Atomic additions may take the samples one by one, however many there are, but not their pixels too.
+            terms = min(result.numel() // result.shape[1], LONGEST_SERIAL_SUM)
+            self.longest_batch_sum = max(self.longest_batch_sum, terms, len(result))

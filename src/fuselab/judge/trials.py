@@ -38,6 +38,7 @@ _surveys: weakref.WeakKeyDictionary[Subject, dict[bool, Survey]] = weakref.WeakK
 def _survey(setup: Setup) -> Survey:
     names = {id(tensor): name for name, tensor in state_of(setup.model).items()}
     first_weights: dict[str, None] = {}
+    counter = Counter()
 
     def watch(step: steps.Step) -> Any:
         if step.name == "linear" and setup.inputs:
@@ -45,9 +46,12 @@ def _survey(setup: Setup) -> Survey:
             x, weight = operands["input"], operands["weight"]
             if x is setup.inputs[0] and id(weight) in names and not may_overlap(x):
                 first_weights[names[id(weight)]] = None
-        return step()
+        result = step()
+        if isinstance(result, Tensor):
+            counter.count_as_one_loop(step.name, leaves((step.args, step.kwargs)), result)
+        return result
 
-    with Counter() as counter, steps.Stepping(watch):
+    with counter, steps.Stepping(watch):
         setup.model(*setup.inputs)
     elements = max(counter.largest, setup.subject.elements)
     return Survey(elements, counter.flops, counter.longest_sum, counter.longest_batch_sum, tuple(first_weights))
