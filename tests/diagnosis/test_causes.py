@@ -134,7 +134,7 @@ def checked(tmp_path_factory):
 @pytest.mark.parametrize(
     ("problem", "name"),
     [
-        pytest.param(p, name, id=name, marks=[pytest.mark.slow] * (p in (LINEAR, CONV)))
+        pytest.param(p, name, id=name, marks=pytest.mark.slow if p in (LINEAR, CONV) else ())
         for p in CASES
         for name in CASES[p]
     ],

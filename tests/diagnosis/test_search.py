@@ -13,8 +13,8 @@ from rate import ATTEMPTS, grade, verdict_on
 
 from attempts import LINEAR, MLP
 from fuselab.diagnosis import Kind, mistakes, operators, search
-from fuselab.diagnosis.mutant import Reference, mutant
-from fuselab.diagnosis.outline import outline
+from fuselab.diagnosis.graph import list_operators
+from fuselab.diagnosis.mutant import Original, mutant
 from fuselab.judge.subject import Setup, Subject
 from fuselab.verdicts import Result, Status
 
@@ -156,9 +156,9 @@ def test_a_variance_in_one_pass_has_an_effect_only_where_it_cancels(mean, cancel
     x = torch.randn(8, 200, generator=torch.Generator().manual_seed(0)).add(mean).double()
     setup = setup_with(torch.nn.LayerNorm(200).double(), x)
     (mistake,) = (
-        h for h in mistakes.derive(setup.model, outline(setup), []) if getattr(h, "kind", "") == "cancellation"
+        h for h in mistakes.derive(setup.model, list_operators(setup), []) if getattr(h, "kind", "") == "cancellation"
     )
-    right, wrong = (mutant(Reference(setup), some)[Result("output", "output")] for some in ([], [mistake]))
+    right, wrong = (mutant(Original(setup), some)[Result("output", "output")] for some in ([], [mistake]))
     assert ((right - wrong).abs().max() > 1e-12) == cancels
 
 
@@ -233,7 +233,7 @@ def test_a_mutant_with_other_channels_never_reaches_batch_norm():
 def test_a_mistake_along_k_is_refused_where_another_has_shortened_k():
     with torch.no_grad():
         model = torch.nn.Linear(40, 3, bias=False).double()
-        node = next(n for n in outline(setup_with(model, torch.rand(2, 40).double())) if n.name == "mm")
+        node = next(n for n in list_operators(setup_with(model, torch.rand(2, 40).double())) if n.name == "mm")
     (change,) = next(mistakes.tiles.k_loop(node)).changes.values()
     with pytest.raises(ValueError, match="changed K"):
         change(operators.Call(id, {"self": torch.rand(2, 40), "mat2": torch.rand(30, 3)}))
@@ -243,8 +243,8 @@ def test_a_mistake_along_k_is_refused_where_another_has_shortened_k():
 @torch.no_grad()
 def test_a_longer_sequence_has_no_more_hypotheses(layer):
     model = torch.nn.Sequential(layer(6, 10, 2)).double()
-    outlines = (outline(setup_with(model, torch.rand(steps, 3, 6).double())) for steps in (11, 47))
-    short, long = (len(mistakes.derive(model, nodes, [0.0])) for nodes in outlines)
+    graphs = (list_operators(setup_with(model, torch.rand(steps, 3, 6).double())) for steps in (11, 47))
+    short, long = (len(mistakes.derive(model, nodes, [0.0])) for nodes in graphs)
     assert long < 1.1 * short
 
 

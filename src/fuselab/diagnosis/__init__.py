@@ -1,6 +1,8 @@
 """Names the mistakes behind a wrong result, by making mistakes in the reference until they give that result.
 
-docs/causes.md describes the search and its limits.
+`cause.search` is the entry. `graph` lists the reference's operators, the rules in `mistakes` derive hypotheses from
+them, `mutant` runs the reference with some of those, and `search` chooses which to try. docs/causes.md describes the
+search and its limits.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,7 +26,7 @@ class Hypothesis:
     """A mistake, as a mutation of the reference."""
 
     kind: Kind
-    text: str
+    text: str  # a clause. Until `mistakes.derive` fills it in, {} stands for the place
     changes: Mapping[Address, Change] = field(default_factory=dict)
     before: Callable[[nn.Module], object] | None = None  # changes the model
     alters: tuple[str, ...] = ()  # the names of the tensors or layers that `before` changes
@@ -36,7 +38,7 @@ class Hypothesis:
 
     @property
     def approximate(self) -> bool:
-        """Rounding errors depend on the order of the arithmetic, so no mutation gives the very same ones."""
+        """True for a rounding. Its errors depend on the order of the arithmetic, so no mutation gives the same."""
         return self.kind in ("precision", "cancellation")
 
 
@@ -47,8 +49,8 @@ Mistakes = tuple[Hypothesis, ...]
 class Fit:
     """A mistake with a number in it, which is fitted to the result."""
 
-    right: float
-    at: Callable[[float], Hypothesis]
+    right: float  # the number that the reference has
+    at: Callable[[float], Hypothesis]  # makes the mistake for another number
 
     @property
     def is_factor(self) -> bool:

@@ -15,14 +15,15 @@ ALONG_A_DIMENSION = ("gather", "scatter", "scatter_add", "scatter_reduce", "inde
 
 
 def _ranges(name: str, args: Sequence[Any]) -> Iterator[tuple[Tensor, int, int]]:
-    """Tensors, each with the least and the largest value that it may hold."""
+    """Yields the arguments whose values are bounded, each with the least and the largest that it may hold."""
     if name in ALONG_A_DIMENSION and args[0].dim():
         yield args[2], 0, args[0].shape[args[1]] - 1
     elif name == "embedding":
         yield args[1], 0, len(args[0]) - 1
     elif name in ("nll_loss_forward", "nll_loss2d_forward"):
         scores, labels, ignored = args[0], args[1], args[4]
-        yield labels[labels != ignored], 0, scores.shape[scores.dim() > 1] - 1
+        classes = scores.shape[1] if scores.dim() > 1 else len(scores)
+        yield labels[labels != ignored], 0, classes - 1
     elif name == "binary_cross_entropy":
         yield from ((values, 0, 1) for values in args[:2])
     elif name in ("index", "index_put"):
@@ -35,6 +36,7 @@ def _ranges(name: str, args: Sequence[Any]) -> Iterator[tuple[Tensor, int, int]]
 
 
 def check(name: str, args: Sequence[Any]) -> None:
+    """Raises ValueError unless the operator of that name can safely take these arguments."""
     if name == "native_batch_norm" and any(len(x) != args[0].shape[1] for x in leaves(args[1:5])):
         raise ValueError("the channels do not fit")
     if not all(((least <= values) & (values <= most)).all() for values, least, most in _ranges(name, args)):

@@ -21,12 +21,12 @@ from fuselab.verdicts.findings import Location, Mistake, Searched
 
 def _constant(targets: Sequence[Target], result: Result) -> str | None:
     """Describes an output that has one value on every trial. No mistake could then be told from another."""
-    trials = [target for target in targets if target.result == result]
-    if not result.is_output or sum(target.size for target in trials) < 2 or any(one.check.passed for one in trials):
+    own = [target for target in targets if target.result == result]
+    if not result.is_output or sum(target.size for target in own) < 2 or any(target.check.passed for target in own):
         return None
-    if all(load(target.stored).isnan().all() for target in trials):
+    if all(load(target.stored).isnan().all() for target in own):
         return "its output is never written, or is NaN throughout"
-    values = {extreme.item() for target in trials for extreme in load(target.stored).aminmax()}
+    values = {extreme.item() for target in own for extreme in load(target.stored).aminmax()}
     return f"its output is all {values.pop():g}, whatever the truth" if len(values) == 1 else None
 
 
@@ -42,6 +42,7 @@ def _drops_nan(wrong: WrongResult, check: Check) -> bool:
 
 
 def _by_mutation(subject: Subject, targets: Sequence[Target], wrong: WrongResult, result: Result) -> Explanation:
+    """Searches among the reference's mutants, and the mistakes that can be read from `result` itself."""
     # A counter such as num_batches_tracked follows from other mistakes, so it counts only if nothing else is wrong.
     counters = [target for target in targets if not target.result.is_output and "int" in target.stored.dtype]
     wanted = [target for target in targets if target not in counters or target.result == result]
@@ -57,6 +58,7 @@ def _by_mutation(subject: Subject, targets: Sequence[Target], wrong: WrongResult
 
 
 def _explain(subject: Subject, wrong: WrongResult, truths: Sequence[Truth], failed: Check) -> Explanation:
+    """Finds the mistakes behind a failed check: a constant output, a mutant that fits, or else a dropped NaN."""
     targets = targets_of(wrong, truths)
     if constant := _constant(targets, failed.result):
         return Explanation((Hypothesis("unwritten", constant),))

@@ -1,4 +1,4 @@
-"""What a variant gave on each trial, and how far a mutant of the reference is from that."""
+"""What a contender gave on each trial, and how far a mutant of the reference is from that."""
 
 import functools
 import math
@@ -15,19 +15,28 @@ from fuselab.judge.subject import Results
 from fuselab.judge.truth import KeptTensor, Truth, WrongResult
 from fuselab.verdicts import Check, RelativeError, Result
 
-LEEWAY = 4  # on the limits where the variant passed: the truth then stands in for its result, which was not kept
+LEEWAY = 4  # on the limits where the contender passed: the truth then stands in for its result, which was not kept
 SAMPLE = 2**11  # values that are kept of each mutant's result
-MOST_ROWS = 2**14
+MOST_ROWS = 2**14  # that are looked at for the pattern of a variance that cancels
+PARALLEL_COSINE = 0.7  # two rows of errors are alike from this on
+UNEVEN_RATIO = 1.5  # of the upper to the lower quartile of the rows' errors, from which no one factor explains them
+TINY_NORM = 1e-100  # a tensor with a smaller norm counts as all zeros
+TINY_LENGTH = 1e-150  # stands in for a length of zero in a cosine
+
+
+def finite_or_zero(values: Tensor) -> Tensor:
+    """Replaces each NaN and infinity by 0."""
+    return values.nan_to_num(nan=0, posinf=0, neginf=0)
 
 
 @functools.lru_cache(1)
 def on_device(stored: KeptTensor, device: torch.device) -> Tensor:
-    """Hundreds of mutants in a row are compared with one tensor. Whoever searches clears this afterwards."""
+    """Loads a tensor once for the hundreds of mutants that are compared with it. The search clears this at its end."""
     return load(stored).to(device)
 
 
 class Gap(NamedTuple):
-    """Between a variant's tensor and a mutant's."""
+    """How far a mutant's tensor is from the contender's."""
 
     norm: float  # relative. A value that is finite in only one of them counts as wrong by its whole size
     element: float
@@ -38,16 +47,16 @@ class Gap(NamedTuple):
         return self.norm <= limit.norm and self.element <= limit.element
 
 
-FAR = Gap(math.inf, math.inf)
+FAR = Gap(math.inf, math.inf)  # from a mutant that cannot run, or that lacks the tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """A tensor on a trial, which the right mistakes reproduce."""
+    """One of the contender's results on one trial, which the right mistakes reproduce."""
 
     trial: Trial
     check: Check
-    stored: KeptTensor  # the variant's values, or the truth if it passed
+    stored: KeptTensor  # the contender's values, or the truth if it passed
     scale: float  # the norm that errors are relative to
 
     @property
@@ -56,6 +65,7 @@ class Target:
 
     @property
     def limit(self) -> RelativeError:
+        """How far from it a mutant may be."""
         factor = LEEWAY if self.check.passed else 1
         return RelativeError(norm=factor * self.check.limit.norm, element=factor * self.check.limit.element)
 
@@ -64,43 +74,61 @@ class Target:
         return math.prod(self.stored.shape)
 
     def sample(self, values: Tensor | None = None) -> Tensor:
-        """Some of its values, or the same of another tensor's. The stride is odd, so that it meets every lane."""
+        """Takes some of its values, or those at the same places in another tensor."""
         flat = (load(self.stored) if values is None else values).reshape(-1)
-        return flat[:: self.size // SAMPLE | 1].cpu().double()
+        stride = (self.size // SAMPLE) | 1  # odd, so that it meets every lane
+        return flat[::stride].cpu().double()
 
     def gap(self, results: Results | None, to: Tensor | None = None) -> Gap:
-        """To the variant's values, unless others are given. All values that fp32 cannot hold count as one."""
+        """Measures how far a mutant's results are from the contender's values, or from `to` if that is given.
+
+        All values that fp32 cannot hold count as equal.
+        """
         if results is None or self.result not in results or results[self.result].shape != self.stored.shape:
             return FAR
-        theirs, rms, element = results[self.result], self.scale / math.sqrt(self.size), 0.0
-        sums = theirs.new_zeros(6, dtype=torch.float64)
-        mine = on_device(self.stored, theirs.device) if to is None else to
-        for a, b in zip(chunks(mine), chunks(theirs), strict=True):
+        mutated = results[self.result]
+        wanted = on_device(self.stored, mutated.device) if to is None else to
+        rms = self.scale / math.sqrt(self.size)
+        sums = mutated.new_zeros(6, dtype=torch.float64)
+        element = 0.0
+        for a, b in zip(chunks(wanted), chunks(mutated), strict=True):
             a, b = a.double(), b.double()
             fits_a, fits_b = a.float().isfinite(), b.float().isfinite()
+            only_one_fits = fits_a != fits_b
             a, b = (torch.where(fits_a & fits_b, side / rms, 0) for side in (a, b))
             error = (a - b).abs()
-            share = (error / (a.abs() + 1)).masked_fill_(fits_a != fits_b, math.inf)
-            counts = (fits_a != fits_b).sum(), (share > self.check.limit.element).sum()
-            sums += torch.stack([error @ error, a @ a, a @ b, b @ b, *counts])
+            share = (error / (a.abs() + 1)).masked_fill_(only_one_fits, math.inf)
+            beyond_limit = share > self.check.limit.element
+            sums += torch.stack([error @ error, a @ a, a @ b, b @ b, only_one_fits.sum(), beyond_limit.sum()])
             element = max(element, share.max().item())
-        errors, aa, ab, bb, lost, differing = (sums / self.size).tolist()
+        squared_error, aa, ab, bb, lost, differing = (sums / self.size).tolist()
         angle = math.sqrt(max(0, aa - ab * ab / bb) + lost) if bb else 1.0
-        return Gap(math.sqrt(errors + lost), element, angle, differing)
+        return Gap(norm=math.sqrt(squared_error + lost), element=element, angle=angle, differing=differing)
 
     def cancels_like(self, mutated: Tensor, usual: Tensor, rows_of: Callable[[Tensor], Tensor | None]) -> bool | None:
-        """A variance that cancels scales its row, each by another factor. None if the rows cannot be seen."""
-        mine = on_device(self.stored, usual.device)
-        a, b, whole = map(rows_of, ((mine - usual).nan_to_num(0, 0, 0), (mutated - usual).nan_to_num(0, 0, 0), usual))
-        if a is None or b is None or whole is None or (rows := (a != 0).any(1) & (b != 0).any(1)).sum() < 2:
+        """True if its error has the pattern of a variance that cancels: each row is scaled, and each by another factor.
+
+        `usual` is the result without that mistake, and `mutated` with it. None if the rows cannot be seen.
+        """
+        seen = rows_of(finite_or_zero(on_device(self.stored, usual.device) - usual))
+        predicted = rows_of(finite_or_zero(mutated - usual))
+        whole = rows_of(usual)
+        if seen is None or predicted is None or whole is None:
             return None
-        sizes = (a.norm(dim=1) / whole.norm(dim=1))[rows][:MOST_ROWS]
-        parallel = torch.cosine_similarity(a, b, eps=1e-150)[rows].abs().median() > 0.7
-        return bool(parallel and sizes.quantile(0.75) > 1.5 * sizes.quantile(0.25))
+        affected = (seen != 0).any(1) & (predicted != 0).any(1)
+        if affected.sum() < 2:
+            return None
+        sizes = (seen.norm(dim=1) / whole.norm(dim=1))[affected][:MOST_ROWS]
+        cosines = torch.cosine_similarity(seen, predicted, eps=TINY_LENGTH)[affected]
+        is_parallel = cosines.abs().median() > PARALLEL_COSINE
+        return bool(is_parallel and sizes.quantile(0.75) > UNEVEN_RATIO * sizes.quantile(0.25))
 
 
 def targets_of(wrong: WrongResult, truths: Sequence[Truth]) -> list[Target]:
-    """In the order of the checks, and so outputs before buffers. A failed one whose result was not kept is left out."""
+    """Makes a target of each check, in their order, and so outputs before buffers.
+
+    A failed check whose result was not kept is left out.
+    """
     by_name = {truth.trial.name: truth for truth in truths}
     kept = {trial.name: results for trial, results in {wrong.truth.trial: wrong.results, **wrong.later}.items()}
     targets = []
@@ -108,6 +136,6 @@ def targets_of(wrong: WrongResult, truths: Sequence[Truth]) -> list[Target]:
         truth = by_name[check.trial].tensors[check.result]
         stored = truth if check.passed else kept.get(check.trial, {}).get(check.result)
         if stored and math.prod(stored.shape) and "complex" not in stored.dtype:
-            scale = stored.norm if stored.norm > 1e-100 else truth.norm if truth.norm > 1e-100 else 1.0
+            scale = next((norm for norm in (stored.norm, truth.norm) if norm > TINY_NORM), 1.0)
             targets.append(Target(by_name[check.trial].trial, check, stored, scale))
     return targets

@@ -16,10 +16,11 @@ NEARLY_ALL = 0.9
 
 
 def span(wrong: Tensor, one: str, many: str) -> str | None:
-    """Of a mask along one axis, if it is a single run and not the whole."""
+    """Describes the wrong places along one axis, if they lie together and are not the whole axis."""
     places, count = wrong.nonzero(), len(wrong)
     first, last = int(places[0]), int(places[-1])
-    if last - first + 1 == count or len(places) < NEARLY_ALL * (last - first + 1):
+    length = last - first + 1
+    if length == count or len(places) < NEARLY_ALL * length:
         return None
     words = f"{one} {first:,}" if first == last else f"{many} {first:,} to {last:,}"
     tile = next((tile for tile in TILES if first and first == count // tile * tile), None)
@@ -27,53 +28,84 @@ def span(wrong: Tensor, one: str, many: str) -> str | None:
 
 
 def names_of(axis: int, rank: int) -> tuple[str, str]:
-    """Of one index along an axis, and of several."""
-    numbered = f"dimension {axis}'s index", f"dimension {axis}'s indices"
-    return (("row", "rows"), ("column", "columns"))[axis] if rank == 2 else numbered
+    """The words for one index along an axis, and for several."""
+    if rank != 2:
+        return f"dimension {axis}'s index", f"dimension {axis}'s indices"
+    return ("row", "rows") if axis == 0 else ("column", "columns")
 
 
 def flat_tail(first: int, count: int) -> str:
-    words, step = f"the elements from flat index {first:,} on", math.gcd(first, TILES[0])
-    return f"{words}, past the last whole block of {step}" if count - first < step else words
+    """Describes the elements from a flat index to the end of a tensor that has `count`."""
+    words = f"the elements from flat index {first:,} on"
+    block = math.gcd(first, TILES[0])
+    return f"{words}, past the last whole block of {block}" if count - first < block else words
+
+
+def _wrong_tail(wrong: Tensor) -> str | None:
+    """Describes wrong elements that fill the end of the memory, unless they are better described by rows."""
+    flat, width = wrong.flatten(), wrong.shape[-1]
+    first = int(flat.view(torch.uint8).argmax())
+    rest = len(flat) - first
+    crosses_rows = first % width and NEARLY_ALL * rest > width
+    if first and (wrong.dim() == 1 or crosses_rows) and wrong.sum() >= NEARLY_ALL * rest:
+        return flat_tail(first, len(flat))
+    return None
+
+
+def _wrong_spans(wrong: Tensor) -> str | None:
+    """Describes the span along each axis that has one."""
+    axes, spans = range(wrong.dim()), []
+    for axis in axes:
+        along_axis = wrong.any([other for other in axes if other != axis])
+        spans.append(span(along_axis, *names_of(axis, wrong.dim())))
+    return " and ".join(filter(None, spans)) or None
+
+
+def _wrong_edges(wrong: Tensor) -> str | None:
+    """Describes a matrix in which some whole rows and some whole columns are wrong, and nothing else."""
+    rows, columns = wrong.all(1), wrong.all(0)
+    if not (rows.any() and columns.any() and wrong.equal(rows[:, None] | columns)):
+        return None
+    in_rows, in_columns = span(rows, "row", "rows"), span(columns, "column", "columns")
+    return f"{in_rows} and in {in_columns}" if in_rows and in_columns else None
 
 
 def _region(wrong: Tensor) -> str | None:
+    """Describes the part of a tensor that the wrong elements are confined to, if there is one."""
     if wrong.sum() == 1:
         return f"the one element {wrong.nonzero()[0].tolist()}" if wrong.numel() > 1 else None
-    parts = []
-    for axis in range(wrong.dim()) if wrong.dim() > 1 else ():
-        names = names_of(axis, wrong.dim())
-        parts.append(span(wrong.any([other for other in range(wrong.dim()) if other != axis]), *names))
-    flat = wrong.flatten()
-    first = int(flat.view(torch.uint8).argmax())
-    rest = len(flat) - first
-    across_rows = first % wrong.shape[-1] and NEARLY_ALL * rest > wrong.shape[-1]
-    if first and (wrong.dim() == 1 or across_rows) and wrong.sum() >= NEARLY_ALL * rest:
-        return flat_tail(first, len(flat))
-    if wrong.dim() == 2 and not any(parts):  # two edges at once
-        rows, columns = wrong.all(1), wrong.all(0)
-        if rows.any() and columns.any() and wrong.equal(rows[:, None] | columns):
-            edges = span(rows, "row", "rows"), span(columns, "column", "columns")
-            return " and in ".join(edges) if all(edges) else None  # type: ignore[arg-type]
-    return " and ".join(filter(None, parts)) or None
+    region = _wrong_tail(wrong)
+    if not region and wrong.dim() > 1:
+        region = _wrong_spans(wrong)
+    if not region and wrong.dim() == 2:
+        region = _wrong_edges(wrong)
+    return region
+
+
+def _error_map(decades: Tensor) -> tuple[tuple[float, ...], ...]:
+    """Shrinks a matrix to at most MAP_ROWS by MAP_COLUMNS patches, each with its largest value."""
+    rows, columns = decades.shape
+    bands = [band.amax(0).float() for band in decades.tensor_split(min(MAP_ROWS, rows))]
+    patches = torch.nn.functional.adaptive_max_pool1d(torch.stack(bands)[None], min(MAP_COLUMNS, columns))[0]
+    return tuple(tuple(round(value, 1) for value in row) for row in patches.tolist())
 
 
 def locate(actual: Tensor, truth: KeptTensor, limit: float) -> Location:
-    """`limit` is that on an element."""
-    logs = ((share / limit).log10() for _, share, _ in errors(actual, truth))
+    """Finds where the elements lie whose error is past `limit`."""
+    logs = ((chunk.relative / limit).log10() for chunk in errors(actual, truth))
     decades = torch.cat([chunk.nan_to_num(-FARTHEST).clamp(-FARTHEST, FARTHEST).half() for chunk in logs])
     columns = max(actual.shape[-1:], default=1)
-    wrong, size = (decades > 0).view(actual.shape), (len(decades) // columns, columns)
-    bands = [band.amax(0).float() for band in decades.view(size).tensor_split(min(MAP_ROWS, size[0]))]
-    patches = torch.nn.functional.adaptive_max_pool1d(torch.stack(bands)[None], min(MAP_COLUMNS, size[1]))[0]
-    error_map = tuple(tuple(round(value, 1) for value in row) for row in patches.tolist())
+    size = (len(decades) // columns, columns)
+    error_map = _error_map(decades.view(size))
 
+    wrong = (decades > 0).view(actual.shape)
     count = int(wrong.sum())
-    region = _region(wrong) if count else None
-    unconfined = f"is spread over {count:,} of {wrong.numel():,} values" if count else "is small, but everywhere"
-    text = f"lies in {region}" if region else unconfined
-    if count and not (wrong & actual.isfinite()).any():
+    if not count:
+        return Location("is small, but everywhere", confined=False, size=size, error_map=error_map)
+    region = _region(wrong)
+    text = f"lies in {region}" if region else f"is spread over {count:,} of {wrong.numel():,} values"
+    if not (wrong & actual.isfinite()).any():
         text += ", all unwritten or not finite"
-    elif count and not (wrong & (actual != 0)).any():
+    elif not (wrong & (actual != 0)).any():
         text += ", all left at zero"
-    return Location(text, region is not None, size, error_map)
+    return Location(text, confined=region is not None, size=size, error_map=error_map)

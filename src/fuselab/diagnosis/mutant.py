@@ -19,27 +19,31 @@ from fuselab.pytorch.tensors import cast, leaves, mapped, share_memory
 CANNOT_RUN = (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError, AttributeError)
 
 
-def _changed(change: Change, call: Call, results: int, /, **args: Any) -> Any:
-    """A change may give only the first of an operator's results."""
-    result = change(call := Call(call.function, args, call.kept))
-    if not isinstance(result, Tensor) or results == 1:
+def _changed(change: Change, usual: Call, result_count: int, /, **args: Any) -> Any:
+    """Makes a call with a change. One that gives only the first of several results gets the usual others."""
+    call = Call(usual.function, args, usual.kept)
+    result = change(call)
+    if not isinstance(result, Tensor) or result_count == 1:
         return result
     return (result, *call.again()[1:])
 
 
 def _as_usual(result: Any, operation: Operation) -> Any:
-    """Later operators may write to a result, and may rely on its strides."""
+    """Gives a changed result memory like the operator's own: later ones may write to it, or rely on its strides."""
     if operation.in_place:
         return operation.args[0].copy_(result)
     if not isinstance(result, Tensor):
         return result
-    if operation.operator.is_view and (usual := operation()).shape == result.shape:
-        return torch.empty_like(usual).copy_(result)
+    if operation.operator.is_view:
+        usual = operation()
+        if usual.shape == result.shape:
+            return torch.empty_like(usual).copy_(result)
     shared = any(share_memory(result, operand) for operand in leaves(operation.args))
     return result.clone(memory_format=torch.contiguous_format) if shared else result.contiguous()
 
 
 def _in_fp32(largest: float, values: Tensor) -> Tensor:
+    """Rounds float64 values to fp32's, in place. Those beyond `largest` overflow."""
     if values.dtype != torch.float64:
         return values
     held = values if largest == math.inf else torch.where(values.abs() > largest, values * math.inf, values)
@@ -47,67 +51,85 @@ def _in_fp32(largest: float, values: Tensor) -> Tensor:
 
 
 def _nudge(x: Tensor) -> None:
-    """By fp32's rounding error, up or down. That shows how far a sum whose terms cancel can be off."""
+    """Moves each value up or down by fp32's rounding error, which shows how far a sum that cancels can be off."""
     signs = torch.empty_like(x).bernoulli_(generator=torch.Generator(x.device).manual_seed(0)) - 0.5
     x.addcmul_(x, signs, value=torch.finfo(torch.float32).eps)
 
 
-class Reference:
-    """One float64 copy of a setup, which every mutant starts from: copying a small model takes longer than a call."""
+class Original:
+    """A float64 copy of a setup. Every mutant starts from this one, since a copy takes longer than a small call."""
 
     def __init__(self, setup: Setup) -> None:
-        self.given, self.model = setup, copy_of(setup.model, torch.float64)
+        self.given = setup
+        self.model = copy_of(setup.model, torch.float64)
+        # Each of the copy's tensors with its right values, and each of its layers' tables with its right entries.
         self.state = list(zip(state_of(self.model).values(), state_of(setup.model).values(), strict=True))
         tables = (table for layer in self.model.modules() for table in (vars(layer), layer._buffers))
         self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = [(table, dict(table)) for table in tables]
 
     def restored(self) -> Setup:
+        """Undoes whatever the last mutant did to the model, and returns it with new copies of the inputs."""
         for table, entries in self.tables:
             table.clear()
             table.update(entries)
         for tensor, values in self.state:
             tensor.copy_(values)
-        return self.given._replace(model=self.model, inputs=mapped(lambda x: cast(x, torch.float64), self.given.inputs))
+        inputs = mapped(lambda x: cast(x, torch.float64), self.given.inputs)
+        return Setup(self.given.subject, self.model, inputs)
 
     def detached(self, results: Results) -> Results:
-        """From the model's own tensors, which the next mutant overwrites."""
+        """Copies those results that are the model's own tensors, which the next mutant overwrites."""
         own = {id(tensor.untyped_storage()) for tensor, _ in self.state}
         return {name: x.clone() if id(x.untyped_storage()) in own else x for name, x in results.items()}
 
 
+class _Mutating:
+    """Runs the operators of one mutant, each with the changes that the hypotheses have for it."""
+
+    def __init__(self, hypotheses: Sequence[Hypothesis], *, rounded: bool, largest: float) -> None:
+        self.rounded, self.largest = rounded, largest
+        self.changes: dict[Address, list[Change]] = {}
+        # A later change wraps an earlier one, so roundings come first.
+        for hypothesis in sorted(hypotheses, key=lambda one: not one.approximate):
+            for address, change in hypothesis.changes.items():
+                self.changes.setdefault(address, []).append(change)
+        self.opened = {address[:depth] for address in self.changes for depth in range(1, len(address))}
+        self.kept: dict[Any, Any] = {}
+
+    def _with_changes(self, operation: Operation) -> Any:
+        opens = operation.address in self.opened or (self.rounded and operation.can_be_opened)
+        if not opens and operation.address not in self.changes:
+            return operation()
+        call = operation.as_call(self.kept, opened=opens)
+        result_count = len(operation.operator._schema.returns)
+        for change in self.changes.get(operation.address, ()):
+            call = Call(partial(_changed, change, call, result_count), call.args, self.kept)
+        return _as_usual(call(), operation)
+
+    def take(self, operation: Operation) -> Any:
+        result = self._with_changes(operation)
+        if self.rounded and not operation.operator.is_view:
+            return mapped(partial(_in_fp32, self.largest), result)
+        return result
+
+
 def mutant(
-    reference: Reference, hypotheses: Sequence[Hypothesis], *, rounded: bool = False, largest: float = math.inf
+    original: Original, hypotheses: Sequence[Hypothesis], *, rounded: bool = False, largest: float = math.inf
 ) -> Results | None:
-    """None if it cannot run.
+    """Calls the reference with those mistakes in it. Returns its results, or None if it cannot run.
 
     With `rounded`, the inputs and all operators' results have fp32's rounding errors, and overflow beyond `largest`.
     """
-    setup = reference.restored()
-    for x in filter(is_continuous, leaves(setup.inputs)) if rounded else ():
-        _nudge(x)
-    changes: dict[Address, list[Change]] = {}
-    for hypothesis in sorted(hypotheses, key=lambda one: not one.approximate):  # a later change wraps an earlier one
-        for address, change in hypothesis.changes.items():
-            changes.setdefault(address, []).append(change)
-    opened = {address[:depth] for address in changes for depth in range(1, len(address))}
-    kept: dict[Any, Any] = {}
-
-    def take(operation: Operation) -> Any:
-        opens = operation.address in opened or (rounded and operation.can_be_opened)
-        if opens or operation.address in changes:
-            call = operation.as_call(kept, opened=opens)
-            for change in changes.get(operation.address, ()):
-                call = Call(partial(_changed, change, call, len(operation.operator._schema.returns)), call.args, kept)
-            result = _as_usual(call(), operation)
-        else:
-            result = operation()
-        return mapped(partial(_in_fp32, largest), result) if rounded and not operation.operator.is_view else result
-
+    setup = original.restored()
+    if rounded:
+        for x in filter(is_continuous, leaves(setup.inputs)):
+            _nudge(x)
+    mutating = _Mutating(hypotheses, rounded=rounded, largest=largest)
     try:
         for hypothesis in hypotheses:
             if hypothesis.before:
                 hypothesis.before(setup.model)
-        results = reference.detached(operators.run(setup, take))
+        results = original.detached(operators.run(setup, mutating.take))
         for hypothesis in hypotheses:
             if hypothesis.after:
                 hypothesis.after(results)

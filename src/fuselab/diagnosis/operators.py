@@ -38,15 +38,21 @@ class Call:
 
     function: Callable[..., Any]
     args: dict[str, Any]
-    kept: dict[Any, Any] = field(default_factory=dict)  # what one change leaves for a later one in the same run
+    kept: dict[Any, Any] = field(default_factory=dict)  # what one change leaves for a later one in the same mutant
 
     @property
     def first(self) -> Tensor:
+        """Its first argument."""
         return next(iter(self.args.values()))
 
     def __call__(self, /, *first: Any, **changed: Any) -> Any:
         """Makes the call, with other values for its first arguments or for named ones."""
-        return self.function(**self.args | dict(zip(self.args, first, strict=False)) | changed)
+        leading = dict(zip(self.args, first, strict=False))
+        return self.function(**self.args | leading | changed)
+
+    def with_arguments(self, /, **changed: Any) -> "Call":
+        """The same call with other values for named arguments, not yet made."""
+        return Call(self.function, self.args | changed, self.kept)
 
     def again(self, /, *first: Any) -> Any:
         """Makes the call without updating running statistics."""
@@ -56,6 +62,7 @@ class Call:
 
 @functools.cache
 def name_of(operator: Any) -> str:
+    """An operator's name, which is the same for all its overloads and its in-place form."""
     return operator.overloadpacket.__name__.strip("_")
 
 
@@ -68,12 +75,14 @@ def _schema(operator: Any) -> tuple[dict[str, Any], int]:
 
 @functools.cache
 def _out_of_place(operator: Any) -> Any:
+    """The form of an operator that returns a new tensor. For most that is the operator itself."""
     packet = getattr(aten, operator.overloadpacket.__name__.removesuffix("_"), None)
     return getattr(packet, operator._overloadname, operator)
 
 
 @functools.cache
 def _decomposition(operator: Any) -> Callable[..., Any] | None:
+    """The function that computes a fused operator from simpler ones, if it is worth opening."""
     if name_of(operator) == "safe_softmax":  # it differs from softmax only on a row that is masked throughout
         return lambda x, dim, dtype=None: decomposition_table[aten._softmax.default](x, dim, False)
     return decomposition_table.get(operator) if FUSED.search(name_of(operator)) else None
@@ -86,16 +95,20 @@ def _checked(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @dataclass(frozen=True)
 class Operation:
-    """One operator, as a run meets it."""
+    """One operator with its arguments, as a call of the model meets it."""
 
     address: Address
     operator: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    take: Callable[["Operation"], Any]
+    take: Callable[["Operation"], Any]  # runs the operators of its decomposition
 
     def __call__(self) -> Any:
         return _checked(self.operator, *self.args, **self.kwargs)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.operator)
 
     @property
     def in_place(self) -> bool:
@@ -103,47 +116,56 @@ class Operation:
 
     @property
     def can_be_opened(self) -> bool:
+        """True if it has a decomposition, and is small enough for that."""
         small = (x.numel() <= LARGEST_OPENED[x.device.type] for x in self.args if isinstance(x, Tensor))
         return _decomposition(_out_of_place(self.operator)) is not None and all(small)
 
     def as_call(self, kept: dict[Any, Any], *, opened: bool = False) -> Call:
-        """If it is `opened`, the call runs the operator's decomposition, each of whose operators goes to `take`."""
+        """Names its arguments. If it is `opened`, the call runs its decomposition, whose operators go to `take`."""
         operator = _out_of_place(self.operator)
         defaults, positional = _schema(self.operator)
-        function = _decomposition(operator) if opened and self.can_be_opened else None
+        decomposition = _decomposition(operator) if opened and self.can_be_opened else None
 
-        def by_name(**args: Any) -> Any:
-            named = {key: args[key] for key in list(defaults)[positional:] if args[key] is not None}
-            with _Dispatching(self.take, self.address) if function else nullcontext():
-                return (function or functools.partial(_checked, operator))(*list(args.values())[:positional], **named)
+        def by_name(**given: Any) -> Any:
+            args = list(given.values())[:positional]
+            kwargs = {key: given[key] for key in list(defaults)[positional:] if given[key] is not None}
+            if not decomposition:
+                return _checked(operator, *args, **kwargs)
+            with _Dispatching(self.take, self.address):
+                return decomposition(*args, **kwargs)
 
         return Call(by_name, defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs, kept)
 
 
 class _Dispatching(TorchDispatchMode):
+    """Gives each ATen operator an address, and hands it to `take`."""
+
     def __init__(self, take: Callable[[Operation], Any], within: Address = ()) -> None:
         super().__init__()
-        self.take, self.within, self.counts = take, within, Counter[str]()
+        self.take, self.within = take, within
+        self.counts = Counter[str]()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # that would import it, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        counter = args and isinstance(args[0], Tensor) and not args[0].dim() and args[0].dtype == torch.int64
-        if func.namespace != "aten" or counter:  # BatchNorm counts its batches in one mode only
-            return func(*args, **(kwargs or {}))
-        if self.within and name_of(func) in ("var", "var_mean") and func._overloadname != "correction":
-            with self:  # a decomposition may call an older overload, which a model's call is never dispatched to
-                return func.decompose(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        is_counter = args and isinstance(args[0], Tensor) and not args[0].dim() and args[0].dtype == torch.int64
+        if func.namespace != "aten" or is_counter:  # BatchNorm counts its batches in one mode only
+            return func(*args, **kwargs)
         name = name_of(func)
+        if self.within and name in ("var", "var_mean") and func._overloadname != "correction":
+            with self:  # a decomposition may call an older overload, which a model's call is never dispatched to
+                return func.decompose(*args, **kwargs)
         self.counts[name] += 1
-        return self.take(Operation((*self.within, (name, self.counts[name])), func, args, kwargs or {}, self.take))
+        address = (*self.within, (name, self.counts[name]))
+        return self.take(Operation(address, func, args, kwargs, self.take))
 
 
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
-    """cuDNN's norms and recurrent layers are operators of their own, which have no decomposition."""
+    """Switches cuDNN off. Its norms and recurrent layers are operators of their own, with no decomposition."""
     before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
         yield
@@ -161,7 +183,7 @@ def _backend_for(step: steps.Step) -> Any:
 
 
 def run(setup: Setup, take: Callable[[Operation], Any], enter: Callable[[steps.Step], object] = id) -> Results:
-    """`setup` is in float64. `enter` is told of each torch call, and `take` runs each operator of that call."""
+    """Calls a model that is in float64. `enter` is told of each torch call, and `take` runs each of its operators."""
 
     def take_step(step: steps.Step) -> Any:
         enter(step)

@@ -1,24 +1,23 @@
 """Asks whether mistakes that reproduce a result are the only ones that would.
 
 A sum over equal terms comes out the same if a term is dropped, if an index is off by one, or if it is merely scaled.
-The search names the first mistake that fits, so each find is held against the others here.
+The search names the first mistake that fits, so each one that it finds is compared with the others here.
 """
 
 import copy
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
 from fuselab.diagnosis import Fit, Hypothesis, Mistakes
-from fuselab.diagnosis.evidence import Gap, Target
-from fuselab.diagnosis.mutant import Reference, mutant
-from fuselab.diagnosis.outline import Node
-from fuselab.diagnosis.sequence import Steps
-from fuselab.judge.policy import Trial
-from fuselab.judge.subject import Results
+from fuselab.diagnosis.evidence import Gap, Target, finite_or_zero
+from fuselab.diagnosis.graph import Node
+from fuselab.diagnosis.mutant import Original, mutant
+from fuselab.diagnosis.sequence import OperatorOrder
+from fuselab.diagnosis.standing import Standing
 from fuselab.judge.trials import is_continuous
 from fuselab.pytorch.tensors import cast, leaves, mapped
 
@@ -31,15 +30,16 @@ MOST_RIVALS = 100  # mistakes that are tried in place of each one found
 JITTER = 0.25  # of an input's mean magnitude
 
 
-def _without_structure(reference: Reference) -> Reference:
+def _without_structure(original: Original) -> Original:
     """The same model with noise on its inputs, so that none is symmetric, triangular or made of equal values."""
-    inputs = mapped(lambda x: cast(x, None), reference.given.inputs)
+    inputs = mapped(lambda x: cast(x, None), original.given.inputs)
     for seed, x in enumerate(leaves(inputs)):
         if is_continuous(x) and 0 not in x.stride():  # an expanded tensor's elements cannot differ
-            size = JITTER * x.nan_to_num(0, 0, 0).abs().mean().item()
-            x.add_(torch.empty_like(x).uniform_(generator=torch.Generator(x.device).manual_seed(seed)), alpha=size)
-    noisy = copy.copy(reference)
-    noisy.given = reference.given.with_inputs(inputs)
+            size = JITTER * finite_or_zero(x).abs().mean().item()
+            noise = torch.empty_like(x).uniform_(generator=torch.Generator(x.device).manual_seed(seed))
+            x.add_(noise, alpha=size)
+    noisy = copy.copy(original)
+    noisy.given = original.given.with_inputs(inputs)
     return noisy
 
 
@@ -47,37 +47,33 @@ def _without_structure(reference: Reference) -> Reference:
 class Review:
     """The review of what was found for one target."""
 
+    standing: Standing  # whose chosen mistakes are those that were found for other targets
     target: Target
-    targets: Sequence[Target]  # on every trial
     hypotheses: Sequence[Hypothesis | Fit]
     nodes: Sequence[Node]
-    earlier: Mistakes  # what was found for other targets
-    reference_of: Callable[[Trial], Reference]
-    fit: Callable[[Mistakes, Fit], Hypothesis | None]  # fits a number to the target, given some other mistakes
-    until: float
-
-    def _run(self, trial: Trial, mistakes: Mistakes) -> Results | None:
-        return mutant(self.reference_of(trial), [*self.earlier, *mistakes])
+    until: float  # the time.monotonic() at which it gives up
 
     def _gaps(self, mistakes: Mistakes) -> dict[Target, Gap]:
-        gaps: dict[Target, Gap] = {}
-        for trial in dict.fromkeys(target.trial for target in self.targets):
-            results = self._run(trial, mistakes)
-            gaps |= {target: target.gap(results) for target in self.targets if target.trial == trial}
-        return gaps
+        return {target: target.gap(results) for target, results in self.standing.run_on_all(mistakes)}
+
+    def _fitted(self, given: Mistakes, fit: Fit) -> Hypothesis | None:
+        """Fits a number to the target, given some other mistakes."""
+        start = self.standing.run(self.target.trial, given)
+        tried = self.standing.fit(self.target, given, start, fit) if start else None
+        return tried.mistakes[-1] if tried else None
 
     def _fits_as_well(self, mistakes: Mistakes, usual: dict[Target, Gap]) -> bool:
-        """Whether these mistakes come as close as `usual` to every target. Most fail on the first, at little cost."""
+        """True if these mistakes come as close as `usual` to every target. Most fail on the first, at little cost."""
 
         def is_as_close(target: Target, gap: Gap) -> bool:
             return gap.within(target.limit) or gap.norm <= AS_WELL * usual[target].norm
 
-        if not is_as_close(self.target, self.target.gap(self._run(self.target.trial, mistakes))):
+        if not is_as_close(self.target, self.standing.gap(self.target, mistakes)):
             return False
         return all(is_as_close(target, gap) for target, gap in self._gaps(mistakes).items())
 
     def _plainer(self, mistake: Hypothesis, rest: Mistakes, usual: dict[Target, Gap]) -> Hypothesis:
-        """A mistake that claims less and fits as well, or else the mistake itself."""
+        """Finds a mistake that claims less and fits as well, or else returns the mistake itself."""
         if mistake.milder and self._fits_as_well((*rest, mistake.milder), usual):
             return mistake.milder
         if mistake.kind not in POSITIONAL or mistake.is_factor:
@@ -86,7 +82,7 @@ class Review:
             if time.monotonic() > self.until:
                 break
             if isinstance(fit, Fit) and fit.is_factor:
-                factor = self.fit(rest, fit)
+                factor = self._fitted(rest, fit)
                 if factor and self._fits_as_well((*rest, factor), usual):
                     return factor
         return mistake
@@ -102,35 +98,35 @@ class Review:
         return found
 
     @cached_property
-    def _steps(self) -> Steps:
-        return Steps(self.nodes)
+    def _order(self) -> OperatorOrder:
+        return OperatorOrder(self.nodes)
 
     @cached_property
-    def _generic(self) -> Reference:
-        return _without_structure(self.reference_of(self.target.trial))
+    def _with_noise(self) -> Original:
+        return _without_structure(self.standing.original_of(self.target.trial))
 
     def _is_different(self, mistake: Hypothesis, other: Hypothesis, rest: Mistakes) -> bool:
-        """Whether they are two mistakes, and not two descriptions of one."""
-        if mistake.kind == other.kind and mistake.kind in LOCAL and self._steps.of(mistake) - self._steps.of(other):
+        """True if they are two mistakes, and not two descriptions of one."""
+        if mistake.kind == other.kind and mistake.kind in LOCAL and self._order.of(mistake) - self._order.of(other):
             return True
-        ours, theirs = (mutant(self._generic, [*self.earlier, *rest, one]) for one in (mistake, other))
+        ours, theirs = (mutant(self._with_noise, [*self.standing.exact, *rest, one]) for one in (mistake, other))
         if ours is None or theirs is None:
             return False
         return not self.target.gap(theirs, ours[self.target.result]).within(self.target.limit)
 
     def _nearest(self, mistake: Hypothesis) -> list[Hypothesis]:
-        """The exact mistakes likeliest to have the same effect: those at the same step, or of the same kind."""
-        step = self._steps.first(mistake)
+        """Lists the exact mistakes likeliest to have the same effect: those at the same step, or of the same kind."""
+        step = self._order.first(mistake)
 
         def remoteness(other: Hypothesis) -> tuple[bool, float]:
-            distance = abs(self._steps.first(other) - step)
+            distance = abs(self._order.first(other) - step)
             return distance > 0 and other.kind != mistake.kind, distance
 
         exact = [one for one in self.hypotheses if isinstance(one, Hypothesis) and not one.approximate]
         return sorted(exact, key=remoteness)[:MOST_RIVALS]
 
     def rival(self, found: Mistakes) -> Hypothesis | None:
-        """A different mistake that could stand in for one of those found, and fit as well."""
+        """Finds a different mistake that could stand in for one of those found, and fit as well."""
         # A factor claims only what was measured, an overflow has a test of its own, and a rounding fits only in part.
         claims = [one for one in found if not one.approximate and one.kind not in ("constant", "overflow")]
         usual = self._gaps(found) if claims else {}

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from fuselab.diagnosis import Hypothesis, Mistakes
-from fuselab.diagnosis.outline import Node
+from fuselab.diagnosis.graph import Node
 
 
-class Steps:
-    """The operators of an outline, by their numbers."""
+class OperatorOrder:
+    """Places mistakes among the reference's operators, which go by their nodes' numbers."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.numbers = {address: node.number for node in nodes for address in node.addresses}
@@ -25,7 +25,7 @@ class Steps:
                     name = name.rpartition(".")[0]
 
     def of(self, mistake: Hypothesis) -> set[int]:
-        """The operators that the mistake changes, and those that read a tensor which it changes."""
+        """Finds the operators that the mistake changes, and those that read a tensor which it changes."""
         steps = {number for name in mistake.alters for number in self.readers.get(name, ())}
         for address in mistake.changes:
             # In the other mode a fused operator has other parts, so the operator itself may have to stand for one.

@@ -1,4 +1,7 @@
-"""The mistakes that can be made in a model. Each module here has the rules for one family of them."""
+"""The mistakes that can be made in a model. Each module here has the rules for one family of them.
+
+A rule takes one of the reference's operators, and yields the hypotheses that can be made there.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,6 +12,7 @@ from typing import NamedTuple
 from torch import nn
 
 from fuselab.diagnosis import Fit, Hypothesis
+from fuselab.diagnosis.graph import Node
 from fuselab.diagnosis.mistakes import (
     constants,
     dataflow,
@@ -22,15 +26,16 @@ from fuselab.diagnosis.mistakes import (
     reductions,
     scans,
     statistics,
+    threads,
     tiles,
     windows,
 )
-from fuselab.diagnosis.outline import Node
 
-# In a fused kernel these go through one piece of code: the maximum and the sum of a softmax, or a norm's channel index.
+# A fused kernel may have one piece of code for several parts of a torch call: the maximum and the sum of a softmax, or
+# a norm's channel index. So these rules' mistakes are also tried in all the parts at once, under these names.
 SHARED: dict[object, str] = {
     reductions.terms: "reduction in",
-    reductions.threads: "reduction in",
+    threads.threads: "reduction in",
     layouts.broadcasts: "step in",
 }
 FEW = 3  # places; a mistake that could be made in more is tried in each alone only after everything else
@@ -59,7 +64,7 @@ LATER_RULES: tuple[Callable[[Node], Iterable[Hypothesis]], ...] = (
     layouts.indices,
     reductions.axes,
     reductions.terms,
-    reductions.threads,
+    threads.threads,
     reductions.divisors,
     tiles.k_loop,
     tiles.softmaxes,
@@ -72,8 +77,9 @@ class Found(NamedTuple):
     """A mistake in one place."""
 
     mistake: Hypothesis | Fit
-    title: str
-    groups: tuple[str, ...]
+    title: str  # of the place
+    groups: tuple[str, ...]  # names for this place and others like it
+    shared_group: str | None = None  # the name for all the parts of its torch call, if its rule is in SHARED
 
 
 def _alter_all(members: Sequence[Hypothesis], model: nn.Module) -> None:
@@ -83,49 +89,77 @@ def _alter_all(members: Sequence[Hypothesis], model: nn.Module) -> None:
 
 
 def _together(title: str, members: Sequence[Hypothesis]) -> Hypothesis:
-    changes = {address: change for member in members for address, change in member.changes.items()}
-    before = members[0].before and partial(_alter_all, members)
-    alters = tuple(name for member in members for name in member.alters)
-    text = members[0].text.replace("{}", title)
-    milder = members[0].milder and _together(title, [member.milder for member in members if member.milder])
-    return replace(members[0], text=text, changes=changes, before=before, alters=alters, milder=milder)
+    """Joins hypotheses that make one mistake in different places, and puts the title of those into the text."""
+    first = members[0]
+    milder = [member.milder for member in members if member.milder]
+    return replace(
+        first,
+        text=first.text.replace("{}", title),
+        changes={address: change for member in members for address, change in member.changes.items()},
+        before=partial(_alter_all, members) if first.before else None,
+        alters=tuple(name for member in members for name in member.alters),
+        milder=_together(title, milder) if first.milder else None,
+    )
 
 
 def _merged(title: str, members: Sequence[Hypothesis | Fit]) -> Hypothesis | Fit:
+    """As `_together`, also for mistakes with a number to fit, which is then the same in all the places."""
     if fits := [member for member in members if isinstance(member, Fit)]:
         return Fit(fits[0].right, lambda value: _together(title, [fit.at(value) for fit in fits]))
     return _together(title, [member for member in members if isinstance(member, Hypothesis)])
 
 
-def _spread(found: Iterable[Found]) -> Iterator[tuple[bool, Hypothesis | Fit]]:
-    """One kernel usually serves every layer of a kind, so a mistake is tried in all of them as well as in each.
+class _Group(NamedTuple):
+    """Places of one kind, in which one mistake can be made."""
 
-    With each comes whether it is one of many.
-    """
-    alike: dict[tuple[str, str], list[Found]] = {}
+    text: str
+    name: str
+    is_shared: bool
+
+
+class _Placed(NamedTuple):
+    mistake: Hypothesis | Fit
+    is_one_of_many: bool
+
+
+def _grouped(found: Iterable[Found]) -> dict[_Group, list[Found]]:
+    groups: dict[_Group, list[Found]] = {}
     for one in found:
-        text = one.mistake.at(math.pi).text if isinstance(one.mistake, Fit) else one.mistake.text
-        for group in dict.fromkeys(one.groups):
-            alike.setdefault((text, group), []).append(one)
+        text = one.mistake.at(math.pi).text if isinstance(one.mistake, Fit) else one.mistake.text  # any number will do
+        for name in dict.fromkeys(one.groups):
+            groups.setdefault(_Group(text, name, is_shared=False), []).append(one)
+        if one.shared_group:
+            groups.setdefault(_Group(text, one.shared_group, is_shared=True), []).append(one)
+    return groups
+
+
+def _spread(found: Iterable[Found]) -> Iterator[_Placed]:
+    """Yields each mistake in its own place, and in all places of a kind, since one kernel usually serves them."""
+    groups = _grouped(found)
     seen: set[tuple[int, ...]] = set()
-    for (_, group), members in sorted(alike.items(), key=lambda item: item[0][1].startswith(tuple(SHARED.values()))):
+    for group in sorted(groups, key=lambda group: group.is_shared):
+        members = groups[group]
         for one in members:
             if (id(one),) not in seen:
                 seen.add((id(one),))
-                yield len(members) > FEW, _merged(one.title, [one.mistake])
-        if (key := tuple(map(id, members))) not in seen:
-            seen.add(key)
-            yield False, _merged(f"every {group}", [one.mistake for one in members])
+                yield _Placed(_merged(one.title, [one.mistake]), is_one_of_many=len(members) > FEW)
+        all_of_them = tuple(map(id, members))
+        if all_of_them not in seen:
+            seen.add(all_of_them)
+            yield _Placed(_merged(f"every {group.name}", [one.mistake for one in members]), is_one_of_many=False)
 
 
 def _at_nodes(rule: Callable[[Node], Iterable[Hypothesis | Fit]], nodes: Iterable[Node]) -> Iterator[Found]:
     for node in nodes:
-        wider = (f"{SHARED[rule]} {node.step}",) if rule in SHARED and node.inner else ()
-        yield from (Found(mistake, node.title, (*node.groups, *wider)) for mistake in rule(node))
+        shared_group = f"{SHARED[rule]} {node.step}" if rule in SHARED and node.inner else None
+        yield from (Found(mistake, node.title, node.groups, shared_group) for mistake in rule(node))
 
 
 def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> list[Hypothesis | Fit]:
-    """The likelier first. `fills` are values of the wrong result that may stand in for an infinity."""
+    """Lists the mistakes that can be made in a model with those operators, the likelier first.
+
+    `fills` are values of the wrong result that may stand in for an infinity.
+    """
     nodes = [node for node in nodes if not constants.is_half_of_a_scale(node)]
     outer = [node for node in nodes if not node.inner]
     inner = [node for node in nodes if node.inner]
@@ -145,8 +179,10 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
         _at_nodes(constants.factors, inner[::-1]),
         _at_nodes(constants.operands, nodes),
     ]
-    spread = sorted((one for family in families for one in _spread(family)), key=lambda one: one[0])
-    # These are many, and some of them have the same effect as a simpler mistake.
+    placed = [one for family in families for one in _spread(family)]
+    placed.sort(key=lambda one: one.is_one_of_many)
+    # These come last, since they are many, and some have the same effect as a simpler mistake.
     once = [node for node in nodes if len(node.addresses) == 1]  # not those of each time step
-    last = [*order.misplaced(once), *(mistake for _, mistake in _spread(_at_nodes(tiles.short_grids, once)))]
-    return [*precision.derive(nodes), *statistics.modes(nodes), *(mistake for _, mistake in spread), *last]
+    short_grids = [one.mistake for one in _spread(_at_nodes(tiles.short_grids, once))]
+    last = [*order.misplaced(once), *short_grids]
+    return [*precision.derive(nodes), *statistics.modes(nodes), *(one.mistake for one in placed), *last]

@@ -9,54 +9,66 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fuselab.diagnosis import Change
+from fuselab.diagnosis.graph import Node
 from fuselab.diagnosis.operators import Call
-from fuselab.diagnosis.outline import Node
 from fuselab.pytorch.tensors import leaves
 
 Rewrite = Callable[[Tensor], Tensor]
 BIASES = {"addmm": "self", "convolution": "bias"}  # the argument's name
+FLAT_INDEX = -1  # in place of a dimension
 
 
 def given(**changed: Any) -> Change:
+    """A change that gives named arguments other values."""
     return lambda call: call(**changed)
 
 
 def on_argument(key: str, rewrite: Rewrite, call: Call) -> Any:
+    """Makes the call with one argument rewritten."""
     return call(**{key: rewrite(call.args[key])})
 
 
 def on_result(rewrite: Rewrite, call: Call) -> Tensor:
+    """Makes the call, and rewrites its first result."""
     return rewrite(leaves(call())[0])
 
 
 def strided(shape: Sequence[int], strides: Sequence[int], x: Tensor, start: int = 0) -> Tensor:
-    """What a kernel reads from contiguous memory with these strides. Outside the tensor it reads zeros."""
+    """Reads a contiguous tensor's memory with these strides, as a kernel would. Outside the tensor it reads zeros."""
     last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return pad(x.reshape(-1), (-start, last + 1 - x.numel())).as_strided(tuple(shape), tuple(strides))
 
 
 def along(dim: int, shape: torch.Size, values: Tensor) -> Tensor:
-    """As a kernel sees them that indexes them by another dimension, or for -1 by the flat index."""
-    sizes = shape if dim < 0 else [size if other == dim else 1 for other, size in enumerate(shape)]
+    """Lays a vector out as a kernel reads it that indexes it by that dimension of `shape`, or by FLAT_INDEX."""
+    sizes = shape if dim == FLAT_INDEX else [size if other == dim else 1 for other, size in enumerate(shape)]
     return values.flatten()[torch.arange(math.prod(sizes), device=values.device) % values.numel()].view(sizes)
 
 
 def index_in_words(dim: int) -> str:
-    return f"dimension {dim}" if dim >= 0 else "the flat index, modulo its length"
+    """Names the index that `along` reads by."""
+    return "the flat index, modulo its length" if dim == FLAT_INDEX else f"dimension {dim}"
 
 
 def read_channels_last(x: Tensor) -> Tensor:
+    """Reads a tensor's memory as if its channels were its last dimension."""
     return x.reshape(x.movedim(1, -1).shape).movedim(-1, 1)
 
 
 def has_bias(node: Node) -> bool:
+    """True for an addmm or a convolution that adds a bias."""
     return BIASES.get(node.name) in node.operands
 
 
 def without_bias(call: Call) -> tuple[Call, Tensor | float]:
-    """Of addmm or a convolution. The bias comes in a shape that can be added to the result."""
-    key = "bias" if "bias" in call.args else "self"
-    if (bias := call.args[key]) is None:
+    """Splits an addmm or a convolution into a call with no bias, and the bias in a shape that fits the result."""
+    is_convolution = "bias" in call.args
+    key = "bias" if is_convolution else "self"
+    bias = call.args[key]
+    if bias is None:
         return call, 0.0
-    unbiased = Call(call.function, call.args | {key: 0 * bias}, call.kept)
-    return unbiased, bias.view(-1, *[1] * (call.first.dim() - 2)) if key == "bias" else bias
+    unbiased = call.with_arguments(**{key: 0 * bias})
+    if is_convolution:
+        spatial_axes = call.first.dim() - 2
+        bias = bias.view(-1, *[1] * spatial_axes)
+    return unbiased, bias

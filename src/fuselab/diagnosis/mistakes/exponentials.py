@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fuselab.diagnosis import Hypothesis
+from fuselab.diagnosis.graph import Node
 from fuselab.diagnosis.mistakes.changes import Rewrite, on_result
 from fuselab.diagnosis.operators import Call
-from fuselab.diagnosis.outline import Node
 from fuselab.pytorch.tensors import leaves
 
-TEXTBOOK: dict[str, Callable[[Tensor], Tensor]] = {  # of e = exp(x)
+TEXTBOOK: dict[str, Callable[[Tensor], Tensor]] = {  # each as a formula in e = exp(x)
     "sigmoid": lambda e: e / (1 + e),
     "tanh": lambda e: (e * e - 1) / (e * e + 1),
     "softplus": torch.log1p,
@@ -22,7 +22,7 @@ TEXTBOOK: dict[str, Callable[[Tensor], Tensor]] = {  # of e = exp(x)
 
 
 def _maximum_behind(node: Node) -> Node | None:
-    """Of exp(x - max(x))."""
+    """Finds the maximum, if this node is the exponential in exp(x - max(x))."""
     difference = node.first.origin
     if node.name != "exp" or not isinstance(difference, Node) or difference.name != "sub":
         return None
@@ -50,8 +50,8 @@ def _by_formula(name: str, call: Call) -> Tensor:
     return TEXTBOOK[name](call.first.float().exp()).double()
 
 
-def _lost_by_formula(name: str, only_underflow: bool, call: Call) -> Tensor:
-    """The right result, but for the values that the formula turns into NaN or infinity."""
+def _lost_by_formula(name: str, call: Call, *, only_underflow: bool = False) -> Tensor:
+    """Gives the right result, but for the values that the formula turns into NaN or infinity."""
     naive = _by_formula(name, call)
     lost = ~naive.isfinite()
     if only_underflow:
@@ -60,23 +60,27 @@ def _lost_by_formula(name: str, only_underflow: bool, call: Call) -> Tensor:
 
 
 def overflows(node: Node) -> Iterator[Hypothesis]:
-    """Code that can overflow can underflow too. It is said to overflow only if underflow does not explain as much."""
+    """Yields the ways in which an operator's exponentials can leave the range of fp32.
+
+    Code that can overflow can underflow too. It is said to overflow only if underflow does not explain as much.
+    """
     if maximum := _maximum_behind(node):
         either = _without_maximum(node, maximum, "overflow", _out_of_range)
         yield replace(either, milder=_without_maximum(node, maximum, "underflow to 0", _underflowed))
     elif node.name in TEXTBOOK:
         text = "{} is built from exp(x), so its exponentials"
-        either = node.mistake("overflow", f"{text} overflow", partial(_lost_by_formula, node.name, False))
-        under = node.mistake("overflow", f"{text} underflow to 0", partial(_lost_by_formula, node.name, True))
-        yield replace(either, milder=under)
+        either = node.mistake("overflow", f"{text} overflow", partial(_lost_by_formula, node.name))
+        underflowing = partial(_lost_by_formula, node.name, only_underflow=True)
+        yield replace(either, milder=node.mistake("overflow", f"{text} underflow to 0", underflowing))
 
 
 def _rounded_by_formula(call: Call) -> Tensor:
-    """The rounding errors of tanh's formula, without its overflow."""
+    """Gives the rounding errors of tanh's formula, without its overflow."""
     naive = _by_formula("tanh", call)
     return torch.where(naive.isfinite(), naive, call())
 
 
 def lost_digits(node: Node) -> Iterator[Hypothesis]:
+    """Yields a tanh that is built from exponentials, which cancel near 0."""
     if node.name == "tanh":
         yield node.mistake("operation", "{} is built from exp(x), and so loses digits near 0", _rounded_by_formula)

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fuselab.diagnosis import Hypothesis, Kind
+from fuselab.diagnosis.graph import Node, Operand, is_transposed
 from fuselab.diagnosis.mistakes.changes import (
     BIASES,
+    FLAT_INDEX,
     Rewrite,
     along,
     given,
@@ -25,10 +27,9 @@ from fuselab.diagnosis.mistakes.changes import (
 )
 from fuselab.diagnosis.mistakes.precision import FACTORS
 from fuselab.diagnosis.operators import Call
-from fuselab.diagnosis.outline import Node, Operand, is_transposed
 from fuselab.pytorch.tensors import leaves
 
-Rewrites = Iterator[tuple[Kind, str, Rewrite]]
+Rewrites = Iterator[tuple[Kind, str, Rewrite]]  # each with a predicate, as in "is read transposed"
 BINARY = ("add", "sub", "mul", "div")
 MOST_HEADS = 32  # of a query, key and value that are packed head by head
 
@@ -41,7 +42,7 @@ def _contiguous_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
-def _with_stride(dim: int, stride: int, x: Tensor) -> Tensor:
+def _with_stride(x: Tensor, dim: int, stride: int) -> Tensor:
     strides = _contiguous_strides(x.shape)
     strides[dim] = stride
     return strided(x.shape, strides, x)
@@ -52,26 +53,36 @@ def _shifted(step: int, x: Tensor) -> Tensor:
 
 
 def _with_row_stride(stride: int, x: Tensor) -> Tensor:
-    return _with_stride(-2, stride, x.mT).mT if is_transposed(x) else _with_stride(-2, stride, x)
+    return _with_stride(x.mT, -2, stride).mT if is_transposed(x) else _with_stride(x, -2, stride)
 
 
-def _strides(node: Node, operand: Operand) -> Rewrites:
-    """Another size of the setup stands in for the right one."""
-    shape, is_product = operand.shape, node.name in FACTORS and node.name != "convolution"
-    shapes = [node.shape, *(other.shape for other in node.operands.values())]
-    right = shape[-1 - operand.transposed]
-    for width in sorted({size for other in (shapes if is_product else [shape]) for size in other[-2:]} - {right, 1}):
+def _wrong_strides(node: Node, operand: Operand) -> Rewrites:
+    """Yields strides that are made from another of the operator's sizes, or that are left out."""
+    shape = operand.shape
+    all_shapes = [node.shape, *(other.shape for other in node.operands.values())]
+    is_product = node.name in FACTORS and node.name != "convolution"
+    matrices = all_shapes if is_product else [shape]
+    right = shape[-2] if operand.transposed else shape[-1]
+    for width in sorted({size for matrix in matrices for size in matrix[-2:]} - {right, 1}):
         yield "layout", f"has a row stride of {width:,}, and not {right:,}", partial(_with_row_stride, width)
-    if len(shape) > 2 and shape[0] > 1:
-        yield "indexing", "has no batch offset, so the first sample serves all", partial(_with_stride, 0, 0)
-        right, batched = shape[1:].numel(), [other for other in shapes if other[:1] == shape[:1] and other[2:]]
-        for stride in sorted({shape[2:].numel(), *(other[1:].numel() for other in batched)} - {right}):
-            yield "layout", f"has a batch stride of {stride:,}, and not {right:,}", partial(_with_stride, 0, stride)
-    if len(shape) > 2 and shape[1] > 1:
-        yield "indexing", "has no offset along dimension 1, so the first index serves all", partial(_with_stride, 1, 0)
+    if len(shape) <= 2:
+        return
+
+    if shape[0] > 1:
+        text = "has no batch offset, so the first sample serves all"
+        yield "indexing", text, partial(_with_stride, dim=0, stride=0)
+        right = shape[1:].numel()
+        sample_sizes = [other[1:].numel() for other in all_shapes if len(other) > 2 and other[0] == shape[0]]
+        for stride in sorted({shape[2:].numel(), *sample_sizes} - {right}):
+            text = f"has a batch stride of {stride:,}, and not {right:,}"
+            yield "layout", text, partial(_with_stride, dim=0, stride=stride)
+    if shape[1] > 1:
+        text = "has no offset along dimension 1, so the first index serves all"
+        yield "indexing", text, partial(_with_stride, dim=1, stride=0)
 
 
-def _of_an_operand(node: Node, operand: Operand) -> Rewrites:
+def _misreadings(node: Node, operand: Operand) -> Rewrites:
+    """Yields the ways to read an operand in another layout, or at another index."""
     rank = len(operand.shape)
     if rank >= 2:
         yield "layout", "is read transposed", partial(_read_transposed, -1, -2)
@@ -79,51 +90,63 @@ def _of_an_operand(node: Node, operand: Operand) -> Rewrites:
         yield "layout", "is read as channels-last", read_channels_last
         yield "layout", "is read with its first two dimensions swapped", partial(_read_transposed, 0, 1)
     if rank >= 2:
-        yield from _strides(node, operand)
+        yield from _wrong_strides(node, operand)
     for step in (1, -1):
         yield "indexing", f"is read at an index that is off by {step:+}", partial(_shifted, step)
 
 
 def _mixes_elements(node: Node) -> bool:
-    """In a step that does not, a wrong index on the way in is undone by the same one on the way out."""
-    live = [operand for operand in node.operands.values() if operand.age is not None]
+    """True if a result depends on elements in other places. Otherwise a wrong index in and out would cancel."""
+    origins = {id(operand.origin) for operand in node.operands.values() if operand.live}
     mixing = node.name in FACTORS or node.name.endswith("norm") or {"dim", "kernel_size"} & node.args.keys()
-    return bool(mixing or len({id(operand.origin) for operand in live}) > 1)
+    return bool(mixing or len(origins) > 1)
+
+
+def _read_contiguously(x: Tensor) -> Tensor:
+    return x.as_strided(x.shape, _contiguous_strides(x.shape))
 
 
 def operands(node: Node) -> Iterator[Hypothesis]:
+    """Yields the ways to misread each of an operator's operands."""
     if node.inner or (node.is_view and node.name != "clone"):
         return
     keys = FACTORS.get(node.name, node.operands)
     for key, place in zip(keys, ("first", "second", "third"), strict=False):
-        operand, what = node.args[key], f"the {place} operand" if len(keys) > 1 else "the operand"
-        if not operand.contiguous and (operand.age is not None or not operand.transposed):  # or it is a plain weight
+        operand = node.args[key]
+        what = f"the {place} operand" if len(keys) > 1 else "the operand"
+        is_plain_weight = operand.transposed and not operand.live  # as a Linear layer passes it
+        if not (operand.contiguous or is_plain_weight):
             text = f"{what} of {{}} is a strided view, and is read as if it were contiguous"
-            raw = partial(on_argument, key, lambda x: x.as_strided(x.shape, _contiguous_strides(x.shape)))
-            yield node.mistake("layout", text, raw)
-        for kind, text, rewrite in (
-            _of_an_operand(node, operand) if operand.age is not None and _mixes_elements(node) else ()
-        ):
-            yield node.mistake(kind, f"{what} of {{}} {text}", partial(on_argument, key, rewrite))
+            yield node.mistake("layout", text, partial(on_argument, key, _read_contiguously))
+        if operand.live and _mixes_elements(node):
+            for kind, text, rewrite in _misreadings(node, operand):
+                yield node.mistake(kind, f"{what} of {{}} {text}", partial(on_argument, key, rewrite))
+
+
+def _written_channels_last(y: Tensor) -> Tensor:
+    return y.movedim(1, -1).reshape(y.shape)
+
+
+def _all_channels_last(call: Call) -> Tensor:
+    return _written_channels_last(leaves(call(read_channels_last(call.first)))[0])
 
 
 def results(node: Node) -> Iterator[Hypothesis]:
+    """Yields the ways to write an operator's result in another layout."""
     if node.inner or node.is_view or not (node.live and _mixes_elements(node)) or len(node.shape) < 2:
         return
     rewrites: dict[str, Rewrite] = {"transposed": lambda y: y.mT.reshape(y.shape)}
     if len(node.shape) > 2:
-        rewrites["as channels-last"] = lambda y: y.movedim(1, -1).reshape(y.shape)
+        rewrites["as channels-last"] = _written_channels_last
         rewrites["with its first two dimensions swapped"] = lambda y: y.transpose(0, 1).reshape(y.shape)
     for text, rewrite in rewrites.items():
         yield node.mistake("layout", f"the result of {{}} is written {text}", partial(on_result, rewrite))
     if len(node.shape) > 2 and node.name != "cat":
-        text = "{} treats both its operand and its result as channels-last"
-        last = rewrites["as channels-last"]
-        yield node.mistake("layout", text, lambda call: last(leaves(call(read_channels_last(call.first)))[0]))
+        yield node.mistake("layout", "{} treats both its operand and its result as channels-last", _all_channels_last)
 
 
 def _one_after_another(call: Call) -> Any:
-    """Of a cat or a split."""
+    """Makes a cat or a split whose parts each take up one piece of the memory."""
     if "tensors" in call.args:
         return torch.cat([part.flatten() for part in call.first]).view(call().shape)
     pieces = call.first.flatten().split([part.numel() for part in call()])
@@ -131,7 +154,7 @@ def _one_after_another(call: Call) -> Any:
 
 
 def _interleaved(size: int, call: Call) -> Any:
-    """The parts, which are of one length, take turns with runs of `size`."""
+    """Makes a cat or a split whose parts, which are of one length, take turns with `size` elements each."""
     dim = call.args["dim"] % leaves(call.first)[0].dim()
     if "tensors" in call.args:
         return torch.stack([part.unflatten(dim, (-1, size)) for part in call.first], dim + 1).flatten(dim, dim + 2)
@@ -140,17 +163,19 @@ def _interleaved(size: int, call: Call) -> Any:
 
 
 def parts(node: Node) -> Iterator[Hypothesis]:
+    """Yields other ways in which the parts of a cat or a split may lie in memory."""
     if not node.live or (node.name != "cat" and "split_size" not in node.args):
         return
     text = "{} has its parts one after another in memory, as if it worked along the first dimension"
     yield node.mistake("layout", text, _one_after_another)
     length = node.args.get("split_size", 1)
-    for size in sorted({1, *(length // heads for heads in range(2, MOST_HEADS + 1) if length % heads == 0)}):
+    head_sizes = {length // heads for heads in range(2, MOST_HEADS + 1) if length % heads == 0}
+    for size in sorted({1, *head_sizes}):
         yield node.mistake("layout", f"{{}} has its parts interleaved, in runs of {size}", partial(_interleaved, size))
 
 
 def _regrouped(fine: Sequence[int], coarse: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Each first and last dimension of `fine` that are one dimension of `coarse`."""
+    """Finds each range of dimensions in `fine` that is one dimension in `coarse`, and yields its first and last."""
     edges = {math.prod(coarse[:dim]) for dim in range(len(coarse) + 1)}
     cuts = [dim for dim in range(len(fine) + 1) if math.prod(fine[:dim]) in edges]
     return ((first, end - 1) for first, end in itertools.pairwise(cuts) if end - first > 1)
@@ -165,62 +190,102 @@ def _divided(source: int, destination: int, call: Call) -> Tensor:
 
 
 def transposes(node: Node) -> Iterator[Hypothesis]:
+    """Yields a transpose that changes only the shape, and moves no element."""
     if node.live and node.name in ("transpose", "permute", "t"):
         text = "{} is left out, and the memory is read in its old order"
         yield node.mistake("layout", text, lambda call: call.first.reshape(node.shape))
 
 
+def _other_index_orders(first: int, last: int) -> dict[tuple[int, int], str]:
+    """The wrong orders of a range of dimensions, each as the one that is moved and where it goes."""
+    orders = {(first, last): "first index running fastest"}
+    if last - first == 1:  # two dimensions have only one other order
+        return orders
+    return {(last, first): "last index running slowest"} | orders
+
+
+def _merges(node: Node) -> Iterator[Hypothesis]:
+    old = node.first.shape
+    for first, last in _regrouped(old, node.shape):
+        sizes = " x ".join(map(str, old[first : last + 1]))
+        for move, how in _other_index_orders(first, last).items():
+            text = f"{{}} merges {sizes} with the {how}"
+            if move == (1, len(old) - 1):
+                text = "{} takes its elements in channels-last order"
+            yield node.mistake("layout", text, partial(_merged, *move))
+
+
+def _splits(node: Node) -> Iterator[Hypothesis]:
+    new = node.shape
+    for first, last in _regrouped(new, node.first.shape):
+        sizes = " x ".join(map(str, new[first : last + 1]))
+        for move, how in _other_index_orders(first, last).items():
+            text = f"{{}} splits a dimension into {sizes} with the {how}"
+            yield node.mistake("layout", text, partial(_divided, *move))
+        if last == first + 1 and new[first] != new[last]:
+            swapped = [*new[:first], new[last], new[first], *new[last + 1 :]]
+            text = f"{{}} splits a dimension into {new[last]} x {new[first]}, and not {sizes}"
+            yield node.mistake("layout", text, given(size=swapped))
+
+
 def views(node: Node) -> Iterator[Hypothesis]:
+    """Yields other orders for the dimensions that a view merges or splits."""
     if not node.live or node.name not in ("view", "unsafe_view") or node.inner or node.step in ("linear", "matmul"):
         return
-    old, new = node.first.shape, node.shape
-    for change, fine, coarse, verb in ((_merged, old, new, "merges"), (_divided, new, old, "splits a dimension into")):
-        for first, last in _regrouped(fine, coarse):
-            sizes = " x ".join(map(str, fine[first : last + 1]))
-            moves = {(last, first): "last index running slowest", (first, last): "first index running fastest"}
-            for move, how in list(moves.items())[last - first == 1 :]:
-                text = f"{{}} {verb} {sizes} with the {how}"
-                if (move, change) == ((1, len(old) - 1), _merged):
-                    text = "{} takes its elements in channels-last order"
-                yield node.mistake("layout", text, partial(change, *move))
-            if change is _divided and last == first + 1 and fine[first] != fine[last]:
-                swapped = [*fine[:first], fine[last], fine[first], *fine[last + 1 :]]
-                text = f"{{}} {verb} {fine[last]} x {fine[first]}, and not {sizes}"
-                yield node.mistake("layout", text, given(size=swapped))
+    yield from _merges(node)
+    yield from _splits(node)
+
+
+def _off_by(step: int, call: Call) -> Tensor:
+    return call(call.first.roll(-step, call.args["dim"]))
 
 
 def indices(node: Node) -> Iterator[Hypothesis]:
-    chosen = node.name == "select" and node.groups == (node.step,)
-    if not node.live or not (chosen or node.name in ("gather", "index_select")):
+    """Yields wrong indices for an operator that picks elements."""
+    is_plain_select = node.name == "select" and node.groups == (node.step,)  # and no part of another call
+    if not node.live or not (is_plain_select or node.name in ("gather", "index_select")):
         return
     for step in (1, -1):
-        change = partial(lambda step, call: call(call.first.roll(-step, call.args["dim"])), step)
-        yield node.mistake("indexing", f"the index of {{}} is off by {step:+}", change)
-    if chosen:
+        yield node.mistake("indexing", f"the index of {{}} is off by {step:+}", partial(_off_by, step))
+    if is_plain_select:
         text = "{} takes the mean along its dimension, and not one index"
         yield node.mistake("indexing", text, lambda call: call.first.mean(call.args["dim"]))
 
 
 def _misindexed(node: Node, keys: Sequence[str], dim: int, call: Call) -> Any:
+    """Makes the call with those arguments indexed by another dimension of the result."""
     values = [along(dim, node.shape, call.args[key]) for key in keys]
     if node.name.endswith("norm"):
-        return call(weight=None, bias=None)[0] * values[0] + values[1]
-    return without_bias(call)[0]() + values[0] if node.name in BIASES else call(**{keys[0]: values[0]})
+        weight, bias = values
+        return call(weight=None, bias=None)[0] * weight + bias
+    if node.name in BIASES:
+        unbiased, _ = without_bias(call)
+        return unbiased() + values[0]
+    return call(**{keys[0]: values[0]})
+
+
+def _broadcast_arguments(node: Node) -> list[list[str]]:
+    """Lists the arguments that an operator may broadcast. Those that share one index come together."""
+    if node.name.endswith("norm"):
+        return [["weight", "bias"]]
+    if node.name in BIASES:
+        return [[BIASES[node.name]]]
+    return [[key] for key in node.operands] if node.name in BINARY else []
 
 
 def broadcasts(node: Node) -> Iterator[Hypothesis]:
-    keys = [
-        [key] for key in ([BIASES[node.name]] if node.name in BIASES else node.operands if node.name in BINARY else ())
-    ]
-    for some in [["weight", "bias"]] if node.name.endswith("norm") else keys:
-        if not (node.live and len(node.shape) > 1 and set(some) <= node.operands.keys()):
+    """Yields a bias, a gain or any other broadcast operand that is indexed by another dimension."""
+    if not node.live or len(node.shape) < 2:
+        return
+    for keys in _broadcast_arguments(node):
+        if not set(keys) <= node.operands.keys():
             continue
-        operand = node.args[some[0]]
+        operand = node.args[keys[0]]
         if not 1 < operand.shape.numel() < node.shape.numel():
             continue
-        names = [node.args[key].origin for key in some]
-        named = not node.inner and operand.age is None and all(isinstance(name, str) for name in names)
-        what = " and ".join(names) if named else "its broadcast operand"
-        for dim in range(-1, len(node.shape)):
+        names = [node.args[key].origin for key in keys]
+        has_names = not node.inner and not operand.live and all(isinstance(name, str) for name in names)
+        what = " and ".join(names) if has_names else "its broadcast operand"
+        for dim in (FLAT_INDEX, *range(len(node.shape))):
             text = f"{{}} indexes {what} by {index_in_words(dim)}"
-            yield node.mistake("indexing", text, partial(_misindexed, node, some, dim))
+            yield node.mistake("indexing", text, partial(_misindexed, node, keys, dim))

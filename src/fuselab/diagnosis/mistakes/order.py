@@ -1,6 +1,5 @@
 """Steps that come in another order, or that take another step's result."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -9,11 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fuselab.diagnosis import Change, Hypothesis
+from fuselab.diagnosis.graph import Node
 from fuselab.diagnosis.mistakes.changes import has_bias, without_bias
 from fuselab.diagnosis.mistakes.dataflow import ARITHMETIC, carried, in_words, operand_in_words
 from fuselab.diagnosis.mistakes.precision import FACTORS
 from fuselab.diagnosis.operators import Address, Call
-from fuselab.diagnosis.outline import Node
 from fuselab.pytorch.tensors import leaves
 
 NEARBY = 4  # earlier results of the same size, any of which an operand may be mistaken for
@@ -27,29 +26,41 @@ class Link(NamedTuple):
 
     @property
     def words(self) -> str:
+        """Names the step, by what it does to that argument."""
         return in_words(self.node, self.key, self.node.title)
 
     @property
     def earlier(self) -> list["Link"]:
+        """The links of the step that computes that argument."""
         origin = self.node.args[self.key].origin
         return _links(origin) if isinstance(origin, Node) and not origin.inner else []
 
 
+class Misplacing(NamedTuple):
+    """A mistake in one place, which may also be made in every place that has the same steps."""
+
+    here: str  # its text for this place
+    everywhere: str  # its text for all of them
+    changes: dict[Address, Change]
+
+
 def _links(node: Node) -> list[Link]:
-    return [Link(node, key) for key, operand in node.operands.items() if operand.age is not None]
+    return [Link(node, key) for key, operand in node.operands.items() if operand.live]
 
 
 def _like(old: Tensor, new: Tensor) -> Tensor:
-    """Views lie between some steps, as around the matrix product of a Linear layer."""
+    """Gives a value the shape of the one that it replaces, since views lie between some steps."""
     return new.reshape(old.shape) if new.numel() == old.numel() else new
 
 
 def _put_off(link: Link, call: Call) -> Any:
+    """Keeps a step's call for `_catch_up`, and passes its argument on, if that has the result's shape."""
     call.kept[link] = call
     return call.args[link.key] if link.key in carried(link.node) else call()
 
 
 def _catch_up(chain: Sequence[Link], order: Sequence[int], call: Call) -> Tensor:
+    """Makes the last call of a chain and those that were put off, in that order of their places."""
     calls = [*(call.kept[link] for link in chain[:-1]), call]
     x = calls[0].args[chain[0].key]
     for place in order:
@@ -59,6 +70,7 @@ def _catch_up(chain: Sequence[Link], order: Sequence[int], call: Call) -> Tensor
 
 
 def _reordered(chain: Sequence[Link], order: Sequence[int]) -> dict[Address, Change]:
+    """The changes that run a chain of steps in another order. A place may come twice in `order`."""
     changes = chain[-1].node.changed(partial(_catch_up, chain, order))
     for link in chain[:-1]:
         changes |= link.node.changed(partial(_put_off, link))
@@ -75,34 +87,53 @@ def _add_bias(node: Node, call: Call) -> Tensor:
     return leaves(call())[0] + call.kept[node, "bias"]
 
 
-def _orders(link: Link) -> Iterator[tuple[str, str, dict[Address, Change]]]:
-    """Each has a text for this place, and one for every place that has the same steps."""
+def _late_bias(link: Link) -> Iterator[Misplacing]:
     node, origin = link.node, link.node.args[link.key].origin
     if isinstance(origin, Node) and has_bias(origin):
-        changes = origin.changed(partial(_keep_bias, origin)) | node.changed(partial(_add_bias, origin))
         text = "the bias of {} is added after {}, and not before"
-        yield text.format(origin.title, link.words), text.format(f"every {origin.step}", f"its {node.step}"), changes
-    for before in link.earlier:
-        steps, text = (
-            (f"every {before.node.step}", f"the {node.step} that follows it"),
-            "{} comes after {}, and not before",
+        yield Misplacing(
+            here=text.format(origin.title, link.words),
+            everywhere=text.format(f"every {origin.step}", f"its {node.step}"),
+            changes=origin.changed(partial(_keep_bias, origin)) | node.changed(partial(_add_bias, origin)),
         )
-        yield text.format(before.words, link.words), text.format(*steps), _reordered([before, link], (1, 0))
-        if before.key in carried(before.node):
-            text = "{} is done again after {}"
-            yield text.format(before.words, link.words), text.format(*steps), _reordered([before, link], (0, 1, 0))
+
+
+def _orders_of_two(before: Link, link: Link) -> Iterator[Misplacing]:
+    orders: dict[str, tuple[int, ...]] = {"{} comes after {}, and not before": (1, 0)}
+    if before.key in carried(before.node):
+        orders["{} is done again after {}"] = (0, 1, 0)
+    for text, order in orders.items():
+        yield Misplacing(
+            here=text.format(before.words, link.words),
+            everywhere=text.format(f"every {before.node.step}", f"the {link.node.step} that follows it"),
+            changes=_reordered([before, link], order),
+        )
+
+
+def _orders_of_three(chain: Sequence[Link]) -> Iterator[Misplacing]:
+    orders = {
+        "{0} comes after {1} and {2}, and not before": (1, 2, 0),
+        "{2} comes before {0} and {1}, and not after": (2, 0, 1),
+    }
+    for text, order in orders.items():
+        yield Misplacing(
+            here=text.format(*(link.words for link in chain)),
+            everywhere=text.format(*(f"every {link.node.step}" for link in chain)),
+            changes=_reordered(chain, order),
+        )
+
+
+def _orders(link: Link) -> Iterator[Misplacing]:
+    """Yields other orders of a step and the one or two before it."""
+    yield from _late_bias(link)
+    for before in link.earlier:
+        yield from _orders_of_two(before, link)
         for first in before.earlier:
-            chain = [first, before, link]
-            names = [one.words for one in chain], [f"every {one.node.step}" for one in chain]
-            for order, text in (
-                ((1, 2, 0), "{0} comes after {1} and {2}, and not before"),
-                ((2, 0, 1), "{2} comes before {0} and {1}, and not after"),
-            ):
-                yield text.format(*names[0]), text.format(*names[1]), _reordered(chain, order)
+            yield from _orders_of_three([first, before, link])
 
 
 def _keep(node: Node, key: str | None, call: Call) -> Any:
-    """Keeps an argument, or else the result."""
+    """Makes the call, and keeps an argument for a later step, or without a key the result."""
     if key:
         call.kept[node, key] = call.args[key].clone()
         return call()
@@ -112,45 +143,56 @@ def _keep(node: Node, key: str | None, call: Call) -> Any:
 
 
 def _taking(link: Link, source: Node, key: str | None) -> dict[Address, Change]:
+    """The changes by which a step takes an argument of `source`, or without a key its result, in place of its own."""
+
     def take(call: Call) -> Any:
         return call(**{link.key: call.kept[source, key].reshape(call.args[link.key].shape)})
 
     return source.changed(partial(_keep, source, key)) | link.node.changed(take)
 
 
-def _other_operands(
-    link: Link, earlier: Sequence[Node], readers: Counter[int]
-) -> Iterator[tuple[str, str, dict[Address, Change]]]:
+def _other_operands(link: Link, earlier: Sequence[Node], readers: Counter[int]) -> Iterator[Misplacing]:
+    """Yields other values that a step may take for an operand. `readers` counts the uses of each origin, by its id."""
     node, operand = link.node, link.node.args[link.key]
     origin = operand.origin
-    # With one reader, this is the same as leaving that step out.
-    for key in carried(origin) if isinstance(origin, Node) and readers[id(origin)] > 1 else ():
-        text = "{} takes the value from before {}"
-        one = text.format(node.title, origin.title)
-        yield one, text.format(f"every {node.step}", f"its {origin.step}"), _taking(link, origin, key)
-    if node.name in (*ARITHMETIC, *FACTORS) and not node.inner:
-        alike = [one for one in earlier if one.shape.numel() == operand.shape.numel() and one is not origin]
-        for source in alike[-NEARBY:]:
-            one = f"{node.title} takes the result of {source.title} in place of {operand_in_words(node, link.key)}"
-            usual = f"that of the {origin.step}" if isinstance(origin, Node) else origin
-            every = f"every {node.step} takes the result of the {source.step} before it in place of {usual}"
-            yield one, every, _taking(link, source, None)
+    if isinstance(origin, Node) and readers[id(origin)] > 1:  # with one reader, this would be leaving that step out
+        for key in carried(origin):
+            yield Misplacing(
+                here=f"{node.title} takes the value from before {origin.title}",
+                everywhere=f"every {node.step} takes the value from before its {origin.step}",
+                changes=_taking(link, origin, key),
+            )
+    if node.inner or node.name not in (*ARITHMETIC, *FACTORS):
+        return
+    usual = f"that of the {origin.step}" if isinstance(origin, Node) else origin
+    alike = [one for one in earlier if one.shape.numel() == operand.shape.numel() and one is not origin]
+    for source in alike[-NEARBY:]:
+        yield Misplacing(
+            here=f"{node.title} takes the result of {source.title} in place of {operand_in_words(node, link.key)}",
+            everywhere=f"every {node.step} takes the result of the {source.step} before it in place of {usual}",
+            changes=_taking(link, source, None),
+        )
 
 
-def misplaced(outline: Sequence[Node]) -> Iterator[Hypothesis]:
-    nodes = [node for node in outline if not node.is_view and node.dtype.is_floating_point]
+def _misplacings(nodes: Sequence[Node]) -> Iterator[Misplacing]:
     readers = Counter(id(operand.origin) for node in nodes for operand in node.operands.values())
-    outer: list[Node] = []
-    everywhere: dict[str, list[dict[Address, Change]]] = {}
+    earlier: list[Node] = []
     for node in nodes:
         for link in _links(node):
-            orders = () if node.inner else _orders(link)
-            for one, every, changes in itertools.chain(_other_operands(link, outer, readers), orders):
-                everywhere.setdefault(every, []).append(changes)
-                yield Hypothesis("order", one, changes)
-        outer += [node] * (node.live and not node.inner)
-    for text, places in everywhere.items():
-        if len(places) > 1:
-            yield Hypothesis(
-                "order", text, {address: change for changes in places for address, change in changes.items()}
-            )
+            yield from _other_operands(link, earlier, readers)
+            if not node.inner:
+                yield from _orders(link)
+        if node.live and not node.inner:
+            earlier.append(node)
+
+
+def misplaced(nodes: Sequence[Node]) -> Iterator[Hypothesis]:
+    """Yields each mistake of order in its own place, and then in all the places that have the same steps."""
+    places: dict[str, list[Misplacing]] = {}
+    for one in _misplacings([node for node in nodes if node.computes_real_values]):
+        places.setdefault(one.everywhere, []).append(one)
+        yield Hypothesis("order", one.here, one.changes)
+    for text, alike in places.items():
+        if len(alike) > 1:
+            changes = {address: change for one in alike for address, change in one.changes.items()}
+            yield Hypothesis("order", text, changes)

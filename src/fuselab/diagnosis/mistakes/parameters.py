@@ -11,51 +11,67 @@ from fuselab.diagnosis import Hypothesis, Kind
 from fuselab.diagnosis.mistakes.changes import Rewrite, read_channels_last, strided
 from fuselab.pytorch.state import state_of
 
+Rewrites = Iterator[tuple[Kind, str, Rewrite]]
 NEARBY = 4  # later tensors of one shape, any of which a tensor may be swapped with
 
 
 def _rewritten(rewrites: Mapping[str, Rewrite], model: nn.Module) -> None:
+    """Rewrites the parameters of those names, in place."""
     for name, rewrite in rewrites.items():
         tensor = model.get_parameter(name)
         tensor.copy_(rewrite(tensor.clone()))
 
 
 def _read_transposed(tensor: Tensor) -> Tensor:
-    """What a kernel sees that takes a matrix's two, or a filter's first two, dimensions to be the other way round."""
+    """Reads a matrix, or a filter, as if its first two dimensions were the other way round in memory."""
     return tensor.reshape(tensor.shape[1], tensor.shape[0], *tensor.shape[2:]).transpose(0, 1)
 
 
 def _square_rows(tensor: Tensor) -> Tensor:
+    """Reads a weight as if its second dimension were as long as its first."""
     return strided(tensor.shape, [len(tensor) * tensor.stride(1), *tensor.stride()[1:]], tensor)
 
 
-def _of_a_tensor(name: str, tensor: Tensor) -> Iterator[tuple[Kind, str, Rewrite]]:
-    if sum(size > 1 for size in tensor.shape) <= 1 or "norm" in name or "bias" in name:
+def _of_a_matrix(rows: int, columns: int, rank: int) -> Rewrites:
+    """Yields the ways to confuse the first two dimensions of a weight."""
+    which = "first two" if rank > 2 else "two"
+    yield "layout", f"{{}} is read transposed, with its {which} indices swapped", _read_transposed
+    if rows != columns:
+        text = "{} is transposed in memory, and then read as if it were not"
+        yield "layout", text, lambda w: w.transpose(0, 1).reshape(w.shape)
+        text = f"{{}} is read as if each of its rows had {rows:,} entries, and not {columns:,}"
+        yield "layout", text, _square_rows
+    yield "indexing", "{} has no offset for its second index, so the first serves all", lambda w: w[:, :1]
+
+
+def _of_a_filter(shape: torch.Size) -> Rewrites:
+    """Yields the ways to misread a convolution's weight that has several taps."""
+    if shape[1] > 1:
+        yield "layout", "the filter {} is read as channels-last", read_channels_last
+    yield "layout", "the filter {} is mirrored", lambda w: w.flip(*range(2, w.dim()))
+    if len(shape) > 3:
+        text = "the filter {} is read with its height and width swapped"
+        yield "layout", text, lambda w: w.reshape(*w.shape[:-2], w.shape[-1], w.shape[-2]).mT
+
+
+def _of_a_tensor(name: str, shape: torch.Size) -> Rewrites:
+    """Yields the ways to ignore or misread the parameter of that name."""
+    is_vector = sum(size > 1 for size in shape) <= 1
+    if is_vector or "norm" in name or "bias" in name:
         yield "omission", "{} is ignored, as if it were all 0", torch.zeros_like
         yield "omission", "{} is ignored, as if it were all 1", torch.ones_like
         yield "operation", "the sign of {} is lost", torch.abs
         yield "indexing", "only the first element of {} is read", lambda w: w.flatten()[0]
     if "bias" in name:
         yield "operation", "{} is added twice", lambda w: 2 * w
-    if tensor.dim() >= 2 and min(tensor.shape[:2]) > 1:
-        which = "first two" if tensor.dim() > 2 else "two"
-        yield "layout", f"{{}} is read transposed, with its {which} indices swapped", _read_transposed
-        if tensor.shape[0] != tensor.shape[1]:
-            text = "{} is transposed in memory, and then read as if it were not"
-            yield "layout", text, lambda w: w.transpose(0, 1).reshape(w.shape)
-            text = f"{{}} is read as if each of its rows had {len(tensor):,} entries, and not {tensor.shape[1]:,}"
-            yield "layout", text, _square_rows
-        yield "indexing", "{} has no offset for its second index, so the first serves all", lambda w: w[:, :1]
-    if tensor.dim() >= 2 and len(tensor) > 1:
+    if len(shape) < 2:
+        return
+    if min(shape[:2]) > 1:
+        yield from _of_a_matrix(shape[0], shape[1], rank=len(shape))
+    if shape[0] > 1:
         yield "indexing", "{} has no offset for its first index, so the first serves all", lambda w: w[:1]
-    if tensor.dim() > 2 and min(tensor.shape[1], tensor.shape[2:].numel()) > 1:
-        text = "the filter {} is read as channels-last"
-        yield "layout", text, read_channels_last
-    if tensor.dim() > 2 and tensor.shape[2:].numel() > 1:
-        yield "layout", "the filter {} is mirrored", lambda w: w.flip(*range(2, w.dim()))
-    if tensor.dim() > 3 and tensor.shape[2:].numel() > 1:
-        text = "the filter {} is read with its height and width swapped"
-        yield "layout", text, lambda w: w.reshape(*w.shape[:-2], w.shape[-1], w.shape[-2]).mT
+    if shape[2:].numel() > 1:
+        yield from _of_a_filter(shape)
 
 
 def _by_group(size: int, values: Tensor) -> Tensor:
@@ -63,6 +79,7 @@ def _by_group(size: int, values: Tensor) -> Tensor:
 
 
 def _of_a_norm(layer: nn.Module) -> Iterator[tuple[Kind, str, Rewrite, Rewrite]]:
+    """Yields the mistakes in a norm's affine step, each with a rewrite of the weight and one of the bias."""
     yield "omission", "the affine step, {}, is left out", torch.ones_like, torch.zeros_like
     if isinstance(layer, nn.GroupNorm):
         by_group = partial(_by_group, layer.num_channels // layer.num_groups)
@@ -74,30 +91,30 @@ def _set(name: str, settings: Mapping[str, object], model: nn.Module) -> None:
 
 
 def _of_settings(layer: nn.Module) -> Iterator[tuple[Kind, str, dict[str, object]]]:
+    """Yields the mistakes that other values of a layer's attributes would make."""
     if isinstance(layer, nn.MultiheadAttention):
         yield "indexing", "{} has one head of the whole width", {"num_heads": 1}
-        yield (
-            "layout",
-            "{} attends across the batch, and not along the sequence",
-            {"batch_first": not layer.batch_first},
-        )
+        text = "{} attends across the batch, and not along the sequence"
+        yield "layout", text, {"batch_first": not layer.batch_first}
     if isinstance(layer, nn.TransformerEncoderLayer):
         text = f"{{}} normalises {'after' if layer.norm_first else 'before'} each block"
         yield "order", text, {"norm_first": not layer.norm_first}
     if isinstance(layer, nn.GroupNorm):
-        for groups in {layer.num_channels // layer.num_groups} - {layer.num_groups}:
+        groups = layer.num_channels // layer.num_groups  # the size of a group, taken for their number
+        if groups != layer.num_groups:
             yield "indexing", f"{{}} has {groups} groups, and not {layer.num_groups}", {"num_groups": groups}
 
 
 def of_each(model: nn.Module) -> Iterator[tuple[Hypothesis, str, tuple[str, ...]]]:
-    """Each mistake, with the name of its tensor and that of the same tensor in every layer of the kind."""
+    """Yields each mistake in one layer, with a title for its place and one for that place in all layers of the kind."""
     for prefix, layer in model.named_modules():
-        own, kind_of_layer = dict(layer.named_parameters(prefix, recurse=False)), type(layer).__name__
+        own = dict(layer.named_parameters(prefix, recurse=False))
+        kind_of_layer = type(layer).__name__
         for kind, text, settings in _of_settings(layer):
             mistake = Hypothesis(kind, text, before=partial(_set, prefix, settings), alters=(prefix,))
             yield mistake, prefix, (kind_of_layer,)
         for name, tensor in own.items():
-            for kind, text, rewrite in _of_a_tensor(name, tensor):
+            for kind, text, rewrite in _of_a_tensor(name, tensor.shape):
                 square = rewrite is _read_transposed and tensor.shape[0] == tensor.shape[1]
                 before = partial(_rewritten, {name: rewrite})
                 mistake = Hypothesis(kind, text, before=before, alters=(name,), confusable=(name,) if square else ())
@@ -128,6 +145,7 @@ def _layer_copied(source: str, target: str, model: nn.Module) -> None:
 
 
 def _layers_reused(model: nn.Module) -> Iterator[Hypothesis]:
+    """Yields each layer with the parameters of the last one before it that has the same shapes."""
     last: dict[tuple[object, ...], str] = {}
     for name, layer in model.named_modules():
         shapes = tuple((key, tensor.shape) for key, tensor in layer.named_parameters())
@@ -138,6 +156,7 @@ def _layers_reused(model: nn.Module) -> Iterator[Hypothesis]:
 
 
 def swaps(model: nn.Module) -> Iterator[Hypothesis]:
+    """Yields tensors of one shape that are swapped, or read in one another's place."""
     by_shape: dict[torch.Size, list[str]] = {}
     for name, tensor in state_of(model).items():
         if tensor.is_floating_point():
@@ -145,7 +164,8 @@ def swaps(model: nn.Module) -> Iterator[Hypothesis]:
     for names in by_shape.values():
         for place, one in enumerate(names):
             for other in names[place + 1 : place + 1 + NEARBY]:
-                text, both = f"{one} and {other} are swapped", (one, other)
+                both = one, other
+                text = f"{one} and {other} are swapped"
                 yield Hypothesis("indexing", text, before=partial(_exchanged, *both), alters=both, confusable=both)
                 for source, target in ((one, other), (other, one)):
                     text = f"{source} is read in place of {target}"

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fuselab.diagnosis import Change, Hypothesis
+from fuselab.diagnosis.graph import INPUT, Node
 from fuselab.diagnosis.operators import Address, Call
-from fuselab.diagnosis.outline import INPUT, Node
 from fuselab.judge.subject import Results
 from fuselab.pytorch.tensors import mapped
 
@@ -24,15 +24,22 @@ FACTORS = {
     "convolution": ("input", "weight"),
 }
 LAST_STEPS = 6  # of which each alone is tried in lower precision
-ACCUMULATED_TILES, MOST_TILES = (1, 8, 16, 32, 64, 128), 512
+ACCUMULATED_TILES = (1, 8, 16, 32, 64, 128)  # terms along K, after which a short accumulator is rounded
+MOST_TILES = 512  # along K; a product with more would take too long to imitate
+TF32_STEP = 0x2000  # TF32 lacks the last 13 bits of an fp32 value
 Shorten = Callable[[Tensor], Tensor]
+HALVES: dict[str, Shorten] = {"bf16": Tensor.bfloat16, "fp16": Tensor.half}
 
 
-def _to_tf32(nudge: int, values: Tensor) -> Tensor:
-    return ((values.float().view(torch.int32) + nudge) & -0x2000).view(torch.float32)
+def _to_tf32(values: Tensor, *, to_nearest: bool) -> Tensor:
+    bits = values.float().view(torch.int32)
+    if to_nearest:
+        bits = bits + TF32_STEP // 2
+    return (bits & -TF32_STEP).view(torch.float32)
 
 
 def _rounded(shorten: Shorten, values: Any) -> Any:
+    """Rounds each real tensor in a nest, and widens it to float64 again."""
     return mapped(lambda tensor: shorten(tensor).double() if tensor.is_floating_point() else tensor, values)
 
 
@@ -50,6 +57,7 @@ def _all_rounded(shorten: Shorten, call: Call) -> Any:
 
 
 def _short_accumulator(shorten: Shorten, size: int, keys: Sequence[str], call: Call) -> Tensor:
+    """Multiplies matrices a tile along K at a time, and rounds the sum after each."""
     a, b = (call.args[key] for key in keys)
     total = torch.zeros((), dtype=a.dtype, device=a.device)
     for one, other in zip(a.split(size, -1), b.split(size, max(0, b.dim() - 2)), strict=True):
@@ -61,44 +69,66 @@ def _outputs_rounded(shorten: Shorten, results: Results) -> None:
     results.update({name: _rounded(shorten, tensor) for name, tensor in results.items() if name.is_output})
 
 
-def derive(outline: Sequence[Node]) -> Iterator[Hypothesis]:
-    nodes = [node for node in outline if not (node.is_view or node.inner) and node.dtype.is_floating_point]
-    products = [node for node in nodes if node.name in FACTORS]
-    matrices = [node for node in products if node.name != "convolution"]
-    deepest = max((node.args[FACTORS[node.name][0]].shape[-1] for node in matrices), default=0)
-    halves: dict[str, Shorten] = {"bf16": Tensor.bfloat16, "fp16": Tensor.half}
-    operands: dict[str, Shorten] = {
-        "rounded to bf16": halves["bf16"],
-        "rounded to TF32's or fp16's 11 bits": partial(_to_tf32, 0x1000),
-        "cut off at TF32's 11 bits": partial(_to_tf32, 0),
+def _short_factors(products: Sequence[Node]) -> Iterator[Hypothesis]:
+    """Yields products whose factors are rounded, as a tensor core's are."""
+    roundings: dict[str, Shorten] = {
+        "rounded to bf16": HALVES["bf16"],
+        "rounded to TF32's or fp16's 11 bits": partial(_to_tf32, to_nearest=True),
+        "cut off at TF32's 11 bits": partial(_to_tf32, to_nearest=False),
     }
     sides = {"operands": slice(2), "its first operand": slice(1), "its second operand": slice(1, 2)}
-    for (what, which), (how, shorten) in itertools.product(sides.items(), operands.items()) if products else ():
+    for (what, which), (how, shorten) in itertools.product(sides.items(), roundings.items()):
         changes: dict[Address, Change] = {}
         for node in products:
             changes |= node.changed(partial(_operands_rounded, shorten, FACTORS[node.name][which]))
         yield Hypothesis("precision", f"it multiplies in lower precision, with {what} {how}", changes)
-    for name, shorten in halves.items():
-        for some, text in ((nodes, "computes"), (products, "multiplies")):
-            if addresses := [address for node in some for address in node.addresses]:
-                changes = dict.fromkeys(addresses, partial(_all_rounded, shorten))
-                yield Hypothesis("precision", f"it {text} in the lower precision {name}", changes)
-        # With one tile nothing is accumulated: that is a result which is rounded once.
-        for size in (size for size in ACCUMULATED_TILES if size < deepest):
-            sums: dict[Address, Change] = {}
-            for node in matrices:
-                if node.args[(factors := FACTORS[node.name])[0]].shape[-1] <= size * MOST_TILES:
-                    sums |= node.changed(partial(_short_accumulator, shorten, size, factors))
-            text = f"it accumulates in the lower precision {name}, rounding after each tile of {size} along K"
-            yield from [Hypothesis("precision", text, sums)] * bool(sums)
-        loads: dict[Address, Change] = {}
-        for node in nodes:
-            keys = [key for key, operand in node.operands.items() if operand.origin == INPUT]
-            loads |= node.changed(partial(_operands_rounded, shorten, keys)) if keys else {}
-        if loads:
-            yield Hypothesis("precision", f"its inputs are rounded to the lower precision {name}", loads)
-            text = f"its inputs and outputs are rounded to the lower precision {name}"
-            yield Hypothesis("precision", text, loads, after=partial(_outputs_rounded, shorten))
-        for node in nodes[-LAST_STEPS:]:
-            text = f"the result of {node.title} is rounded to the lower precision {name}"
+
+
+def _short_throughout(half: str, verb: str, nodes: Sequence[Node]) -> Iterator[Hypothesis]:
+    """Yields those operators with all their operands and results in a half type, if there are any."""
+    if addresses := [address for node in nodes for address in node.addresses]:
+        changes = dict.fromkeys(addresses, partial(_all_rounded, HALVES[half]))
+        yield Hypothesis("precision", f"it {verb} in the lower precision {half}", changes)
+
+
+def _short_sums(half: str, products: Sequence[Node]) -> Iterator[Hypothesis]:
+    """Yields products of matrices that accumulate in a half type."""
+    depths = {node: node.args[FACTORS[node.name][0]].shape[-1] for node in products if node.name != "convolution"}
+    for size in ACCUMULATED_TILES:
+        if size >= max(depths.values(), default=0):  # with one tile nothing is accumulated
+            return
+        changes: dict[Address, Change] = {}
+        for node, depth in depths.items():
+            if depth <= size * MOST_TILES:
+                changes |= node.changed(partial(_short_accumulator, HALVES[half], size, FACTORS[node.name]))
+        if changes:
+            text = f"it accumulates in the lower precision {half}, rounding after each tile of {size} along K"
+            yield Hypothesis("precision", text, changes)
+
+
+def _short_inputs(half: str, nodes: Sequence[Node]) -> Iterator[Hypothesis]:
+    """Yields a kernel that loads its inputs in a half type, and one that stores its outputs so too."""
+    changes: dict[Address, Change] = {}
+    for node in nodes:
+        if keys := [key for key, operand in node.operands.items() if operand.origin == INPUT]:
+            changes |= node.changed(partial(_operands_rounded, HALVES[half], keys))
+    if changes:
+        yield Hypothesis("precision", f"its inputs are rounded to the lower precision {half}", changes)
+        text = f"its inputs and outputs are rounded to the lower precision {half}"
+        yield Hypothesis("precision", text, changes, after=partial(_outputs_rounded, HALVES[half]))
+
+
+def derive(nodes: Sequence[Node]) -> Iterator[Hypothesis]:
+    """Yields the roundings that can be made in a model with those operators."""
+    outer = [node for node in nodes if node.computes_real_values and not node.inner]
+    products = [node for node in outer if node.name in FACTORS]
+    if products:
+        yield from _short_factors(products)
+    for half, shorten in HALVES.items():
+        yield from _short_throughout(half, "computes", outer)
+        yield from _short_throughout(half, "multiplies", products)
+        yield from _short_sums(half, products)
+        yield from _short_inputs(half, outer)
+        for node in outer[-LAST_STEPS:]:
+            text = f"the result of {node.title} is rounded to the lower precision {half}"
             yield node.mistake("precision", text, partial(_result_rounded, shorten))

@@ -13,12 +13,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fuselab.diagnosis import Hypothesis, Kind
 
-State = tuple[Tensor, Tensor]  # only an LSTM uses the second
-GATES = {"LSTM": "ifgo", "GRU": "rzn"}
+State = tuple[Tensor, Tensor]  # the hidden state and the cell state, which only an LSTM uses
+GATES = {"LSTM": "ifgo", "GRU": "rzn"}  # in PyTorch's order
 
 
 class Slip(Enum):
-    """The kind, the text, and the layers that can have it."""
+    """A mistake in the loop: its kind, its text, and the layers that can have it."""
 
     FROZEN = "recurrence", "never updates its hidden state, so each step reads the initial one", "any"
     FROZEN_BOTH = "recurrence", "never updates its states, so each step reads the initial ones", "LSTM"
@@ -44,64 +44,108 @@ class Slip(Enum):
         self.kind, self.text, self.layers = kind, text, layers
 
 
-def _step(mode: str, slips: set[Slip], weights: Sequence[Tensor], x: Tensor, state: State) -> State:
-    (h, c), (w_x, w_h, *biases) = state, weights
-    b_x, b_h = biases or (w_h.new_zeros(len(w_h)),) * 2
-    of_x, of_h = linear(x, w_x, b_x), linear(h, w_h, b_h)
-    if mode == "LSTM":
-        i, f, g, o = (of_x + of_h).chunk(4, -1)
-        new = f.sigmoid() * c + i.sigmoid() * g.tanh()
-        return o.sigmoid() * (c if Slip.OLD_CELL in slips else new).tanh(), new
-    if mode != "GRU":
-        return (torch.tanh if mode == "RNN_TANH" else torch.relu)(of_x + of_h), c
+def _lstm_step(slips: set[Slip], gates: Tensor, c: Tensor) -> State:
+    i, f, g, o = gates.chunk(4, -1)
+    new_c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+    shown = c if Slip.OLD_CELL in slips else new_c
+    return o.sigmoid() * shown.tanh(), new_c
+
+
+def _gru_step(slips: set[Slip], of_x: Tensor, h: Tensor, w_h: Tensor, b_h: Tensor) -> Tensor:
+    of_h = linear(h, w_h, b_h)
     r, z, _ = (of_x + of_h).sigmoid().chunk(3, -1)
     n_x, n_h, bias = (part.chunk(3, -1)[2] for part in (of_x, of_h, b_h))
-    gated = linear(r * h, w_h.chunk(3)[2], bias) if Slip.EARLY_RESET in slips else r * n_h
-    gated = r * (n_h - bias) + bias if Slip.BIAS_OUTSIDE in slips else gated
-    n = ((r * n_x if Slip.WIDE_RESET in slips else n_x) + gated).tanh()
-    return torch.lerp(n, h, 1 - z if Slip.OTHER_UPDATE in slips else z), c
+    if Slip.BIAS_OUTSIDE in slips:
+        gated = r * (n_h - bias) + bias
+    elif Slip.EARLY_RESET in slips:
+        gated = linear(r * h, w_h.chunk(3)[2], bias)
+    else:
+        gated = r * n_h
+    if Slip.WIDE_RESET in slips:
+        n_x = r * n_x
+    if Slip.OTHER_UPDATE in slips:
+        z = 1 - z
+    return torch.lerp((n_x + gated).tanh(), h, z)
+
+
+def _step(mode: str, slips: set[Slip], weights: Sequence[Tensor], x: Tensor, state: State) -> State:
+    """Takes one time step, by the formulas and with the names in PyTorch's documentation."""
+    h, c = state
+    w_x, w_h, *biases = weights
+    zeros = w_h.new_zeros(len(w_h))
+    b_x, b_h = biases or (zeros, zeros)
+    of_x = linear(x, w_x, b_x)
+    if mode == "GRU":
+        return _gru_step(slips, of_x, h, w_h, b_h), c
+    total = of_x + linear(h, w_h, b_h)
+    if mode == "LSTM":
+        return _lstm_step(slips, total, c)
+    return total.tanh() if mode == "RNN_TANH" else total.relu(), c
 
 
 def _scan(step: Callable[[Tensor, State], State], slips: set[Slip], xs: Tensor, start: State) -> tuple[Tensor, State]:
-    frozen = bool(slips & {Slip.FROZEN, Slip.FROZEN_BOTH}), bool(slips & {Slip.FROZEN_CELL, Slip.FROZEN_BOTH})
+    """Runs one direction of one layer over a sequence. Returns its outputs and its last state."""
     skipped = {0: Slip.NO_FIRST_STEP, len(xs) - 1: Slip.NO_LAST_STEP}
     states = [start]
     for time, x in enumerate(xs):
-        h, c = ((start if stays else states[-1])[part] for part, stays in enumerate(frozen))
+        h, c = states[-1]
+        if slips & {Slip.FROZEN, Slip.FROZEN_BOTH}:
+            h = start[0]
+        if slips & {Slip.FROZEN_CELL, Slip.FROZEN_BOTH}:
+            c = start[1]
         states.append(states[-1] if skipped.get(time) in slips else step(x, (h, c)))
-    return torch.stack([h for h, _ in (states[:-1] if Slip.LATE in slips else states[1:])]), states[-1]
+    stored = states[:-1] if Slip.LATE in slips else states[1:]
+    return torch.stack([h for h, _ in stored]), states[-1]
 
 
 def _initial(slips: set[Slip], given: Any, zeros: Tensor) -> list[State]:
+    """Returns the first state of each layer and direction, from what the caller has given."""
     h, c = given if isinstance(given, tuple | list) else (given, None)
-    h = zeros if h is None or Slip.ZERO_START in slips else h
-    c = zeros if c is None or slips & {Slip.ZERO_START, Slip.ZERO_CELL} else c
-    states = list(zip(*((c, h) if Slip.STATES_SWAPPED in slips else (h, c)), strict=True))
-    return states[:1] * len(states) if Slip.SHARED_START in slips else states
+    if h is None or Slip.ZERO_START in slips:
+        h = zeros
+    if c is None or slips & {Slip.ZERO_START, Slip.ZERO_CELL}:
+        c = zeros
+    if Slip.STATES_SWAPPED in slips:
+        h, c = c, h
+    states = list(zip(h, c, strict=True))
+    return [states[0]] * len(states) if Slip.SHARED_START in slips else states
+
+
+def _stack(layer: Any, slips: set[Slip], x: Tensor, starts: Sequence[State]) -> tuple[Tensor, list[State]]:
+    """Runs every layer and direction on a sequence with time first. Returns the output, and each one's last state."""
+    directions = 2 if layer.bidirectional else 1
+    ends: list[State] = []
+    for first in range(0, len(starts), directions):
+        outputs = []
+        for place in range(first, first + directions):
+            weights = layer.all_weights[first if Slip.FORWARD_WEIGHTS in slips else place]
+            start = ends[-1] if ends and Slip.CARRIED_OVER in slips else starts[place]
+            backwards = place > first and Slip.FORWARD_TWICE not in slips
+            step = partial(_step, layer.mode, slips, weights)
+            y, end = _scan(step, slips, x.flip(0) if backwards else x, start)
+            outputs.append(y.flip(0) if backwards and Slip.NOT_REVERSED not in slips else y)
+            ends.append(end)
+        x = torch.cat(outputs, -1)
+    return x, ends
 
 
 def _forward(layer: Any, slips: set[Slip], x: Tensor, hx: Any = None) -> Any:
+    """Stands in for a recurrent layer's `forward`, with those slips."""
+    is_lstm = layer.mode == "LSTM"
+
+    def time_first(sequence: Tensor) -> Tensor:  # which is its own inverse
+        return sequence.transpose(0, 1) if layer.batch_first else sequence
+
     # The layer's own operators run too, and these unseen, so that every later operator keeps its address.
     _, usual = type(layer).forward(layer, x, hx)
     with _disable_current_modes():
-        x, directions = x.transpose(0, 1) if layer.batch_first else x, 1 + layer.bidirectional
-        starts = _initial(slips, hx, torch.zeros_like(usual[0] if layer.mode == "LSTM" else usual))
-        ends: list[State] = []
-        for first in range(0, len(starts), directions):
-            outputs = []
-            for place in range(first, first + directions):
-                weights = layer.all_weights[first if Slip.FORWARD_WEIGHTS in slips else place]
-                start = ends[-1] if ends and Slip.CARRIED_OVER in slips else starts[place]
-                back = place > first and Slip.FORWARD_TWICE not in slips
-                y, end = _scan(partial(_step, layer.mode, slips, weights), slips, x.flip(0) if back else x, start)
-                outputs.append(y.flip(0) if back and Slip.NOT_REVERSED not in slips else y)
-                ends.append(end)
-            x = torch.cat(outputs, -1)
+        starts = _initial(slips, hx, torch.zeros_like(usual[0] if is_lstm else usual))
+        y, ends = _stack(layer, slips, time_first(x), starts)
         h, c = map(torch.stack, zip(*ends, strict=True))
-        return x.transpose(0, 1) if layer.batch_first else x, (h, c) if layer.mode == "LSTM" else h
+        return time_first(y), ((h, c) if is_lstm else h)
 
 
-def _make(name: str, slip: Slip, model: nn.Module) -> None:
+def _add_slip(name: str, slip: Slip, model: nn.Module) -> None:
     layer = model.get_submodule(name)
     earlier = layer.forward.args[1] if isinstance(layer.forward, partial) else set()
     layer.forward = partial(_forward, layer, earlier | {slip})
@@ -119,17 +163,19 @@ def _of_a_layer(name: str, layer: nn.RNNBase) -> Iterator[Hypothesis]:
         "several": len(layer.all_weights) > 1,
         "bidirectional": layer.bidirectional,
     }
-    for slip in (slip for slip in Slip if traits.get(slip.layers)):
-        yield Hypothesis(slip.kind, f"{{}} {slip.text}", before=partial(_make, name, slip), alters=(name,))
+    for slip in Slip:
+        if traits.get(slip.layers):
+            yield Hypothesis(slip.kind, f"{{}} {slip.text}", before=partial(_add_slip, name, slip), alters=(name,))
     gates = GATES.get(layer.mode, "")
-    for own in list(itertools.permutations(gates))[1:]:
+    _, *other_orders = itertools.permutations(gates)
+    for own in other_orders:
         text = f"{{}} takes its gates in the order {', '.join(own)}, and not {', '.join(gates)}"
         before = partial(_reorder_gates, name, [own.index(gate) for gate in gates])
         yield Hypothesis("order", text, before=before, alters=(name,))
 
 
 def of_each(model: nn.Module) -> Iterator[tuple[Hypothesis, str, tuple[str, ...]]]:
-    """Each mistake, with the name of its layer and that of the layer's kind."""
+    """Yields each mistake in a recurrent layer, with a title for that layer and one for its kind."""
     for name, layer in model.named_modules():
         if isinstance(layer, nn.RNNBase) and not layer.proj_size:
             kind = type(layer).__name__

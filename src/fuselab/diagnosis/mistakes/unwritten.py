@@ -14,14 +14,14 @@ from fuselab.verdicts import Result
 
 
 def _written(blank: Tensor) -> int:
-    """How many come before the blank ones at the end."""
+    """Counts the places that come before the blank ones at the end."""
     return 0 if blank.all() else len(blank) - int((~blank).flip(0).view(torch.uint8).argmax())
 
 
 def _edges_blank(result: Result, starts: dict[int, int], value: float, results: Results) -> None:
-    results[result] = output = results[result].clone()
+    results[result] = results[result].clone()
     for axis, start in starts.items():
-        output.movedim(axis, 0)[start:] = value
+        results[result].movedim(axis, 0)[start:] = value
 
 
 def _tail_blank(result: Result, start: int, value: float, results: Results) -> None:
@@ -29,22 +29,34 @@ def _tail_blank(result: Result, start: int, value: float, results: Results) -> N
     results[result].view(-1)[start:] = value
 
 
+def _blank_edges(blank: Tensor, truth: Tensor) -> dict[int, int]:
+    """Finds the axes whose ends are blank where the truth is not, each with the index at which that starts."""
+    axes, starts = range(blank.dim()), {}
+    for axis in axes:
+        start = _written(blank.all([other for other in axes if other != axis]))
+        if 0 < start < blank.shape[axis] and truth.movedim(axis, 0)[start:].any():
+            starts[axis] = start
+    return starts
+
+
+def _edges_in_words(starts: dict[int, int], shape: torch.Size) -> str:
+    edges = [span(torch.arange(shape[axis]) >= start, *names_of(axis, len(shape))) for axis, start in starts.items()]
+    return " and ".join(filter(None, edges))
+
+
 def tails(result: Result, actual: Tensor, truth: Tensor) -> Iterator[Hypothesis]:
-    """A grid that is too small leaves the end of an axis, or of the flat output, as it was allocated."""
+    """Yields a grid that is too small, and leaves the end of an axis, or of the flat output, as it was allocated."""
     blanks = {math.nan: actual.isnan()} if actual.is_floating_point() else {}
-    for value, blank in (blanks | {0: actual == 0}).items():
-        how = "it never writes {}" + (", which it leaves at zero" if value == 0 else ", or writes NaN there")
-        starts, edges = {}, []
-        for axis in range(blank.dim()) if blank.dim() > 1 else ():
-            whole = blank.all([other for other in range(blank.dim()) if other != axis])
-            if 0 < (start := _written(whole)) < len(whole) and truth.movedim(axis, 0)[start:].any():
-                starts[axis] = start
-                edges.append(span(torch.arange(len(whole)) >= start, *names_of(axis, blank.dim())))
+    blanks[0] = actual == 0
+    for value, blank in blanks.items():
+        how = "which it leaves at zero" if value == 0 else "or writes NaN there"
+        starts = _blank_edges(blank, truth) if blank.dim() > 1 else {}
         if starts:
-            text = how.format(" and ".join(filter(None, edges)))
+            text = f"it never writes {_edges_in_words(starts, blank.shape)}, {how}"
             yield Hypothesis("unwritten", text, after=partial(_edges_blank, result, starts, value))
-        if 0 < (start := _written(blank.flatten())) < blank.numel():
-            text = how.format(flat_tail(start, blank.numel()))
+        start = _written(blank.flatten())
+        if 0 < start < blank.numel():
+            text = f"it never writes {flat_tail(start, blank.numel())}, {how}"
             yield Hypothesis("unwritten", text, after=partial(_tail_blank, result, start, value))
 
 
@@ -53,4 +65,5 @@ def _not_counted(result: Result, results: Results) -> None:
 
 
 def counter(result: Result) -> Hypothesis:
+    """The mistake of not counting a call in a buffer such as num_batches_tracked."""
     return Hypothesis("statistics", f"it does not add 1 to {result.name}", after=partial(_not_counted, result))

@@ -1,4 +1,4 @@
-"""The operators of one run of the reference: their names in words, their arguments, and where each came from."""
+"""Lists the operators of one call of the reference: their names in words, their arguments, and what feeds each."""
 
 import re
 from collections import Counter
@@ -25,6 +25,8 @@ MOST_NODES = 4000
 
 @dataclass(frozen=True)
 class Operand:
+    """A tensor among an operator's arguments, without its values."""
+
     shape: torch.Size
     dtype: torch.dtype
     origin: "Node | str | None"  # what computed it, through any views; or INPUT, or a tensor of the model by name
@@ -33,17 +35,22 @@ class Operand:
 
     @property
     def age(self) -> int | None:
-        """When it came to be, if it depends on the input."""
+        """The number of the node that computed it, or 0 for the input. None unless it depends on the input."""
         if isinstance(self.origin, Node):
             return self.origin.number if self.origin.live else None
         return 0 if self.origin == INPUT else None
+
+    @property
+    def live(self) -> bool:
+        """True if it depends on the input."""
+        return self.age is not None
 
 
 @dataclass(eq=False)
 class Node:
     """An operator without its tensors, which would take too much memory to keep."""
 
-    number: int
+    number: int  # from 1, in the order in which they run
     addresses: list[Address]  # several in a recurrent layer, one for each time step
     args: Mapping[str, Any]  # with an Operand for each tensor
     step: str  # the torch call that it belongs to
@@ -51,7 +58,7 @@ class Node:
     live: bool  # it depends on the input
     shape: torch.Size = field(default_factory=torch.Size)  # of its first result
     dtype: torch.dtype = torch.float64
-    title: str = ""
+    title: str = ""  # its name in a sentence, such as "linear (fc)" or "exp in softmax #2"
     groups: tuple[str, ...] = ()  # names for it and others like it, which one kernel may compute; the widest first
 
     @property
@@ -60,7 +67,7 @@ class Node:
 
     @property
     def inner(self) -> bool:
-        """It is part of a decomposition."""
+        """True if it is part of a decomposition."""
         return len(self.addresses[0]) > 1
 
     @property
@@ -69,22 +76,30 @@ class Node:
 
     @property
     def first(self) -> Operand:
-        """For an operator that takes a list, such as cat, the first of those."""
+        """Its first operand. For an operator that takes a list, such as cat, that is the first in the list."""
         return next(value for value in tree_leaves(self.args) if isinstance(value, Operand))
 
+    @property
+    def computes_real_values(self) -> bool:
+        """True if it is no view, and its result has real numbers."""
+        return not self.is_view and self.dtype.is_floating_point
+
     def changed(self, change: Change) -> dict[Address, Change]:
+        """Applies a change wherever this node runs."""
         return dict.fromkeys(self.addresses, change)
 
     def mistake(self, kind: Kind, text: str, change: Change, *, is_factor: bool = False) -> Hypothesis:
-        """In `text`, {} stands for the title of this node or of a group."""
+        """Makes a hypothesis that changes this node. In `text`, {} stands for its title, or for a group's."""
         return Hypothesis(kind, text, self.changed(change), is_factor=is_factor)
 
 
 def is_transposed(x: Tensor) -> bool:
+    """True if a tensor is the transpose of contiguous matrices."""
     return not x.is_contiguous() and x.dim() > 1 and x.mT.is_contiguous()
 
 
 def _numbered(names: list[str]) -> list[str]:
+    """Tells equal names apart, as in "relu #1" and "relu #2"."""
     totals, seen = Counter(names), Counter[str]()
     numbered = []
     for name in names:
@@ -94,7 +109,10 @@ def _numbered(names: list[str]) -> list[str]:
 
 
 def _entitle(calls: list[tuple[str, list[Node]]]) -> None:
-    """The one operator that does a torch call's work has the call's name, and any other is named as a part of it."""
+    """Sets the nodes' titles and groups.
+
+    The one operator that does a torch call's work has the call's name, and any other is named as a part of it.
+    """
     for title, (_, nodes) in zip(_numbered([name for name, _ in calls]), calls, strict=True):
         outer = [node for node in nodes if not node.inner]
         working = [node for node in outer if not node.is_view] or outer
@@ -108,40 +126,57 @@ def _entitle(calls: list[tuple[str, list[Node]]]) -> None:
 
 
 class _Recorder:
+    """Makes a node for each operator that runs, and follows each tensor by its address."""
+
     def __init__(self, setup: Setup) -> None:
-        named = (*((INPUT, x) for x in leaves(setup.inputs)), *state_of(setup.model).items())
-        self.origins: dict[int, Node | str | None] = {tensor.data_ptr(): name for name, tensor in named}
-        self.calls: list[tuple[str, list[Node]]] = []
-        self.repeated: dict[Hashable, Node] = {}
-        self.step, self.count = "", 0
+        self.origins: dict[int, Node | str | None] = {x.data_ptr(): INPUT for x in leaves(setup.inputs)}
+        self.origins |= {tensor.data_ptr(): name for name, tensor in state_of(setup.model).items()}
+        self.calls: list[tuple[str, list[Node]]] = []  # each torch call's title, and its nodes
+        self.step = ""  # the name of the present torch call
+        self.repeated: dict[Hashable, Node] = {}  # the nodes of that call, by `_identity`
+        self.count = 0
+
+    def _origin(self, x: Tensor) -> Node | str | None:
+        return self.origins.get(x.data_ptr())
 
     def enter(self, step: steps.Step) -> None:
-        origins = (self.origins.get(tensor.data_ptr()) for tensor in leaves((step.args, step.kwargs)))
-        layer = next(filter(None, (name.rpartition(".")[0] for name in origins if isinstance(name, str))), None)
+        """Starts a torch call. Its title names the layer whose tensors it reads, if there is one."""
+        origins = map(self._origin, leaves((step.args, step.kwargs)))
+        layers = (name.rpartition(".")[0] for name in origins if isinstance(name, str))
+        layer = next(filter(None, layers), None)
         self.step = "transpose" if step.name == "get" else step.name.removesuffix("_forward")  # `get` reads .T or .mT
         self.repeated = {}
         self.calls.append((f"{self.step} ({layer})" if layer else self.step, []))
 
     def _operand(self, x: Tensor) -> Operand:
-        return Operand(x.shape, x.dtype, self.origins.get(x.data_ptr()), x.is_contiguous(), is_transposed(x))
+        return Operand(x.shape, x.dtype, self._origin(x), contiguous=x.is_contiguous(), transposed=is_transposed(x))
+
+    def _identity(self, operation: Operation, tensors: list[Tensor]) -> Hashable:
+        """What an operator of a recurrent layer has in common with its repeats in the other time steps."""
+        matrix = next((tensor for tensor in tensors if tensor.dim() > 1), None)
+        if self.step not in RECURRENT or matrix is None:
+            return operation.address
+        width = max(matrix.stride(-2), 1)
+        column = matrix.storage_offset() % width  # which tells the gates apart
+        weights = tuple(origin for origin in map(self._origin, tensors) if isinstance(origin, str) and origin != INPUT)
+        return operation.name, width, column, matrix.shape, weights
 
     def _node(self, operation: Operation, given: Mapping[str, Any]) -> Node:
-        args = tree_map_only(Tensor, self._operand, given)
-        tensors, name = leaves(given), operation.address[-1][0]
-        origins = [self.origins.get(tensor.data_ptr()) for tensor in tensors]
-        key: Hashable = operation.address
-        matrix = next((tensor for tensor in tensors if tensor.dim() > 1), None)
-        if self.step in RECURRENT and matrix is not None:  # the gates are told apart by their columns
-            width = max(matrix.stride(-2), 1)
-            weights = tuple(origin for origin in origins if isinstance(origin, str) and origin != INPUT)
-            key = name, width, matrix.storage_offset() % width, matrix.shape, weights
+        """Finds the node that an operator repeats, or else adds one."""
+        tensors = leaves(given)
+        key = self._identity(operation, tensors)
         if node := self.repeated.get(key):
             node.addresses.append(operation.address)
             return node
         self.count += 1
-        live = any(origin.live if isinstance(origin, Node) else origin == INPUT for origin in origins)
+        origins = map(self._origin, tensors)
         node = Node(
-            self.count, [operation.address], args, self.step, operation.operator.is_view or name in COPIES, live
+            number=self.count,
+            addresses=[operation.address],
+            args=tree_map_only(Tensor, self._operand, given),
+            step=self.step,
+            is_view=operation.operator.is_view or operation.name in COPIES,
+            live=any(origin.live if isinstance(origin, Node) else origin == INPUT for origin in origins),
         )
         self.repeated[key] = node
         if self.count <= MOST_NODES:
@@ -149,20 +184,26 @@ class _Recorder:
         return node
 
     def take(self, operation: Operation) -> Any:
+        """Runs an operator, opened if it can be, and notes it as the origin of its results."""
         call = operation.as_call({}, opened=True)
-        node = self._node(operation, call.args) if leaves(call.args) and self.calls else None
+        operands = leaves(call.args)
+        node = self._node(operation, call.args) if operands and self.calls else None
         result = call() if operation.can_be_opened else operation()
         if operation.can_be_opened and operation.in_place:
             result = call.first.copy_(result)
-        if node and (results := leaves(result)):
+
+        results = leaves(result)
+        if node and results:
             node.shape, node.dtype = results[0].shape, results[0].dtype
-        source = self.origins.get(leaves(call.args)[node.name == "copy"].data_ptr()) if node and node.is_view else node
-        self.origins |= {tensor.data_ptr(): source for tensor in leaves(result) if tensor.numel()}
+        origin: Node | str | None = node
+        if node and node.is_view:
+            origin = self._origin(operands[1] if node.name == "copy" else operands[0])
+        self.origins |= {tensor.data_ptr(): origin for tensor in results if tensor.numel()}
         return result
 
 
-def outline(setup: Setup) -> list[Node]:
-    """`setup` is in float64, and the run may change it."""
+def list_operators(setup: Setup) -> list[Node]:
+    """Calls a model that is in float64, which may change it, and returns its operators in order."""
     recorder = _Recorder(setup)
     operators.run(setup, recorder.take, recorder.enter)
     calls = [(name, nodes) for name, nodes in recorder.calls if nodes]
