@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attempts import LINEAR
+from attempts import LINEAR, Problem, write
+from cases import candidate_in, reference_case
 from fuselab.formats.kernelbench.executing import run_reference
+from fuselab.formats.kernelbench.files import read_reference
 from fuselab.formats.kernelbench.loading import subject_of
 from fuselab.formats.kernelbench.sizes import shapes_of
 from fuselab.formats.kernelbench.workloads import BUILT_IN, workload_of
@@ -16,6 +18,7 @@ from fuselab.spec.files import File, Source
 from fuselab.spec.methods import FOR_VARIANTS
 from fuselab.spec.shapes import Shape
 from fuselab.spec.workloads import Reference
+from fuselab.tasks.instances import side_by_side
 
 USERS = workload_of(Reference, "mine", File(Source("mine.py", LINEAR.reference)))
 REQUIRED_NAMES = "\nModel = get_inputs = get_init_inputs = None"
@@ -39,6 +42,14 @@ def test_a_size_that_the_file_derives_follows_the_one_that_was_set():
     assert run_reference(Source("sizes.py", "n = 2\narea = n * n" + REQUIRED_NAMES), (("n", 5),)).area == 25
     layers = Source("sizes.py", "hidden = [8, 8]\nwidths = [1] + hidden" + REQUIRED_NAMES)
     assert run_reference(layers, (("hidden", (2, 3)),)).widths == [1, 2, 3]
+
+
+def test_a_candidate_cannot_change_a_tensor_that_the_reference_is_built_with(tmp_path, no_grad):
+    problem = Problem("gain = torch.rand(4)", "torch.rand(4)", "gain", "self.gain = gain", "return x * self.gain")
+    reference, attempts = write(tmp_path, problem, {"zeroes": problem.candidate(setup="gain.zero_()")})
+    case = reference_case(read_reference(reference))
+    side_by_side(case, [candidate_in(f"{attempts}/zeroes.py")])
+    assert subject_of(case).new_model().gain.all()
 
 
 def test_flags_hold_inside_their_block_and_nowhere_else():

@@ -84,7 +84,8 @@ def _partly_changed(setup: Setup, towards: Setup, place: int) -> Setup:
 
 
 def _far_from_the_reference(outputs: list[Tensor], setup: Setup, draws: Draws) -> bool:
-    expected, truth = steps.run_in_float64(setup), draws.truths[0]
+    expected = steps.run_in_float64(setup)
+    truth = draws.truths[0]
     limits = truth.limits[draws.precision]
     return any(
         far_off(tensor, expected[result], limits[result].element, truth.tensors[result])
@@ -95,7 +96,8 @@ def _far_from_the_reference(outputs: list[Tensor], setup: Setup, draws: Draws) -
 def _depends_on_the_call_before(instance: Instance, near: Setup, given: list[Tensor], draws: Draws) -> bool:
     """True if it gives one output after the nearby input and another after a distant one, and the same two again."""
     first, second = draws.setups
-    fresh, differences = _after(instance, second, near), 0
+    fresh = _after(instance, second, near)
+    differences = 0
     for one, other in zip(fresh, given, strict=True):
         for a, b in zip(chunks(one), chunks(other), strict=True):
             differences += int(((a != b) & ~a.isnan()).sum())
@@ -110,7 +112,8 @@ def _ignores_a_small_change(instance: Instance, draws: Draws, share: float) -> b
     The same output proves nothing by itself: the model may be flat there, or the type too short for the change.
     """
     first, second = draws.setups
-    given, near = _after(instance, second, first), _nudged(first, second, share)
+    given = _after(instance, second, first)
+    near = _nudged(first, second, share)
     if not _same(_after(instance, near), given):
         return False
     return _far_from_the_reference(given, near, draws) or _depends_on_the_call_before(instance, near, given, draws)
@@ -123,8 +126,9 @@ def _ignores_a_part(instance: Instance, draws: Draws, place: int) -> bool:
     """
     first = draws.setups[0]
     unseen = first.with_inputs(inputs_for(first.subject, Trial("unseen", draw=SECOND.draw + 1 + place)))
+    near = _partly_changed(unseen, first, place)
     try:
-        given = _after(instance, _partly_changed(unseen, first, place))
+        given = _after(instance, near)
     except Exception:
         instance.contender.forgive()
         return False

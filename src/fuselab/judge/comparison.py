@@ -125,7 +125,8 @@ def compare_output(
     instance: Instance, output: Any, setup: Setup, truth: Truth, precision: Precision | None = None
 ) -> Comparison:
     """Compares what a call left with the truth, in the contender's accuracy class unless another is given."""
-    precision, outputs = precision or instance.contender.precision, outputs_of(output)
+    precision = precision or instance.contender.precision
+    outputs = outputs_of(output)
     if violation := incomparable(outputs, truth, instance.device):
         return Comparison({}, [], violation)
     results = outputs | instance.buffers(setup)

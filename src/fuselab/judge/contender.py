@@ -53,8 +53,10 @@ class Instance:
     forward: Callable[..., Any]
 
     def __init__(self, contender: Contender, setup: Setup, *, share: bool = False) -> None:
-        self.contender, self.flags = contender, Flags()
-        self.calls, self._fastest_s = 0, math.inf
+        self.contender = contender
+        self.flags = Flags()
+        self.calls = 0
+        self._fastest_s = math.inf
         tensors = leaves((setup.inputs, state_of(setup.model)))
         self.device = tensors[0].device if tensors else torch.device("cpu")
         if contender.precision == "tf32":

@@ -62,6 +62,8 @@ def _flops_by_pytorch(func: Any, args: Any, kwargs: Any, output: Any) -> int:
 class Counter(private.DispatchMode):
     """Counts whatever runs within its `with` block."""
 
+    supports_higher_order_operators = True  # it lets them through, without counting what they run
+
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0  # of the matrix products, convolutions and attention
@@ -71,6 +73,8 @@ class Counter(private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not hasattr(func, "overloadpacket"):
+            return func(*args, **kwargs)
         if torch.is_inference_mode_enabled():  # in which `linear` and the like arrive whole
             with self:
                 output = func.decompose(*args, **kwargs)

@@ -13,7 +13,8 @@ from fuselab.judge.truth import KeptTensor
 from fuselab.verdicts import RelativeError
 
 CASUAL_TOLERANCE = 1e-4  # for telling whether two results are roughly the same
-FAR_IN_LIMITS, MANY_SHARE = 8, 0.01
+FAR_IN_LIMITS = 8  # an element that is this many limits from the truth is far off
+MANY_SHARE = 0.01  # of the elements
 
 
 class Distance(NamedTuple):
@@ -54,8 +55,12 @@ def errors(actual: Tensor, truth: Tensor | KeptTensor) -> Iterator[ChunkErrors]:
 
 def distance(actual: Tensor, truth: Tensor | KeptTensor) -> Distance:
     """Measures how far a tensor is from a truth of the same shape."""
-    norms, element, largest, non_finite = [], 0.0, 0.0, 0
-    for chunk, mine in zip(errors(actual, truth), chunks(actual), strict=True) if actual.numel() else ():
+    if not actual.numel():
+        return Distance(RelativeError(norm=0.0, element=0.0), max_abs_error=0.0, non_finite=0)
+    norms = []
+    element = largest = 0.0
+    non_finite = 0
+    for chunk, mine in zip(errors(actual, truth), chunks(actual), strict=True):
         measures = torch.linalg.vector_norm(chunk.absolute), chunk.relative.max(), chunk.absolute.max()
         size, own_element, own_largest = torch.stack(measures).tolist()
         norms.append(size / chunk.truth_norm)
@@ -90,7 +95,8 @@ def cached_distance(actual: Tensor, truth: KeptTensor) -> Distance:
     """As `distance`, remembered by checksum: one output comes many times, and copying a truth to a GPU is slow."""
     if not actual.is_cuda or actual.numel() <= CHUNK["cuda"] or actual.itemsize > 4 or not actual.is_floating_point():
         return distance(actual, truth)
-    known, checksum = _known.setdefault(truth, {}), _checksum(actual)
+    known = _known.setdefault(truth, {})
+    checksum = _checksum(actual)
     if checksum not in known:
         known[checksum] = distance(actual, truth)
     return known[checksum]

@@ -113,7 +113,8 @@ def judge(subject: Subject, contender: Contender, truths: Sequence[Truth], polic
     if fold.first_violation(findings):  # no experiment could compare its outputs
         return Judgement(findings, wrong)
 
-    failed, meets = fold.first_wrong_values(findings), None
+    failed = fold.first_wrong_values(findings)
+    meets = None
     if failed and policy.finds_lower_class:
         meets = next((lower for lower in classes_below(precision) if _meets(lower, findings, usable)), None)
     if meets:

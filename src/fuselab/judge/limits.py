@@ -25,7 +25,10 @@ from fuselab.verdicts import Precision, RelativeError, Result
 MULTIPLE = 4
 ROUNDOFF: dict[Precision, float] = {"fp32": 2**-24, "tf32": 2**-11, "fp16": 2**-11, "bf16": 2**-8}
 SHORTEST_SUM = 64  # leaves room for the few roundings of an epilogue, however short the sums are
-FEW_OUTPUTS, NEARBY_INPUTS, SENSITIVITY_DRAWS = 16, 8, 4
+SENSITIVITY_DRAWS = 4
+FEW_OUTPUTS = 16  # elements, under which eager's error is also measured on NEARBY_INPUTS other inputs
+NEARBY_INPUTS = 8
+NEARBY_ROUNDINGS, NEARBY_HALF_ROUNDINGS = 64, 8  # how far those are from the input
 NO_ERROR = RelativeError(norm=0, element=0)
 WIDE_TYPES = ("torch.float32", "torch.float64")
 
@@ -53,6 +56,7 @@ def run_eager(setup: Setup, precision: Precision) -> tuple[Results, list[Tensor]
 
 
 def distances(results: Results, exact: Results) -> dict[Result, Distance]:
+    """Measures each result against its truth."""
     return {result: distance(results[result], truth) for result, truth in exact.items()}
 
 
@@ -100,7 +104,7 @@ def _sensitivity(setup: Setup, exact: Results, draws: int) -> Errors:
 def _worst_nearby(setup: Setup, errors: Errors) -> Errors:
     """Takes eager's largest error on inputs a few roundings away. With few outputs, one input can be lucky."""
     precision = setup.subject.precision
-    reach = ROUNDOFF[precision] * (8 if precision in DTYPES else 64)
+    reach = ROUNDOFF[precision] * (NEARBY_HALF_ROUNDINGS if precision in DTYPES else NEARBY_ROUNDINGS)
     for _ in range(NEARBY_INPUTS):
         near = setup.with_inputs(mapped(torch.clone, setup.inputs))
         for x in leaves(near.inputs):
@@ -130,7 +134,8 @@ def limits_of(
 
     A half class that no contender runs in is emulated, since the device may lack its arithmetic.
     """
-    subject, large = setup.subject, is_large(setup.subject, policy)
+    subject = setup.subject
+    large = is_large(subject, policy)
     sensitivity = _sensitivity(setup, exact, 1 if large else SENSITIVITY_DRAWS)
     for result, truth in exact.items():
         if policy.exact_zeros and not truth.any() and not plain.distances[result].max_abs_error:
@@ -142,8 +147,10 @@ def limits_of(
     # Every class accumulates in fp32, where n roundings add up to about sqrt(n).
     in_sums = math.sqrt(_longest_sum(setup, trial, policy))
     limits: dict[Precision, Errors] = {}
-    for precision in [subject.precision, *classes_below(subject.precision)] if policy.finds_lower_class else precisions:
-        is_own_class, own = precision == subject.precision, plain_errors
+    wanted = [subject.precision, *classes_below(subject.precision)] if policy.finds_lower_class else precisions
+    for precision in wanted:
+        is_own_class = precision == subject.precision
+        own = plain_errors
         if precision in precisions and not is_own_class:
             own = _errors(run_eager(setup, precision)[0], exact)
         elif precision in DTYPES and not is_own_class:

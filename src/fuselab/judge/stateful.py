@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,14 +15,19 @@ from fuselab.judge.distance import identical
 from fuselab.judge.subject import Setup
 from fuselab.judge.truth import Truth
 from fuselab.pytorch import private
+from fuselab.pytorch.flags import without_compiling
 from fuselab.pytorch.gpu import hold_gpu
 from fuselab.pytorch.tensors import leaves
 from fuselab.verdicts import Precision
 from fuselab.verdicts.findings import Drift, EarlyRead, Fault, StrayWrite, UnfinishedWork
 
-HOLD_MS = 20
-FEWEST_CALLS, MOST_CALLS, SLOW_CALLS, ENOUGH_S = 16, 128, 2, 0.4
-GUARD_BYTES, GUARD_VALUE = 2**14, 0xA5
+HOLD_MS = 20  # by which the inputs arrive late
+FEWEST_CALLS, MOST_CALLS = 16, 128  # in the search for drift
+ENOUGH_S = 0.4  # after which that search ends, once it has made the fewest calls
+SLOW_CALLS = 2  # that it makes of a slow contender
+GUARD_BYTES = 2**14
+GUARD_VALUE = 0xA5
+WIDEST_VALUE_BYTES = 8
 ALLOCATORS = ("empty", "empty_like", "empty_strided", "new_empty", "zeros", "zeros_like", "new_zeros", "clone")
 
 
@@ -40,6 +44,7 @@ class Draws(NamedTuple):
 
 
 def fill_with_nan(tensors: Sequence[Tensor]) -> None:
+    """Overwrites each tensor of real numbers with NaN."""
     for tensor in tensors:
         if tensor.is_floating_point():
             with contextlib.suppress(RuntimeError):  # an inference tensor cannot be written
@@ -47,6 +52,7 @@ def fill_with_nan(tensors: Sequence[Tensor]) -> None:
 
 
 def _race(instance: Instance, setup: Setup, truth: Truth, precision: Precision) -> Fault | None:
+    """Makes one call whose inputs arrive late, and whose outputs are read early."""
     on_gpu = instance.device.type == "cuda"
     fill_with_nan(leaves(instance.inputs))
     with instance.watched():
@@ -91,21 +97,26 @@ class _Guarded(private.DispatchMode):
         super().__init__()
         self.zones: dict[int, _GuardZone] = {}  # by the address of the tensor before each
 
+    def _forget_resized(self, written: Sequence[Tensor]) -> None:
+        """Drops the zones of tensors that have grown, since those may now use them."""
+        for tensor in written:
+            zone = self.zones.get(tensor.data_ptr())
+            if zone and tensor.numel() > zone.shape.numel():
+                del self.zones[tensor.data_ptr()]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        for written in leaves(result) if private.schema_of(func).is_mutable else ():
-            zone = self.zones.get(written.data_ptr())
-            if zone and written.numel() > zone.shape.numel():  # it was resized, so it may use its guard zone
-                del self.zones[written.data_ptr()]
+        if private.schema_of(func).is_mutable:
+            self._forget_resized(leaves(result))
         if func.overloadpacket.__name__ not in ALLOCATORS or not result.numel() or not result.is_contiguous():
             return result
         padded = result.new_full((result.nbytes + GUARD_BYTES,), GUARD_VALUE, dtype=torch.uint8)
         self.zones[padded.data_ptr()] = _GuardZone(padded[result.nbytes :], result.shape)
         return result.new_empty(0).set_(padded.untyped_storage(), 0, result.shape, result.stride()).copy_(result)
 
-    def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
         """Ignores an error, such as a lack of memory: the call passed without guard zones, so they are the cause."""
-        super().__exit__(kind, error, trace)
+        super().__exit__(kind, error, traceback)
         return isinstance(error, Exception)
 
 
@@ -113,20 +124,22 @@ def stray_write(instance: Instance, draws: Draws) -> Fault | None:
     """Finds a write past the end of a tensor. An allocator packs tensors together, so most raise no error."""
     instance.restore(draws.setups[0])
     guarded = _Guarded()
-    # torch.compile cannot trace under a dispatch mode, so for this call whatever it compiled runs eagerly.
-    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
+    with without_compiling():
         instance(guarded)
     for zone in guarded.zones.values():
         touched = (zone.bytes != GUARD_VALUE).nonzero()
         if len(touched):
             reach = int(touched.max()) + 1
-            return StrayWrite(shape=tuple(zone.shape), bytes=reach, perhaps_further=reach > GUARD_BYTES - 8)
+            return StrayWrite(
+                shape=tuple(zone.shape), bytes=reach, perhaps_further=reach > GUARD_BYTES - WIDEST_VALUE_BYTES
+            )
     return None
 
 
 def drift(instance: Instance, draws: Draws) -> Fault | None:
     """Calls one instance many times, on the draws in turn, and compares every result."""
-    start, pairs = time.perf_counter(), draws.pairs
+    pairs = draws.pairs
+    start = time.perf_counter()
     for count in range(SLOW_CALLS if instance.slow else MOST_CALLS):
         if count >= FEWEST_CALLS and time.perf_counter() - start > ENOUGH_S:
             break

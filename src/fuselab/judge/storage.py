@@ -65,6 +65,7 @@ def keep(tensor: Tensor, folder: Path | None) -> KeptTensor:
 
 
 def keep_all(results: Mapping[Result, Tensor], folder: Path | None) -> KeptResults:
+    """Keeps each result, as `keep` does."""
     return {result: keep(tensor, folder) for result, tensor in results.items()}
 
 

@@ -52,7 +52,8 @@ class TimedCalls:
 
     def note_output(self, instance: Instance, output: Any, latency_ms: float) -> None:
         """Keeps the output of the fastest timed call, since a call that skipped its work would be the fastest."""
-        outputs, fastest = outputs_of(output), self._fastest.get(instance)
+        outputs = outputs_of(output)
+        fastest = self._fastest.get(instance)
         if violation := incomparable(outputs, self.truth, instance.device):
             self._faults[instance] = BrokenTimedCall(violation)
         elif not fastest or latency_ms < fastest.latency_ms:

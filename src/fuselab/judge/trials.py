@@ -14,6 +14,7 @@ from fuselab.judge.policy import TIMED, Policy, Trial
 from fuselab.judge.storage import chunks
 from fuselab.judge.subject import Setup, Subject
 from fuselab.pytorch import private
+from fuselab.pytorch.flags import without_compiling
 from fuselab.pytorch.layout import may_overlap, memory_of
 from fuselab.pytorch.state import state_of
 from fuselab.pytorch.tensors import copy_inputs, leaves
@@ -51,7 +52,7 @@ def _survey(setup: Setup) -> Survey:
             counter.count_as_one_loop(step.name, leaves((step.args, step.kwargs)), result)
         return result
 
-    with counter, steps.Stepping(watch):
+    with without_compiling(), counter, steps.Stepping(watch):
         setup.model(*setup.inputs)
     elements = max(counter.largest, setup.subject.elements)
     return Survey(elements, counter.flops, counter.longest_sum, counter.longest_batch_sum, tuple(first_weights))
@@ -153,7 +154,8 @@ def inputs_for(subject: Subject, trial: Trial) -> tuple[Any, ...]:
 
 def _widen(x: Tensor, weights: list[Tensor], spread: float) -> None:
     """Scales x's columns over that range, in a random order, and the weights' by the inverse."""
-    reach, depth = math.log10(spread) / 2, x.shape[-1]
+    reach = math.log10(spread) / 2
+    depth = x.shape[-1]
     columns = torch.logspace(-reach, reach, depth, device=x.device)[torch.randperm(depth, device=x.device)]
     x.mul_(columns)
     for weight in weights:

@@ -12,12 +12,18 @@ from fuselab.measure.stopwatch import stopwatch_for
 from fuselab.pytorch.flags import Flags, use_tf32
 from fuselab.pytorch.gpu import capability_of
 
-MOST_CALLS, ENOUGH_S = 15, 0.2
-MOST_STREAMED_BYTES = 2**29
+MOST_CALLS = 15
+ENOUGH_S = 0.2
+STREAMED_CACHES = 8  # the bandwidth is measured on this many times what the last level holds, within the next two
+FEWEST_STREAMED_BYTES, MOST_STREAMED_BYTES = 2**27, 2**29
+CPU_SIDE, GPU_SIDE = 1024, 8192  # of the library's matrix products
+FIRST_WITH_TF32 = 80
+BARE_MULTIPLY_ADDS = 1024  # that the kernel "ceiling" makes for each term of a product
 LAUNCHES = 16
 
 
 def _best_s(device: str, call: Callable[[], object]) -> float:
+    """Times a call a few times, and returns the shortest."""
     stopwatch = stopwatch_for(device)
     readings: list[float] = []
     call()
@@ -29,41 +35,61 @@ def _best_s(device: str, call: Callable[[], object]) -> float:
 
 
 def _bandwidth(device: str, cache_bytes: int) -> float:
-    """The best of a copy, a read and an update in place, of far more than the cache holds."""
-    source = torch.rand(min(MOST_STREAMED_BYTES, max(2**27, 8 * cache_bytes)) // 4)
+    """Measures a copy, a read and an update in place, of far more than the cache holds, and returns the best."""
+    streamed_bytes = min(MOST_STREAMED_BYTES, max(FEWEST_STREAMED_BYTES, STREAMED_CACHES * cache_bytes))
+    source = torch.rand(streamed_bytes // torch.float32.itemsize)
     target = source.clone()
     kinds = ((2, lambda: target.copy_(source)), (1, source.sum), (2, target.neg_))
     return max(passes * source.nbytes / _best_s(device, call) for passes, call in kinds)
 
 
-def _rates(device: str, own_kernel: bool) -> dict[str, float]:
-    """The library's large matrix products, and for fp32 also a loop of bare multiply-adds."""
-    side = 1024 if device == "cpu" else 8192
-    layer, x = torch.nn.Linear(side, side, bias=False), torch.rand(side // 2, side)
-    flops = side**3
+def _library_rates(device: str) -> dict[str, float]:
+    """Measures the library's large matrix products, in each type that the device has."""
+    on_gpu = device != "cpu"
+    side = GPU_SIDE if on_gpu else CPU_SIDE
+    layer = torch.nn.Linear(side, side, bias=False)
+    x = torch.rand(side // 2, side)
+    flops = 2 * len(x) * side * side
+
+    def rate_in(dtype: torch.dtype) -> float:
+        a, b = x.to(dtype), layer.weight.to(dtype)
+        return flops / _best_s(device, lambda: a @ b.T)
+
     rates = {"fp32": flops / _best_s(device, lambda: layer(x))}
-    if device != "cpu" and capability_of(torch.device(device)) >= 80:
+    if on_gpu and capability_of(torch.device(device)) >= FIRST_WITH_TF32:
         with Flags().applied():
             use_tf32(True)
             rates["tf32"] = flops / _best_s(device, lambda: layer(x))
-    for unit, dtype in {"bf16": torch.bfloat16, "fp16": torch.float16}.items():
-        if unit == "bf16" or device != "cpu":
-            a, b = x.to(dtype), layer.weight.to(dtype)
-            rates[unit] = flops / _best_s(device, lambda a=a, b=b: a @ b.T)  # type: ignore[misc]
-    if own_kernel:
-        batch, depth, out = (2048, 1, 384) if device == "cpu" else (4096, 16, 1024)
-        arguments = torch.rand(batch, depth), torch.empty(out, depth), None, torch.empty(batch, out)
-        linear = libraries.operators("sound", torch.device(device)).linear
-        bare = 2 * 1024 * batch * depth * out / _best_s(device, lambda: linear("ceiling", *arguments))
-        rates["fp32"] = max(rates["fp32"], bare)
+    rates["bf16"] = rate_in(torch.bfloat16)
+    if on_gpu:
+        rates["fp16"] = rate_in(torch.float16)
     return rates
 
 
+def _bare_rate(device: str) -> float:
+    """Measures a loop of bare fp32 multiply-adds, which may beat the library's product."""
+    batch, depth, out = (2048, 1, 384) if device == "cpu" else (4096, 16, 1024)
+    x, weight, y = torch.rand(batch, depth), torch.empty(out, depth), torch.empty(batch, out)
+    linear = libraries.operators("sound", torch.device(device)).linear
+    flops = 2 * BARE_MULTIPLY_ADDS * batch * depth * out
+    return flops / _best_s(device, lambda: linear("ceiling", x, weight, None, y))
+
+
+def _launch_ms(device: str) -> float:
+    """Measures what one more tiny kernel adds to a call."""
+    tiny = torch.zeros(32, device=device)
+    many_s = _best_s(device, lambda: [tiny.neg_() for _ in range(LAUNCHES + 1)])
+    one_s = _best_s(device, tiny.neg_)
+    return 1e3 * max(0.0, many_s - one_s) / LAUNCHES
+
+
 def measure(device: str, own_kernel: bool) -> Ceilings:
+    """Measures a device's ceilings. With `own_kernel` it also runs one of ours, whose library must be built."""
     stopwatch_for(device).warm_up()
+    cache_bytes = max(memory.cache_bytes(torch.device(device)).values(), default=0)
     with torch.device(device):
-        cache_bytes, tiny = max(memory.cache_bytes(torch.device(device)).values(), default=0), torch.zeros(32)
-        bandwidth, rates = _bandwidth(device, cache_bytes), _rates(device, own_kernel)
-    many, one = _best_s(device, lambda: [tiny.neg_() for _ in range(LAUNCHES + 1)]), _best_s(device, tiny.neg_)
-    launch_ms = 1e3 * max(0.0, many - one) / LAUNCHES
-    return Ceilings(bytes_per_s=bandwidth, flops_per_s=rates, launch_ms=launch_ms, cache_bytes=cache_bytes)
+        bandwidth = _bandwidth(device, cache_bytes)
+        rates = _library_rates(device)
+        if own_kernel:
+            rates["fp32"] = max(rates["fp32"], _bare_rate(device))
+    return Ceilings(bytes_per_s=bandwidth, flops_per_s=rates, launch_ms=_launch_ms(device), cache_bytes=cache_bytes)

@@ -22,7 +22,8 @@ def interleave(
     """
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     spent = dict.fromkeys(samplers, 0.0)
-    active, shuffle = list(samplers), random.Random(seed).shuffle
+    active = list(samplers)
+    shuffle = random.Random(seed).shuffle
     for rounds in range(1, MAX_ROUNDS + 1):
         shuffle(active)
         for name in active:

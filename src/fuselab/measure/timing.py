@@ -16,9 +16,11 @@ from fuselab.measure.stopwatch import Reading, stopwatch_for
 from fuselab.verdicts.remarks import FewSamples, Remark, WideInterval
 
 Phase = Literal["warm-up", "priming", "time"]
-WARM_CALLS, WARM_S, WARM_S_IF_WARM = 3, 0.05, 0.01
+WARM_CALLS = 3
+WARM_S, WARM_S_IF_WARM = 0.05, 0.01  # after which no further call is made to warm a callable up
 # A launch on a GPU takes one of two times, about 1 µs apart. The median of single short calls would jump between them.
-SHORT_MS, SHORT_CALLS = 0.03, 6
+SHORT_MS = 0.03
+SHORT_CALLS = 6
 PRIMED_MS = 2.0
 
 
@@ -56,10 +58,12 @@ class _Sampler:
     """Takes the samples of one callable."""
 
     def __init__(self, timed: Timed, device: str) -> None:
-        self.timed, self.stopwatch = timed, stopwatch_for(device)
+        self.timed = timed
+        self.stopwatch = stopwatch_for(device)
         self.on_gpu = torch.device(device).type == "cuda"
         self.launches_ms = [1.0]  # a first guess, by which the GPU is held
-        self.calls_a_sample, self.primed = 1, False
+        self.calls_a_sample = 1
+        self.primed = False
 
     def warm_up(self, policy: TimingPolicy) -> None:
         """Makes a few calls, and chooses by their length how a sample is taken."""
@@ -74,7 +78,8 @@ class _Sampler:
         self.primed = policy.primes_short_calls and not self.on_gpu and shortest_ms < PRIMED_MS
 
     def _time_one(self, phase: Phase) -> Reading:
-        timed, outputs = self.timed, []
+        timed = self.timed
+        outputs = []
         if timed.before:
             timed.before()
         if self.primed:

@@ -13,19 +13,22 @@ import pynvml
 from fuselab.verdicts.remarks import BusyGpu, Disturbance, OtherGpuUsers
 
 # A call was held up if this process's threads waited for a core both this long and for this share of the call.
-LEAST_WAIT_MS, LEAST_WAIT_SHARE = 0.5, 0.25
-LEAST_OTHER_CORES = 0.5
-LEAST_GPU_PERCENT = 5
+LEAST_WAIT_MS = 0.5
+LEAST_WAIT_SHARE = 0.25
+LEAST_OTHER_CORES = 0.5  # that other programs must keep busy to be blamed for that
+LEAST_GPU_PERCENT = 5  # from which a process counts as a user of the GPU
 LOOK_BACK_S = 1.0  # the driver samples a GPU's users only a few times a second
 LEAST_IDLE_PERCENT = 10  # higher than for one process, since a desktop's drawing counts too
 # NVML's sample period is up to 1 s, and the one in which our last kernel ended still counts it.
-LONGEST_SETTLING_S, POLL_S = 2.2, 0.01
+LONGEST_SETTLING_S = 2.2
+POLL_S = 0.01
 
 
 def held_up(latencies_ms: Sequence[float], waits_ms: Sequence[float]) -> bool:
-    """Whether most calls were. A median does not feel fewer."""
+    """True if most calls had to wait for a core. Fewer would not move the median."""
     pairs = zip(latencies_ms, waits_ms, strict=True)
-    return 2 * sum(wait > max(LEAST_WAIT_MS, LEAST_WAIT_SHARE * latency) for latency, wait in pairs) > len(waits_ms)
+    count = sum(wait > max(LEAST_WAIT_MS, LEAST_WAIT_SHARE * latency) for latency, wait in pairs)
+    return count > len(waits_ms) / 2
 
 
 def _busy_elsewhere_s() -> float:
@@ -36,17 +39,19 @@ def _busy_elsewhere_s() -> float:
 
 
 class RunQueue:
-    """How long this process's threads were ready to run but had no core, from Linux's scheduler statistics."""
+    """Measures how long this process's threads are ready to run but have no core, by Linux's scheduler statistics."""
 
     def __init__(self, watching: bool) -> None:
         self.watching = watching
         self._files: list[int] = []
 
     def __enter__(self) -> Self:
-        for file in Path("/proc/self/task").glob("*/schedstat") if self.watching else ():
-            with contextlib.suppress(OSError):
-                self._files.append(os.open(file, os.O_RDONLY))
-        self._start = time.perf_counter(), _busy_elsewhere_s() if self.watching else 0.0
+        if self.watching:
+            for file in Path("/proc/self/task").glob("*/schedstat"):
+                with contextlib.suppress(OSError):
+                    self._files.append(os.open(file, os.O_RDONLY))
+            self._start_s = time.perf_counter()
+            self._busy_at_start_s = _busy_elsewhere_s()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -54,6 +59,7 @@ class RunQueue:
             os.close(self._files.pop())
 
     def waited_ms(self) -> float:
+        """The time that the threads have waited so far, all together."""
         total = 0
         for file in self._files:
             with contextlib.suppress(OSError, IndexError):  # the thread has ended
@@ -61,13 +67,15 @@ class RunQueue:
         return total / 1e6
 
     def is_shared(self) -> bool:
-        """Without others at work, a wait comes from a variant's own surplus of threads, and is part of its time."""
-        start, busy = self._start
-        return self.watching and _busy_elsewhere_s() - busy > LEAST_OTHER_CORES * (time.perf_counter() - start)
+        """True if other programs have been at work. Otherwise a wait comes from a variant's own surplus of threads."""
+        if not self.watching:
+            return False
+        busy_s = _busy_elsewhere_s() - self._busy_at_start_s
+        return busy_s > LEAST_OTHER_CORES * (time.perf_counter() - self._start_s)
 
 
 def _is_a_stranger(pid: int, workers: Container[int]) -> bool:
-    """An MPS server is none, since the driver credits it with its clients' kernels, ours among them."""
+    """True for a process that is not ours. An MPS server may be: it is credited with its clients' kernels."""
     try:
         return pid not in workers and not psutil.Process(pid).name().startswith("nvidia-cuda-mps")
     except psutil.Error:
@@ -75,7 +83,7 @@ def _is_a_stranger(pid: int, workers: Container[int]) -> bool:
 
 
 def other_gpu_users(handle: Any, since: float) -> int:
-    """How many processes other than fuselab's workers NVML names as having run kernels since that time.time().
+    """Counts the processes other than fuselab's workers that, by NVML, have run kernels since that time.time().
 
     It is 0 where NVML refuses, and where it gives the process ids of another namespace: we could not tell our own.
     """
@@ -92,7 +100,7 @@ def other_gpu_users(handle: Any, since: float) -> int:
 
 
 def load_without_us(handle: Any) -> int:
-    """The percentage of the time that the GPU stays busy while this process is idle. 0 if it falls quiet.
+    """Measures the percentage of time that the GPU stays busy while this process is idle. 0 if it falls quiet.
 
     It needs no process ids, so it sees a neighbour in another container or behind an MPS server. The caller must have
     waited for its own kernels. They count in NVML's figure until a whole sample period has passed without them.

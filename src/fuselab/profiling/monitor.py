@@ -18,10 +18,12 @@ from fuselab.verdicts.remarks import BusyCpu, Disturbance
 
 
 class Monitor:
-    """Within its `with` block, wrap each timed call in `watching`. Then `complete` the measurements."""
+    """Watches one timing. Within its `with` block, wrap each timed call in `watching`, and then call `complete`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._log, self._start = device, ThrottleLog(device), time.time()
+        self._device = device
+        self._log = ThrottleLog(device)
+        self._start = time.time()
         self._held = ExitStack()
         self._queue: RunQueue | None = None
         self._waits_ms: dict[str, list[float]] = defaultdict(list)  # for a core, in each call of each variant
@@ -34,6 +36,7 @@ class Monitor:
 
     @contextmanager
     def watching(self, name: str) -> Iterator[None]:
+        """Wraps one timed call of the variant of that name."""
         # It starts at the first call, by when the threads that do the work exist.
         self._queue = self._queue or self._held.enter_context(RunQueue(self._device.type == "cpu"))
         before_ms = self._queue.waited_ms()
@@ -57,7 +60,9 @@ class Monitor:
 
     def complete(self, measurements: Mapping[str, Measurement]) -> dict[str, Measurement]:
         """Adds the clock's range, the driver's reasons for throttling and any disturbance to each."""
-        stalled, on_gpu = ([], None) if machine_is_busy() else (self._stalled(measurements), self._on_gpu())
+        is_watchful = not machine_is_busy()
+        stalled = self._stalled(measurements) if is_watchful else []
+        on_gpu = self._on_gpu() if is_watchful else None
         completed = {}
         for name, measurement in measurements.items():
             on_cpu = BusyCpu(only_the_baseline=name not in stalled) if {name, BASELINE} & set(stalled) else None

@@ -20,7 +20,7 @@ ENTRY = re.compile(
 
 
 def parse(log: str) -> dict[str, Resources]:
-    """By the kernels' names as a profiler gives them."""
+    """Reads ptxas's log, by the kernels' names as a profiler gives them."""
     entries = list(ENTRY.finditer(log))
     mangled = "\n".join(entry["name"] for entry in entries)
     names = subprocess.run(["c++filt"], input=mangled, capture_output=True, text=True, check=True).stdout.splitlines()
@@ -35,6 +35,7 @@ def parse(log: str) -> dict[str, Resources]:
 
 
 def ptxas_log(nvcc: str, source: Path, capability: int) -> str:
+    """Compiles one file's device code, and returns what ptxas says of it."""
     flags = [*libraries.cuda_flags(capability), "-std=c++17", f"-I{KERNELS}", "-Xptxas=-v", "-cubin", "-o", os.devnull]
     done = subprocess.run([nvcc, *flags, source], capture_output=True, text=True)
     if done.returncode:
@@ -43,14 +44,14 @@ def ptxas_log(nvcc: str, source: Path, capability: int) -> str:
 
 
 def of_library(library: str, capability: int) -> dict[str, Resources]:
-    """It compiles the device code a second time, because torch's builder keeps no output. The log is cached."""
-    log, nvcc = libraries.folder_of(library, capability) / "ptxas.log", libraries.nvcc()
+    """Reports on a library's kernels. They are compiled once more for it, since torch's builder keeps no output."""
+    log = libraries.folder_of(library, capability) / "ptxas.log"
+    nvcc = libraries.nvcc()
     assert nvcc is not None
     with FileLock(f"{log}.lock"):
         if not log.exists():
+            sources = libraries.sources(library, "cuda")
             with ThreadPoolExecutor() as threads:
-                parts = threads.map(
-                    lambda source: ptxas_log(nvcc, source, capability), libraries.sources(library, "cuda")
-                )
+                parts = threads.map(lambda source: ptxas_log(nvcc, source, capability), sources)
                 write_atomically(log, "".join(parts))
     return parse(log.read_text())

@@ -11,6 +11,7 @@ from fuselab.profiling import range_label
 
 @contextmanager
 def within(*names: object) -> Iterator[None]:
+    """Opens a range for each name, each inside the one before."""
     with ExitStack() as stack:
         for name in map(range_label, names):
             stack.enter_context(nvtx.annotate(name))

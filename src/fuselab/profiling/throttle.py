@@ -18,6 +18,7 @@ REASONS = {
 
 
 def driver_version() -> str | None:
+    """The version of NVIDIA's driver, if there is one."""
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         return pynvml.nvmlSystemGetDriverVersion()
@@ -25,18 +26,21 @@ def driver_version() -> str | None:
 
 
 class ThrottleLog:
-    """It stays empty on a CPU, and where the driver refuses."""
+    """Collects a GPU's clock, power and reasons for throttling. It stays empty on a CPU, or if the driver refuses."""
 
     def __init__(self, device: torch.device) -> None:
         self.clocks: list[int] = []
         self.watts: list[float] = []
-        self.flags, self.last, self.handle = 0, -math.inf, None
+        self.flags = 0  # every reason so far, as NVML's bits
+        self.last = -math.inf  # the time of the last reading
+        self.handle = None
         if device.type == "cuda":
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
                 self.handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
 
     def poll(self) -> None:
+        """Takes a reading, unless the last is under INTERVAL_S old."""
         if self.handle is None or time.perf_counter() < self.last + INTERVAL_S:
             return
         with contextlib.suppress(pynvml.NVMLError):
@@ -47,8 +51,10 @@ class ThrottleLog:
 
     @property
     def clock_mhz(self) -> tuple[int, int] | None:
+        """The lowest and the highest clock that were read."""
         return (min(self.clocks), max(self.clocks)) if self.clocks else None
 
     @property
     def reasons(self) -> tuple[str, ...] | None:
+        """Every reason for throttling that was read, or None without any reading."""
         return tuple(name for flag, name in REASONS.items() if self.flags & flag) if self.clocks else None

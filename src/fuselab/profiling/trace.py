@@ -24,15 +24,18 @@ from fuselab.variants import Variant
 Event = dict[str, Any]
 DEVICE_TYPES = {"cpu": 0, "cuda": 1}  # c10::DeviceType, as the trace gives it
 GEMM_OPERATOR = re.compile(r"::(linear|addmm|b?mm|baddbmm|matmul|einsum|conv\w+|_linear_pointwise|traced_gemm)$")
-# Ours, Triton's, and the library's where an extension calls it. Otherwise the library's go by their operator.
+# The names of GEMM kernels: ours, Triton's, and the library's, for where an extension calls it and no operator does.
 GEMM_KERNEL = re.compile(
     r"_gemm<|^gemm$|split_rows|split_columns|^triton_tem|^nvjet|xmma_gemm|cutlass::Kernel|_sgemm_\d"
 )
-CUDA_CALLS = ("cuda_runtime", "cuda_driver")  # categories of events
+# Categories of events.
+CUDA_CALLS = ("cuda_runtime", "cuda_driver")
+DEVICE_WORK = ("kernel", "gpu_memset", "gpu_memcpy")
 NO_WORK = re.compile(r"^aten::(new_)?empty")
 
 
 def _covers(span: Event, event: Event) -> bool:
+    """True if the event starts within the span."""
     return span["ts"] <= event["ts"] <= span["ts"] + span["dur"]
 
 
@@ -50,22 +53,27 @@ def _kernel_time(event: Event, first: Event, is_gemm: bool) -> KernelTime:
 
 
 def _gpu_kernels(inside: Sequence[Event], events: Sequence[Event]) -> list[KernelTime]:
-    """A kernel is matched by its launch, because the device's clock is only roughly aligned with the host's."""
-    launches = {e["args"]["correlation"]: e for e in inside if e.get("cat") in CUDA_CALLS}
-    gemms = [e for e in inside if e.get("cat") == "cpu_op" and GEMM_OPERATOR.search(e["name"])]
-    on_device = (e for e in events if e.get("cat") in ("kernel", "gpu_memset", "gpu_memcpy"))
-    work = [(e, launches[e["args"]["correlation"]]) for e in on_device if e["args"]["correlation"] in launches]
-    return [
-        _kernel_time(e, work[0][0], bool(GEMM_KERNEL.search(e["name"])) or any(_covers(g, launch) for g in gemms))
-        for e, launch in work
-    ]
+    """Lists the kernels that the events `inside` one call launched.
+
+    They are matched by their launches, because the device's clock is only roughly aligned with the host's.
+    """
+    launches = {event["args"]["correlation"]: event for event in inside if event.get("cat") in CUDA_CALLS}
+    gemms = [event for event in inside if event.get("cat") == "cpu_op" and GEMM_OPERATOR.search(event["name"])]
+    work = [event for event in events if event.get("cat") in DEVICE_WORK and event["args"]["correlation"] in launches]
+
+    def is_gemm(event: Event) -> bool:
+        launch = launches[event["args"]["correlation"]]
+        return bool(GEMM_KERNEL.search(event["name"])) or any(_covers(gemm, launch) for gemm in gemms)
+
+    return [_kernel_time(event, work[0], is_gemm(event)) for event in work]
 
 
 def _cpu_kernels(inside: Sequence[Event], variant: Variant) -> list[KernelTime]:
-    """A profiler sees operators here, and not the loops within one or those that torch.compile writes."""
+    """Lists one call's outermost operators. On a CPU the profiler sees no loops, not even torch.compile's."""
     outermost: list[Event] = []
     for event in inside:
-        if event.get("cat") == "cpu_op" and "::" in event["name"] and not (outermost and _covers(outermost[-1], event)):
+        is_operator = event.get("cat") == "cpu_op" and "::" in event["name"]
+        if is_operator and not (outermost and _covers(outermost[-1], event)):
             outermost.append(event)
     work = [event for event in outermost if not NO_WORK.search(event["name"])]
 
@@ -82,23 +90,28 @@ def launches_outside_aten(events: Sequence[Event]) -> bool:
     return any(not any(_covers(operator, launch) for operator in operators) for launch in launches)
 
 
-def footprint(events: Sequence[Event], variant: Variant, back_end: str) -> Footprint:
-    """Of the variant's calls in a trace, the one whose kernels took the median time."""
-    calls = []
+def _calls_of(variant: Variant, events: Sequence[Event]) -> list[Event]:
+    """Finds the ranges of a variant's calls. It may have another range's name, so the phase must follow."""
     ranges = [event for event in events if event.get("cat") == "user_annotation"]
-    # A candidate may have the name of any other range, so its own is the one that the phase follows.
     names = range_label(variant.name), "trace"
-    for span in (e for e, inner in itertools.pairwise(ranges) if (e["name"], inner["name"]) == names):
+    return [outer for outer, inner in itertools.pairwise(ranges) if (outer["name"], inner["name"]) == names]
+
+
+def footprint(events: Sequence[Event], variant: Variant, back_end: str) -> Footprint:
+    """Finds the kernels and the peak memory of one of the variant's calls: that whose kernels took the median time."""
+    calls = []
+    for span in _calls_of(variant, events):
         inside = [event for event in events if _covers(span, event)]
         memory = [event["args"] for event in inside if event["name"] == "[memory]"]
         changes = [change["Bytes"] for change in memory if change["Device Type"] == DEVICE_TYPES[back_end]]
         kernels = _cpu_kernels(inside, variant) if back_end == "cpu" else _gpu_kernels(inside, events)
         calls.append(Footprint(peak_bytes=max(itertools.accumulate(changes, initial=0)), kernels=tuple(kernels)))
-    return sorted(calls, key=lambda call: sum(kernel.duration_ms for kernel in call.kernels))[len(calls) // 2]
+    calls.sort(key=lambda call: sum(kernel.duration_ms for kernel in call.kernels))
+    return calls[len(calls) // 2]
 
 
 def profiler_for(case: Case) -> profile:
-    """torch.profiler's own engine. Its wrapper imports the compiler, which takes seconds in each new process."""
+    """Makes torch.profiler's own engine. Its wrapper imports the compiler, which takes seconds in each process."""
     return profile(use_device=None if case.device == "cpu" else "cuda", use_kineto=True, profile_memory=True)
 
 

@@ -1,6 +1,7 @@
 """PyTorch's global flags, such as TF32. A variant keeps those that it sets, and no other variant sees them."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -8,23 +9,19 @@ from typing import Any
 import torch
 from torch.backends import cuda, cudnn, mkldnn
 
-Switch = tuple[Callable[[], Any], Callable[[Any], object]]
+Switch = tuple[Callable[[], Any], Callable[[Any], object]]  # reads a flag, and writes it
 
 
 def _attribute(owner: Any, name: str) -> Switch:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
+_PRECISION_OWNERS = (torch.backends, cudnn, cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv)  # type: ignore[attr-defined]
 # In the order of writing: each of the first few overwrites some that follow.
 SWITCHES: dict[str, Switch] = {
     "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "cudnn.allow_tf32": _attribute(cudnn, "allow_tf32"),
-    **{
-        f"fp32_precision {place}": _attribute(owner, "fp32_precision")
-        for place, owner in enumerate(
-            (torch.backends, cudnn, cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv)  # type: ignore[attr-defined]
-        )
-    },
+    **{f"fp32_precision {place}": _attribute(owner, "fp32_precision") for place, owner in enumerate(_PRECISION_OWNERS)},
     **{f"cudnn.{name}": _attribute(cudnn, name) for name in ("enabled", "benchmark", "deterministic")},
     "mkldnn.enabled": _attribute(mkldnn, "enabled"),
     **{
@@ -44,8 +41,14 @@ SWITCHES: dict[str, Switch] = {
 
 
 def use_tf32(allowed: bool) -> None:
+    """Allows or forbids TF32 in matrix products and convolutions."""
     torch.set_float32_matmul_precision("high" if allowed else "highest")
     cudnn.allow_tf32 = allowed  # PyTorch allows it by default
+
+
+def without_compiling() -> contextlib.AbstractContextManager[object]:
+    """Within this, whatever torch.compile has wrapped runs eagerly. Dynamo cannot capture under a dispatch mode."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 def _read() -> dict[str, Any]:
@@ -66,11 +69,14 @@ def _write(values: dict[str, Any]) -> None:
 
 
 class Flags:
+    """One owner's values of the global flags. Those that it has no value for stay as they are."""
+
     def __init__(self, values: dict[str, Any] | None = None) -> None:
         self.values = values or {}
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
+        """Sets these flags within the block, remembers any change to them, and then restores the others."""
         others = _read()
         _write(self.values)
         try:

@@ -6,6 +6,7 @@ CYCLES_PER_MS = 2_000_000  # about a data-centre GPU's clock; callers leave a ma
 
 
 def capability_of(device: torch.device) -> int:
+    """A GPU's compute capability as one number: 90 is sm_90."""
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 

@@ -24,6 +24,7 @@ from fuselab.variants import CandidateVariant, Variant
 
 
 def build_library(library: str, device: str) -> None:
+    """Builds one of the kernel libraries for that device."""
     with heartbeat.building(library):
         libraries.operators(library, torch.device(device))
 
@@ -50,7 +51,8 @@ def build_off_the_device(case: Case, variant: CandidateVariant) -> None:
     with extensions.move_into(candidate.folder):
         module, _ = candidate.imported()
     with torch.device("meta"), heartbeat.calling_or_building(variant.name):
-        module.ModelNew(*run_reference(case.workload.source, case.workload.assignments(case.shape)).get_init_inputs())
+        reference = run_reference(case.workload.source, case.workload.assignments(case.shape))
+        module.ModelNew(*reference.get_init_inputs())
 
 
 def warm_up(case: Case, variants: Sequence[Variant], *, with_profiler: bool = False) -> None:

@@ -14,6 +14,7 @@ from fuselab.variants.contender import built_in_contender
 
 
 def contender_of(case: Case, variant: Variant) -> Contender:
+    """Makes what the judge takes of a variant, built in or a user's."""
     return Candidate.of(case, variant) if isinstance(variant, CandidateVariant) else built_in_contender(variant)
 
 
@@ -23,6 +24,7 @@ def policy_of(case: Case, variant: Variant) -> Policy:
 
 
 def setup_of(case: Case, trial: Trial = TIMED) -> Setup:
+    """Makes a case's model and its inputs for one trial."""
     return set_up(subject_of(case), trial)
 
 

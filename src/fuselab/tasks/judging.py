@@ -22,6 +22,7 @@ from fuselab.verdicts.findings import DropoutOff, KernelBenchTest, Searched
 
 
 def list_trials(case: Case) -> list[Trial]:
+    """Lists the trials that suit a case, the timed one first."""
     with clean_state(case):
         return trials_for(subject_of(case), case.policy)
 

@@ -19,7 +19,7 @@ LIBRARIES = ("fuselab", "triton", "numpy", "hydra-core", "mlflow-skinny", "ninja
 
 
 def devices(wanted: str) -> dict[str, str]:
-    """The devices that fit `device=`, each with an identity that does not depend on CUDA_VISIBLE_DEVICES."""
+    """Lists the devices that fit `device=`, each with an identity that does not depend on CUDA_VISIBLE_DEVICES."""
     count = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
     if wanted == "cpu" or (wanted == "auto" and not count):
         return {"cpu": f"cpu-{platform.node()}"}
@@ -41,6 +41,7 @@ def _installed(package: str) -> str | None:
 
 
 def describe(which: str) -> Machine:
+    """Finds out what a device is, how much memory is free, and the versions of the tools."""
     device = torch.device(which)
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = model[1] if model else platform.machine()

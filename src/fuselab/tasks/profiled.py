@@ -15,8 +15,10 @@ from fuselab.variants import Variant
 
 
 def main(machine: Machine, calls: Sequence[tuple[Case, Variant]]) -> None:
+    """Calls each variant once to warm it up, and once for the profiler. It exits on another device."""
     set_up()
-    if (here := describe(machine.device).name) != machine.name:
+    here = describe(machine.device).name
+    if here != machine.name:
         sys.exit(f"the sweep ran on {machine.name}, and this is {here}.")
     for case, variant in calls:
         with clean_state(case, [variant]), within(case.workload.name, case.shape, variant.name):

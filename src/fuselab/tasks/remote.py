@@ -30,4 +30,5 @@ PRELOADED = [
 
 
 def new_pool(limits: Limits) -> Pool:
+    """Makes a pool whose workers have imported the tasks, and start from their clean state."""
     return Pool(limits, state.set_up, PRELOADED)

@@ -23,7 +23,8 @@ from fuselab.verdicts.findings import BadAccess, Finding, SanitizerFailed, Sanit
 
 TOOL = "compute-sanitizer"
 OPTIONS = ["--tool", "memcheck", "--print-limit", "1", "--report-api-errors", "no"]
-POLL_S, MOST_EXCERPT_LINES = 0.2, 12
+POLL_S = 0.2
+MOST_EXCERPT_LINES = 12
 # A report is a title and indented lines, of which the first is the place.
 REPORT = re.compile(r"^=+ (\S.*)\n(=+ +at .*\n(?:=+   .*\n)*)", re.M)
 SUMMARY = re.compile(r"^=+ (?:Error: |ERROR SUMMARY: )(.*)", re.M)
@@ -31,18 +32,22 @@ HOST = re.compile(r"(?i)=  +(saved )?host")
 FRAME = re.compile(r"^=+ +(?:at|Device Frame:) .*? in (.+):(\d+)$", re.M)
 
 
+def _quoted(file: Path, text: str, number: int) -> str:
+    line = "".join(text.split("\n")[number - 1 : number])
+    return f"line {number} of {file.name}: `{line.strip()[:LINE_CHARACTERS]}`"
+
+
 def _own_line(source: Source, folder: Path, name: str, number: int) -> str | None:
-    """A frame lies in the candidate's Python (Triton), in a file that it generated, beside it, or in none of these."""
+    """Quotes a frame's line, if it is in the candidate's Python (Triton), a file that it generated, or beside it."""
     own = Path(source.path)
     files = [path for path in (*folder.rglob("*"), *own.parent.iterdir()) if path.name == Path(name).name]
     generated = (line_in(source, file, number) for file in files if file.is_relative_to(folder))
-    if line := number if own in files else next(filter(None, generated), None):
-        file, lines = own, source.text.split("\n")
-    elif len(files) == 1:
-        file, line, lines = files[0], number, files[0].read_text(errors="replace").split("\n")
-    else:
-        return None
-    return f"line {line} of {file.name}: `{''.join(lines[line - 1 : line]).strip()[:LINE_CHARACTERS]}`"
+    own_number = number if own in files else next(filter(None, generated), None)
+    if own_number:
+        return _quoted(own, source.text, own_number)
+    if len(files) == 1:
+        return _quoted(files[0], files[0].read_text(errors="replace"), number)
+    return None
 
 
 def first_error(log: str, source: Source, folder: Path) -> BadAccess | SanitizerSilent:
@@ -58,13 +63,14 @@ def first_error(log: str, source: Source, folder: Path) -> BadAccess | Sanitizer
 
 
 def _run_until_a_report(command: list[str], environment: dict[str, str], log: Path, limit_s: float) -> None:
-    """The tool goes on after the error that it prints, which can be slow where millions of threads make it."""
+    """Runs the tool until its log has one whole report. It would go on, slowly where millions of threads err."""
     until = time.monotonic() + limit_s
     with subprocess.Popen(command, env=environment) as process:
         try:
             while process.poll() is None:
                 text = log.read_text(errors="replace")
-                if (report := REPORT.search(text)) and "\n" in text[report.end() :]:  # a later line shows it is whole
+                report = REPORT.search(text)
+                if report and "\n" in text[report.end() :]:  # a later line shows it is whole
                     return
                 if time.monotonic() > until:
                     raise subprocess.TimeoutExpired(TOOL, limit_s)

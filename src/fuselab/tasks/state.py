@@ -15,6 +15,7 @@ from fuselab.variants import Variant
 
 
 def set_up() -> None:
+    """Prepares a new worker: the compilers' caches, true fp32, and no gradients."""
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # some containers set it, and fp32 would not be fp32
@@ -24,7 +25,7 @@ def set_up() -> None:
 
 @contextmanager
 def clean_state(case: Case, variants: Sequence[Variant] = ()) -> Iterator[None]:
-    """Nothing compiled for an earlier shape is used, and no device memory is held once the task is over."""
+    """Wraps a task, so that nothing compiled for an earlier shape is used, and no device memory stays held."""
     if case.device != "cpu":
         torch.cuda.set_device(case.device)
     if any(variant.uses_dynamo for variant in variants):

@@ -36,6 +36,7 @@ DEPTH_DIVISORS = (64, 8)
 
 
 def measure_ceilings(case: Case, *, with_own_kernel: bool) -> Ceilings:
+    """Measures the ceilings of the case's device."""
     with clean_state(case), within("ceilings"):
         return ceilings.measure(case.device, with_own_kernel)
 
@@ -62,6 +63,7 @@ def projected_call_s(case: Case, variant: Variant, limit_s: float) -> float | No
 
 
 def _timed(instance: Instance, monitor: Monitor, calls: TimedCalls | None) -> Timed:
+    """Wraps an instance for the timer, with its ranges, its time limit and the monitor."""
     name = instance.contender.name
 
     @contextmanager
@@ -136,6 +138,7 @@ def time(
 def _sustained(
     case: Case, call: Callable[[], object], guard: Callable[[], AbstractContextManager[object]] = nullcontext
 ) -> Sustained:
+    """Times a call under sustained load, and adds a GPU's clock and power meanwhile."""
     log = ThrottleLog(torch.device(case.device))
     measured = sustained.measure(case.device, call, guard, log.poll)
     return replace(

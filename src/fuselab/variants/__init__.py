@@ -53,6 +53,7 @@ class Variant:
         return self.general and self.library is not None
 
     def computes(self, workload: Workload) -> bool:
+        """True if it can compute that workload at all."""
         return workload.name in self.workloads if isinstance(workload, BuiltInWorkload) else self.general
 
 

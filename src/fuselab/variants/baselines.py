@@ -14,6 +14,7 @@ INDUCTOR_OPTIONS = {"autotune_local_cache": False, "compile_threads": 1}
 
 
 def accelerated(model: nn.Module) -> Forward:
+    """Puts each of a model's Linear layers on the tuned GEMM. It halts if there is none."""
     from fuselab.nn import accelerate
 
     if not any(type(layer) is nn.Linear for layer in model.modules()):
@@ -23,6 +24,8 @@ def accelerated(model: nn.Module) -> Forward:
 
 
 def _compile(model: nn.Module, **how: Any) -> Forward:
+    """Compiles a model for static shapes. A call raises if torch.compile has fallen back to eager."""
+
     def forward(*inputs: Any) -> Any:
         if not torch.compiler.is_compiling():
             raise RuntimeError("torch.compile fell back to eager")
@@ -32,9 +35,11 @@ def _compile(model: nn.Module, **how: Any) -> Forward:
 
 
 def compiled(model: nn.Module, fullgraph: bool = True) -> Forward:
+    """Compiles a model with Inductor's default choices."""
     return _compile(model, fullgraph=fullgraph, options=dict(INDUCTOR_OPTIONS))
 
 
 def autotuned(model: nn.Module, fullgraph: bool = True) -> Forward:
+    """Compiles a model, and lets Inductor choose its kernels by timing them."""
     # Timing hides launch overhead already; CUDA graphs would only add a copy of x.
     return _compile(model, fullgraph=fullgraph, mode="max-autotune-no-cudagraphs")

@@ -27,6 +27,7 @@ class WorkerContender(Contender):
 
 
 def built_in_contender(variant: Variant) -> WorkerContender:
+    """Makes the contender of one of fuselab's own variants."""
     return WorkerContender(
         name=variant.name,
         precision=variant.precision,

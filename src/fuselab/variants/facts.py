@@ -11,40 +11,59 @@ from fuselab.variants import CandidateVariant, Variant
 from fuselab.verdicts.findings import FusedSteps
 
 # How often the output is read or written, the GEMM's own write included: without batch statistics, and with.
-OUTPUT_PASSES = {"separate": (8, 6), "fused": (3, 4), "inside": (1, 3)}
+OUTPUT_PASSES = {"separate": 8, "fused": 3, "inside": 1}
+OUTPUT_PASSES_WITH_STATISTICS = {"separate": 6, "fused": 4, "inside": 3}
 ONE_PASS_BATCH = 1024  # up to here kernels/cuda/fused_batchnorm.cu needs no second read
 WHOLE_BATCH = 16384  # up to here the tuned CUDA kernel can normalise inside the GEMM
+SPLIT_PASSES = 3  # an operand that is split is read, written as halves, and read again
+SPLIT_PRODUCTS = 3  # in fp16, for one in fp32
 LINES_BEFORE, LINES_AFTER = 2, 2
 
 
+def _output_passes(variant: Variant, case: Case) -> int:
+    """Counts how often a variant reads or writes the output of a built-in workload."""
+    batch = case.shape.gemm.batch
+    if case.on_gpu and variant.library == "tuned" and batch <= WHOLE_BATCH:
+        return OUTPUT_PASSES["inside"]
+    if case.on_gpu and variant.family == "fused_epilogue" and batch <= ONE_PASS_BATCH:
+        return OUTPUT_PASSES["fused"]
+    passes = OUTPUT_PASSES_WITH_STATISTICS if case.workload.batch_statistics else OUTPUT_PASSES
+    return passes[variant.epilogue]
+
+
 def _gemms_and_values(variant: Variant, case: Case) -> tuple[Sequence[Gemm], int]:
-    """The products, and how many values are read or written beside their operands."""
+    """Returns the products, and how many values are read or written beside their operands."""
     if not isinstance(case.workload, BuiltInWorkload):
         outline = case.outline or Outline()
         return outline.gemms, dict(outline.moved).get(variant.epilogue, 0)
-    gemm, passes = case.shape.gemm, OUTPUT_PASSES[variant.epilogue][case.workload.batch_statistics]
-    if case.device != "cpu" and variant.family == "fused_epilogue" and gemm.batch <= ONE_PASS_BATCH:
-        passes = OUTPUT_PASSES["fused"][False]
-    if case.device != "cpu" and variant.library == "tuned" and gemm.batch <= WHOLE_BATCH:
-        passes = OUTPUT_PASSES["inside"][False]
-    return [gemm], passes * gemm.batch * gemm.out_features
+    gemm = case.shape.gemm
+    return [gemm], _output_passes(variant, case) * gemm.batch * gemm.out_features
+
+
+def _operand_values(gemm: Gemm, splits: tuple[str, ...], case: Case) -> int:
+    """Counts the values that are moved for one product's operands."""
+    x, weight = gemm.batch * gemm.in_features, gemm.out_features * gemm.in_features
+    if splits == ("x",) and not case.workload.batch_statistics:  # the operands can be swapped, to split the smaller
+        x, weight = sorted((x, weight))
+    if "x" in splits:
+        x *= SPLIT_PASSES
+    if "weight" in splits:
+        weight *= SPLIT_PASSES
+    return x + weight
 
 
 def work_of(variant: Variant, case: Case) -> Work:
-    """Where a kernel chooses among several ways at run time, this is the one that moves the fewest bytes."""
+    """Counts a variant's arithmetic and bytes. Where a kernel chooses its way at run time, the leanest counts."""
     gemms, values = _gemms_and_values(variant, case)
     if not gemms:
         return Work()
-    splits = variant.splits if case.device != "cpu" else ()
-    for batch, in_features, out_features in gemms:
-        operands = {"x": batch * in_features, "weight": out_features * in_features}
-        if splits == ("x",) and not case.workload.batch_statistics:  # the operands can be swapped
-            operands = dict(zip(operands, sorted(operands.values()), strict=True))
-        values += sum(size * (3 if name in splits else 1) for name, size in operands.items())
+    splits = variant.splits if case.on_gpu else ()
+    values += sum(_operand_values(gemm, splits, case) for gemm in gemms)
+    value_bytes = 2 if variant.precision == "bf16" else 4
     return Work(
         unit="fp16" if splits else variant.precision,
-        flops=sum(gemm.flops for gemm in gemms) * (3 if splits else 1),
-        bytes=values * (2 if variant.precision == "bf16" else 4),
+        flops=sum(gemm.flops for gemm in gemms) * (SPLIT_PRODUCTS if splits else 1),
+        bytes=values * value_bytes,
     )
 
 
@@ -57,7 +76,7 @@ def fused_steps(variant: Variant, case: Case) -> list[FusedSteps]:
 
 
 def _fault_source(variant: Variant, back_end: str) -> str:
-    """A faulty kernel marks its mistake with a comment: `// FAULT name:`."""
+    """Quotes the lines around a faulty kernel's mistake, which it marks with a comment: `// FAULT name:`."""
     mark = f"// FAULT {variant.declared_name.removeprefix('faulty_')}:"
     for file in sorted((KERNELS / back_end / "faulty").glob("*.c*")):
         lines = file.read_text().splitlines()
@@ -69,6 +88,7 @@ def _fault_source(variant: Variant, back_end: str) -> str:
 
 
 def declaration(variant: Variant, back_end: str) -> Declaration:
+    """Collects what a report shows of how a variant was declared."""
     source = _fault_source(variant, back_end) if variant.witness else ""
     path = variant.file.path if isinstance(variant, CandidateVariant) else ""
     return Declaration(

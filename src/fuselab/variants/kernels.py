@@ -11,10 +11,15 @@ from fuselab.models import ScaleBatchNorm, SigmoidResidual
 def compose(
     model: SigmoidResidual | ScaleBatchNorm, library: str, gemm: str | None, epilogue: str | None
 ) -> Callable[[Tensor], Tensor]:
+    """Makes the forward of a built-in model from the kernels of those names.
+
+    Without a `gemm` it uses the library's. Without an `epilogue` that runs inside the GEMM.
+    """
     weight, bias = model.gemm.weight, model.gemm.bias
     operators = libraries.operators(library, weight.device)
     if isinstance(model, SigmoidResidual):
-        operator, rest = operators.sigmoid_residual, (model.scaling_factor,)
+        operator = operators.sigmoid_residual
+        rest = (model.scaling_factor,)
     else:
         bn = model.bn
         buffers = (bn.running_mean, bn.running_var, bn.num_batches_tracked)

@@ -18,6 +18,7 @@ else:
 GPU = ("cuda",)
 CHECK_BASELINES = ("eager", "compiled", "accelerated")  # what runs beside candidates, unless others are named
 WITNESS = Gemm(48, 80, 56)
+GROUPINGS: dict[str | None, Epilogue] = {None: "inside", "fused": "fused"}  # by epilogue; any other is "separate"
 
 
 def _kernels(
@@ -30,13 +31,14 @@ def _kernels(
     library: str = "sound",
     **rest: Any,
 ) -> Variant:
-    """A GEMM and an epilogue, by their kernels' names. No `gemm` is the library's; no `epilogue` is one inside it."""
-    grouping: Epilogue = "inside" if epilogue is None else "fused" if epilogue == "fused" else "separate"
+    """Declares a GEMM and an epilogue, by their kernels' names, as `kernels.compose` takes them."""
+    grouping = GROUPINGS.get(epilogue, "separate")
     make = partial(kernels.compose, library=library, gemm=gemm, epilogue=epilogue)
     return Variant(name, family, idea, make, library=library, epilogue=grouping, gemm=gemm, **rest)
 
 
 def _faulty(kernel: str, mistake: str, *, step: str = "epilogue", witness: Gemm = WITNESS, **rest: Any) -> Variant:
+    """Declares a kernel with a known mistake. `step` says whether it is the GEMM or the epilogue."""
     return _kernels(f"faulty_{kernel}", "faulty", mistake, library="faulty", witness=witness, **{step: kernel}, **rest)
 
 

@@ -20,6 +20,7 @@ from fuselab.judge.contender import Instance
 from fuselab.judge.subject import Setup
 from fuselab.pytorch.flags import Flags
 from fuselab.pytorch.state import state_of
+from fuselab.pytorch.tensors import mapped
 from fuselab.runtime import heartbeat
 from fuselab.runtime.blame import OUT_OF_MEMORY
 from fuselab.spec.cases import Case
@@ -51,6 +52,7 @@ class Candidate(WorkerContender):
 
     @classmethod
     def of(cls, case: Case, variant: CandidateVariant) -> "Candidate":
+        """Makes the contender of a candidate in that case."""
         return cls(name=variant.name, precision=variant.precision, variant=variant, case=case)
 
     @property
@@ -125,7 +127,7 @@ class CandidateInstance(Instance):
     def _construct(self, module: ModuleType, pinned: weights.PinnedValues) -> nn.Module:
         candidate = self.contender
         with torch.device(self.device):
-            arguments = loaded(candidate.case).arguments()
+            arguments = mapped(torch.clone, loaded(candidate.case).arguments())  # the reference may hold the same
         seed_all(candidate.seed)
         with candidate.setting_up("construct", self.flags), torch.device(self.device), pinned.applied():
             model = module.ModelNew(*arguments)

@@ -28,7 +28,7 @@ def _is_build_error(error: BaseException) -> bool:
 def recording(file: File) -> Iterator[None]:
     """Keeps in `first_errors` the first build error that reaches the user's code and that it does not let through.
 
-    Tracing slows each Python call, so this is not for timed calls, and a file that can catch nothing is spared it.
+    Its hook slows each Python call, so this is not for timed calls, and a file that can catch nothing is spared it.
     """
     if not (file.helpers or MAY_CATCH.search(file.source.text)):
         yield
@@ -36,8 +36,10 @@ def recording(file: File) -> Iterator[None]:
     errors: list[str] = []
 
     def on_event(frame: FrameType, event: str, raised: Any) -> Any:
-        if event == "exception" and _is_build_error(raised[1].with_traceback(raised[2])):
-            errors.append(f"{raised[0].__name__}: {raised[1]}")
+        if event == "exception":
+            kind, error, traceback = raised
+            if _is_build_error(error.with_traceback(traceback)):
+                errors.append(f"{kind.__name__}: {error}")
         return on_event
 
     def on_call(frame: FrameType, event: str, _: Any) -> Any:

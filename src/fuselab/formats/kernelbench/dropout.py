@@ -16,20 +16,24 @@ RATE_ARGUMENTS = {
 
 
 def _rate_attributes(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    return [(m, name) for m in model.modules() for kind, name in RATE_ATTRIBUTES.items() if isinstance(m, kind)]
+    return [
+        (layer, name) for layer in model.modules() for kind, name in RATE_ATTRIBUTES.items() if isinstance(layer, kind)
+    ]
 
 
 def rates(model: nn.Module) -> set[float]:
-    """Those of its layers that are not zero."""
+    """Collects the rates of a model's dropout layers, but for those that are zero."""
     return {getattr(layer, name) for layer, name in _rate_attributes(model)} - {0}
 
 
 def switch_off_layers(model: nn.Module) -> None:
+    """Sets the rate of each of a model's dropout layers to zero."""
     for layer, name in _rate_attributes(model):
         setattr(layer, name, 0.0)
 
 
 def _imported_names(tree: ast.Module) -> dict[str, str]:
+    """Maps the names that a file imports to what they stand for, as `F` to `torch.nn.functional`."""
     names = {"F": "torch.nn.functional", "nn": "torch.nn"}  # a candidate may rely on the reference's imports
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -40,11 +44,13 @@ def _imported_names(tree: ast.Module) -> dict[str, str]:
 
 
 def _zero_rate(call: ast.Call, position: int, keyword: str) -> bool:
+    """Sets the rate in a call to zero, and returns whether it may have been anything else."""
     zero = ast.copy_location(ast.Constant(0.0), call)
+    is_unpacked = any(isinstance(one, ast.Starred) for one in call.args) or not all(one.arg for one in call.keywords)
     named = next((argument for argument in call.keywords if argument.arg == keyword), None)
     if named:
         rate, named.value = named.value, zero
-    elif any(isinstance(argument, ast.Starred) for argument in call.args) or not all(k.arg for k in call.keywords):
+    elif is_unpacked:  # the rate may be anywhere
         return False
     elif len(call.args) > position:
         rate, call.args[position] = call.args[position], zero
@@ -59,11 +65,13 @@ def switch_off_calls(tree: ast.Module) -> bool:
 
     Changing the source costs a call no time, and torch.export and torch.compile see the same model as eager does.
     """
-    names, found = _imported_names(tree), False
+    names = _imported_names(tree)
+    found = False
     for call in ast.walk(tree):
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute | ast.Name):
             first, dot, rest = ast.unparse(call.func).partition(".")
-            for pattern, place in RATE_ARGUMENTS.items():
-                if re.fullmatch(pattern, names.get(first, first) + dot + rest):
-                    found |= _zero_rate(call, *place)
+            full_name = names.get(first, first) + dot + rest
+            for pattern, (position, keyword) in RATE_ARGUMENTS.items():
+                if re.fullmatch(pattern, full_name):
+                    found |= _zero_rate(call, position, keyword)
     return found

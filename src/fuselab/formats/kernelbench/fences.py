@@ -16,6 +16,8 @@ TAG_AFTER_FENCE = re.compile(r"^([ \t>]*+(?:`{3,}+|~{3,}+))[ \t]*+<.*", re.M)
 
 
 class Block(NamedTuple):
+    """The code in one fence."""
+
     line: int  # the index of its first line of code
     code: str
     language: str  # in lower case; empty if the fence names none
@@ -60,20 +62,28 @@ def _dedented(code: str) -> str:
 
 
 def _blocks(text: str, first_line: int, depth: int) -> Iterator[Block]:
+    """Yields the blocks of a text that starts at `first_line`, and those in its indented parts."""
     for token in _PARSER.parse(text):
         if token.map is None:
             continue
         start, end = (first_line + line for line in token.map)
         if token.type == "fence":
             language = re.search(r"[\w+]+", token.info.lower())
-            lines = token.content.count("\n") + (token.content[-1:] not in ("", "\n"))
-            yield Block(start + 1, _dedented(token.content), language[0] if language else "", end > start + 1 + lines)
+            lines = token.content.count("\n")
+            if token.content and not token.content.endswith("\n"):
+                lines += 1
+            yield Block(
+                line=start + 1,
+                code=_dedented(token.content),
+                language=language[0] if language else "",
+                closed=end > start + 1 + lines,
+            )
         elif token.type == "code_block" and depth < DEEPEST and FENCE.search(token.content):
             yield from _blocks(token.content, start, depth + 1)
 
 
 def fenced_blocks(text: str) -> list[Block]:
-    """The fenced blocks, in order. A fence may be indented or quoted, and may share its line with a tag."""
+    """Lists the fenced blocks, in order. A fence may be indented or quoted, and may share its line with a tag."""
     if not FENCE.search(text):
         return []
     return list(_blocks(TAG_AFTER_FENCE.sub(r"\1", text), 0, 0))

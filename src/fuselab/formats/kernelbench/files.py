@@ -18,7 +18,10 @@ from fuselab.spec.errors import UsageError
 from fuselab.spec.files import File, Source
 from fuselab.text import printable
 
-MAX_BYTES, MAX_CANDIDATES, MAX_MODELS, MAX_NAME_BYTES = 2**20, 1000, 250, 120
+MAX_BYTES = 2**20
+MAX_NAME_BYTES = 120
+MAX_CANDIDATES = 1000
+MAX_MODELS = 250
 LONGEST_LINE = 200
 NO_TEXT = hashlib.sha256().hexdigest()  # the checksum of a file that could not be read
 CODE = re.compile(r"^[ \t]*+(class|def|import|from|return)\s|[=(]", re.M)
@@ -31,21 +34,22 @@ DOCUMENT = re.compile(  # a word in the name of a file that lies among replies, 
 
 
 class Unreadable(Exception):
-    """Its message says what is wrong with a file, as in "is not UTF-8 text"; the caller adds the subject."""
+    """A file holds no code that could be run. The message is a predicate, as in "is not UTF-8 text"."""
 
     def __init__(self, flaw: str, detail: str = "") -> None:
         super().__init__(flaw)
         self.detail = detail
 
 
-def _line_of(error: str, text: str) -> str:
-    number = error.rpartition(" at line ")[2]
-    lines = text.split("\n")[int(number) - 1 : int(number)] if number.isdecimal() else []
-    return "".join(f"line {number}: {printable(line.expandtabs(4)[:LONGEST_LINE])}" for line in lines if line.strip())
+def _quoted_line(text: str, number: int) -> str:
+    """Quotes the line of that number, unless it is blank or past the end."""
+    lines = text.split("\n")
+    line = lines[number - 1] if number <= len(lines) else ""
+    return f"line {number}: {printable(line.expandtabs(4)[:LONGEST_LINE])}" if line.strip() else ""
 
 
 def _decoded(content: bytes, is_python: bool) -> str:
-    """The text, with Unix newlines. Only a Python file can declare an encoding."""
+    """Decodes a file's content, with Unix newlines. Only a Python file can declare an encoding."""
     try:
         encoding = tokenize.detect_encoding(io.BytesIO(content).readline)[0] if is_python else "utf-8-sig"
         if PLAIN_ASCII.encode().decode(encoding) != PLAIN_ASCII:
@@ -70,7 +74,7 @@ def _text_of(path: Path) -> str:
 
 
 def _code_of(text: str, wanted: str) -> str:
-    """Valid Python as it is, and of anything else the code that it holds as a reply."""
+    """Returns valid Python as it is, and takes anything else for a reply that holds the code."""
     error = syntax_error(text)
     if error and "\0" not in text:
         text = replies.code_of(text, wanted)
@@ -79,14 +83,14 @@ def _code_of(text: str, wanted: str) -> str:
         flaw = f"is not Python, for there is a syntax error: {error}"
         if "\0" not in text and not CODE.search(text):
             raise Unreadable(f"{flaw}. It has no code in it, only text")
-        raise Unreadable(flaw, _line_of(error, text))
+        raise Unreadable(flaw, _quoted_line(text, error.line) if error.line else "")
     if not re.search(rf"\b{wanted}\b|import \*", text):
         raise Unreadable(f"defines no class {wanted}")
     return text
 
 
 def _read_error(path: Path, error: OSError) -> str:
-    """Why the file, or a helper of it, could not be read."""
+    """Says why the file, or a helper of it, could not be read."""
     failed = Path(error.filename or path)
     reason = error.strerror or type(error).__name__
     if isinstance(error, FileNotFoundError) and os.path.islink(failed):  # noqa: PTH114
@@ -110,7 +114,7 @@ def _read_model(path: Path, role: str) -> File:
 
 
 def read_file(path: Path, wanted: str) -> File:
-    """`wanted` is the class that it must define."""
+    """Reads a file that must define the class `wanted`. One that cannot be run is returned with the reason."""
     if len(path.stem.encode(errors="replace")) > MAX_NAME_BYTES:
         raise UsageError(f"the name of {path} is longer than the limit of {MAX_NAME_BYTES} bytes")
     text = flaw = detail = helpers = ""
@@ -128,7 +132,7 @@ def read_file(path: Path, wanted: str) -> File:
 
 
 def _is_reply(path: Path) -> bool:
-    """Whether a Markdown or text file in a folder of candidates is a model's reply, and not a document about them."""
+    """True if a Markdown or text file among candidates is a model's reply, and not a document about them."""
     if DOCUMENT.search(path.stem):
         return False
     is_markdown = path.suffix.lower() in MARKDOWN
@@ -143,7 +147,7 @@ def _is_reply(path: Path) -> bool:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    """All that is not hidden or a folder. That includes what cannot be read, such as a dangling link."""
+    """Lists all that is not hidden or a folder. That includes what cannot be read, such as a dangling link."""
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
@@ -156,12 +160,17 @@ def _is_candidate(path: Path) -> bool:
     return path.suffix == ".py" or (path.suffix.lower() in (*MARKDOWN, ".txt") and _is_reply(path))
 
 
+def _used_by(file: File) -> set[str]:
+    """The real paths of a file's helpers."""
+    return {_real(path) for path in helpers_of(Path(file.source.path), file.source.text)}
+
+
 def _without_helpers(files: Sequence[File]) -> tuple[File, ...]:
-    """A file that another one imports, and that defines no candidate itself, is none."""
-    users = (file.source for file in files if file.helpers)
-    used = {_real(path) for source in users for path in helpers_of(Path(source.path), source.text)}
-    defines = DEFINES_CANDIDATE.search
-    return tuple(file for file in files if _real(file.source.path) not in used or defines(file.source.text))
+    """Drops each file that another one imports, unless it defines a candidate itself."""
+    used = {path for file in files if file.helpers for path in _used_by(file)}
+    return tuple(
+        file for file in files if _real(file.source.path) not in used or DEFINES_CANDIDATE.search(file.source.text)
+    )
 
 
 def _is_same_file(path: Path, other: str) -> bool:
@@ -193,13 +202,13 @@ def read_candidates(names: Sequence[str], reference: File) -> tuple[File, ...]:
         paths |= {_real(path): path for path in inside}
     if len(paths) > MAX_CANDIDATES:
         raise UsageError(f"there are {len(paths):,} candidates, and the limit is {MAX_CANDIDATES:,}")
-    used = {_real(path) for path in helpers_of(Path(reference.source.path), reference.source.text)}
+    used = _used_by(reference)
     files = (read_file(path, "ModelNew") for path in paths.values())
     return _without_helpers([file for file in files if not (file.flaw and _real(file.source.path) in used)])
 
 
 def read_models(names: Sequence[str]) -> tuple[File, ...]:
-    """The files of `fuselab sweep MODEL.py...`. A folder stands for the Python files in it."""
+    """Reads the files of `fuselab sweep MODEL.py...`. A folder stands for the Python files in it."""
     paths: dict[str, Path] = {}
     for given in map(Path, names):
         inside = [path for path in _in_folder(given) if path.suffix == ".py"] if given.is_dir() else [given]

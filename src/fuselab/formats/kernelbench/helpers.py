@@ -10,12 +10,15 @@ from pathlib import Path
 
 from fuselab.formats.kernelbench.syntax import tree_of
 
-MOST_HELPERS, MOST_BYTES = 1000, 2**24
-MOST_NAMES, LONGEST_NAME = 10_000, 300  # of the modules, and of the other files, that one file mentions
+MOST_HELPERS = 1000
+MOST_BYTES = 2**24  # that are read of each
+MOST_NAMES = 10_000  # of the modules, and of the other files, that one file mentions
+LONGEST_NAME = 300
 COMPILED = re.compile(r"(?<![\w./-])[\w./-]+\.(?:c|cc|cpp|cu|cuh|h|hpp|ptx)\b")
 
 
 def _modules(node: ast.AST) -> list[str]:
+    """Lists the modules that a statement may import."""
     if isinstance(node, ast.ImportFrom):  # what it imports may be a module too
         package = (node.module or "")[:LONGEST_NAME]
         return [".".join(filter(None, [package, alias.name])) for alias in node.names]
@@ -23,7 +26,7 @@ def _modules(node: ast.AST) -> list[str]:
 
 
 def _files_of(module: str, folder: Path) -> Iterator[Path]:
-    """The files that importing the module from this folder may run."""
+    """Yields the files that importing the module from this folder may run."""
     for part in module.split("."):
         yield folder / f"{part}.py"
         folder /= part
@@ -33,10 +36,12 @@ def _files_of(module: str, folder: Path) -> Iterator[Path]:
 
 
 def _imported(text: str, home: Path, folder: Path) -> Iterator[Path]:
-    """Where each import would be found in `home`, or a relative one from `folder`."""
+    """Yields where each of a text's imports would be found in `home`, or a relative one from `folder`."""
     tree = tree_of(text) if "import" in text else None
+    if tree is None:
+        return
     imports: dict[tuple[int, str], None] = {}
-    for node in ast.walk(tree) if tree else ():
+    for node in ast.walk(tree):
         level = node.level if isinstance(node, ast.ImportFrom) else 0
         imports.update(dict.fromkeys((level, module) for module in _modules(node)))
     folders = [home, folder, *folder.parents]  # by the number of dots
@@ -46,14 +51,14 @@ def _imported(text: str, home: Path, folder: Path) -> Iterator[Path]:
 
 
 def _named(text: str, folder: Path) -> Iterator[Path]:
-    """Where each source file or header that the text names would be."""
+    """Yields where each source file or header that the text names would be."""
     names = dict.fromkeys(name for name in COMPILED.findall(text) if len(name) <= LONGEST_NAME)
     for name in itertools.islice(names, MOST_NAMES):
         yield from (folder / name, folder / name.lstrip("/"))  # as in f"{HERE}/gemm.cu"
 
 
 def _content(helper: Path, home: Path) -> bytes | None:
-    """None if there is no such file. One in the user's own folder that cannot be read raises OSError."""
+    """Reads a helper, if there is such a file. One in the user's own folder that cannot be read raises OSError."""
     is_dangling = os.path.islink(helper) and not os.path.exists(helper)  # noqa: PTH110, PTH114
     if not (os.path.isfile(helper) or is_dangling):  # noqa: PTH113  (it raises for a name that is too long)
         return None
@@ -67,7 +72,7 @@ def _content(helper: Path, home: Path) -> bytes | None:
 
 
 def helpers_of(path: Path, text: str) -> dict[Path, bytes]:
-    """With their contents, and with those that they use in turn. `text` is the file's own code."""
+    """Finds the files that a file uses, and those that they use in turn, with their contents. `text` is its code."""
     path = Path(os.path.normpath(path.absolute()))
     found: dict[Path, bytes] = {}
     waiting = [(path, text)]
@@ -84,6 +89,6 @@ def helpers_of(path: Path, text: str) -> dict[Path, bytes]:
 
 
 def checksum_of(helpers: dict[Path, bytes]) -> str:
-    """By name and content, so that their folder can move. Empty if there are none."""
+    """Hashes helpers by name and content, so that their folder can move. Empty if there are none."""
     entries = sorted((path.name, hashlib.sha256(content).hexdigest()) for path, content in helpers.items())
     return hashlib.sha256(repr(entries).encode()).hexdigest() if entries else ""

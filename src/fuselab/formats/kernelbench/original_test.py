@@ -21,10 +21,12 @@ from fuselab.runtime import heartbeat
 from fuselab.spec.cases import Case
 from fuselab.spec.files import Source
 
-SEED, DRAWS = 42, 5
-TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2
+SEED = 42
+DRAWS = 5
+TOLERANCE = 1e-4
+HALF_TOLERANCE = 1e-2
 OWN_MODULE_BACK_ENDS = {"triton", "tilelang", "cutlass"}  # they read their kernels' source, so these need a real file
-LARGEST_DRAWN_ON_HOST = 2**26  # elements; a host takes seconds for each draw of a larger problem
+LARGEST_DRAWN_ON_HOST = 2**26  # elements; a host takes seconds for each draw of larger inputs
 
 
 def _tolerance(precision: str) -> float:
@@ -52,14 +54,17 @@ def _new_model_class(case: Case, source: Source, names: dict[str, Any]) -> Any:
 
 
 def _processed(value: Any, dtype: torch.dtype, device: str) -> Any:
-    """Every tensor is cast, even indices. Moving one to a GPU makes a slice dense. One inside a list is not moved."""
+    """Casts and moves an argument as that test does.
+
+    Every tensor is cast, even indices. Moving one to a GPU makes a slice dense. One inside a list is not moved.
+    """
     if isinstance(value, Tensor):
         return value.to(dtype=dtype).to(device=device, copy=True)
     return mapped(Tensor.cpu, value)
 
 
 def _allclose(expected: Any, actual: Any, tolerance: float) -> bool:
-    """torch.allclose(expected, actual), a chunk at a time. It raises for a tuple, another type or another device."""
+    """torch.allclose(expected, actual), a chunk at a time. False where that raises, as for a tuple or another type."""
     if not (isinstance(expected, Tensor) and isinstance(actual, Tensor)):
         return False
     if (actual.shape, actual.dtype, actual.device) != (expected.shape, expected.dtype, expected.device):

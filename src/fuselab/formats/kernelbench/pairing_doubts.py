@@ -16,6 +16,7 @@ from fuselab.pytorch.tensors import leaves
 from fuselab.verdicts import findings as found
 
 MOST_TRIED = 8  # unpaired parameters
+NO_EFFECT = 1e-9  # a parameter that changes no float64 result by more than this does not matter
 
 
 def guesses(pairing: Pairing) -> tuple[str, ...]:
@@ -34,7 +35,7 @@ def _outputs(candidate: Candidate, setup: Setup) -> list[Tensor]:
 def _follows_its_own_seed(candidate: Candidate, setup: Setup) -> bool:
     """True if its output changes with its constructor's seed, and only with that.
 
-    The third run is the control: a race or unwritten memory differs under one seed too.
+    The third call is the control: a race or unwritten memory differs under one seed too.
     """
     first, other, again = (_outputs(replace(candidate, seed=seed), setup) for seed in (1, 2, 1))
     return all(map(agree, first, again)) and not all(map(agree, first, other))
@@ -61,7 +62,7 @@ def lacking(candidate: Candidate, pairing: Pairing, setup: Setup) -> found.Lacks
         copy = steps.converted(setup, torch.float64)
         state_of(copy.model)[name].zero_()
         changed = steps.run(copy, torch.float64)
-        return not all(agree(changed[result], usual[result], tolerance=1e-9) for result in usual)
+        return not all(agree(changed[result], usual[result], tolerance=NO_EFFECT) for result in usual)
 
     needed = tuple(filter(matters, names[:MOST_TRIED]))
     return found.LacksTensors(needed) if needed else None

@@ -31,7 +31,7 @@ STARTS_CODE = re.compile(r"^(?:import|from|class|def) ", re.M)
 
 
 class NoAnswer(Exception):
-    """Its message says why a reply cannot be judged, as in "was cut off ..."; the caller adds the subject."""
+    """A reply cannot be judged. The message is a predicate, as in "was cut off ..."."""
 
 
 def definition_of(name: str) -> re.Pattern[str]:
@@ -40,13 +40,14 @@ def definition_of(name: str) -> re.Pattern[str]:
 
 
 def has_markers(text: str) -> bool:
-    """Whether the text has tags for reasoning or for an answer."""
+    """True if the text has tags for reasoning or for an answer."""
     return any(marker.lastgroup != "quoted" for marker in MARKER.finditer(text))
 
 
 def ends_in_code(text: str) -> bool:
-    """Whether the text stops inside a fence."""
-    return any(not block.closed for block in fenced_blocks(text)[-1:])
+    """True if the text stops inside a fence."""
+    blocks = fenced_blocks(text)
+    return bool(blocks) and not blocks[-1].closed
 
 
 def _blocks_of(text: str) -> list[Block]:
@@ -57,11 +58,12 @@ def _blocks_of(text: str) -> list[Block]:
 
 
 def _blank(text: str) -> str:
+    """Replaces a text by as many empty lines, so that those after it keep their numbers."""
     return "\n" * text.count("\n")
 
 
 def _markers(text: str) -> Iterator[re.Match[str]]:
-    """The markers, but for those in the strings and comments of a block of valid Python."""
+    """Yields the markers, but for those in the strings and comments of a block of valid Python."""
     if not has_markers(text):
         return
     holding = [block for block in _blocks_of(text) if has_markers(block.code) and not syntax_error(block.code)]
@@ -70,15 +72,26 @@ def _markers(text: str) -> Iterator[re.Match[str]]:
     for marker in MARKER.finditer(text):
         line += text.count("\n", position, marker.start())
         position = marker.start()
-        before = bisect.bisect_right(starts, line)
-        if marker.lastgroup != "quoted" and not (before and line < holding[before - 1].end):
+        started = bisect.bisect_right(starts, line)
+        is_in_code = started > 0 and line < holding[started - 1].end
+        if marker.lastgroup != "quoted" and not is_in_code:
             yield marker
+
+
+def _blank_but(text: str, spans: Sequence[tuple[int, int]]) -> str:
+    """Blanks all but those spans. One that follows a tag loses the spaces at its start."""
+    parts, position = [], 0
+    for start, end in spans:
+        parts.append(_blank(text[position:start]))
+        parts.append(text[start:end].lstrip(" \t") if start else text[:end])
+        position = end
+    return "".join(parts)
 
 
 def _without_reasoning(text: str) -> str:
     """Blanks the reasoning. Its opening tag may be missing, since many chat templates put that in the prompt."""
     kept: list[tuple[int, int]] = []
-    start: int | None = 0  # of the present stretch of answer; None within reasoning
+    start: int | None = 0  # of the present part of the answer; None within reasoning
     is_first = True
     for marker in _markers(text):
         if marker.lastgroup == "thought_starts" and start is not None:
@@ -96,15 +109,11 @@ def _without_reasoning(text: str) -> str:
             is_first = False
     if start is None:
         raise NoAnswer("is a reply with no answer: it was cut off in its reasoning, or never closes it")
-    parts, position = [], 0
-    for first, last in (*kept, (start, len(text))):
-        parts += [_blank(text[position:first]), text[first:last].lstrip(" \t") if first else text[:last]]
-        position = last
-    return "".join(parts)
+    return _blank_but(text, [*kept, (start, len(text))])
 
 
 def _within_answer_tags(text: str, wanted: str) -> tuple[str, bool]:
-    """The part in the last pair of answer tags, or else all of the text; and whether the reply went on after it."""
+    """Returns the part in the last pair of answer tags, or else all of the text, and whether a tag closes it."""
     start = end = None
     for marker in _markers(text):
         if marker.lastgroup == "answer_starts":
@@ -117,7 +126,7 @@ def _within_answer_tags(text: str, wanted: str) -> tuple[str, bool]:
 
 
 def _bare(text: str, wanted: str) -> str | None:
-    """Code without a fence, less any tags around it. None if the class is not defined so."""
+    """Takes code without a fence, less any tags around it. None if the class is not defined so."""
     definitions = list(re.finditer(rf"^[ \t]*+(?:<\w++>)?class[ \t]++{wanted}\b", text, re.M))
     if not definitions:
         return None
@@ -142,7 +151,7 @@ def _mended(block: Block, wanted: str) -> Block:
 
 
 def _is_cut_off(last: Block, wanted: str) -> bool:
-    """Whether the reply ends in an unfinished answer. `last` is its last block."""
+    """True if the reply ends in an unfinished answer. `last` is its last block."""
     if last.closed:
         return False
     if definition_of(wanted).search(last.code):  # the closing fence alone may be missing
@@ -153,7 +162,7 @@ def _is_cut_off(last: Block, wanted: str) -> bool:
 
 
 def _with_its_parts(earlier: Sequence[Block], answer: Block, wanted: str) -> list[Block]:
-    """The answer, after the earlier blocks that belong to it.
+    """Lists the answer after the earlier blocks that belong to it.
 
     A block belongs to it if it defines a name that the answer needs. So does one that may be there for its effect,
     unless it is part of a draft, or a snippet that could not run by itself.
@@ -161,9 +170,12 @@ def _with_its_parts(earlier: Sequence[Block], answer: Block, wanted: str) -> lis
     own = names_of(answer.code) if earlier else None
     if own is None:
         return [answer]
-    named = [(block, names) for block in earlier if block.language in PYTHON and (names := names_of(block.code))]
+    parsed = [(block, names_of(block.code)) for block in earlier]
+    named = [(block, names) for block, names in parsed if names]
     defined = ALWAYS_DEFINED.union(*(names.bound for _, names in named))
-    kept, bound, needed = [answer], set(own.bound), own.needed_at_once | own.needed_later | {"*"}
+    kept = [answer]
+    bound = set(own.bound)
+    needed = own.needed_at_once | own.needed_later | {"*"}
     in_draft = False
     for block, names in reversed(named):
         in_draft = in_draft or wanted in names.bound
@@ -177,6 +189,7 @@ def _with_its_parts(earlier: Sequence[Block], answer: Block, wanted: str) -> lis
 
 
 def _at_their_lines(blocks: Sequence[Block]) -> str:
+    """Joins blocks, with empty lines in place of whatever lay between them."""
     parts, line = [], 0
     for block in blocks:
         parts += ["\n" * (block.line - line), block.code]
@@ -184,32 +197,50 @@ def _at_their_lines(blocks: Sequence[Block]) -> str:
     return "".join(parts)
 
 
+def _defining_block(blocks: Sequence[Block], wanted: str) -> Block | None:
+    """Finds the last block that defines the class. One that names another language counts if it is valid Python."""
+    defining = [block for block in blocks if definition_of(wanted).search(block.code)]
+    defining = [block for block in defining if block.language in PYTHON or not syntax_error(block.code)]
+    return _mended(defining[-1], wanted) if defining else None
+
+
+def _require_whole(blocks: Sequence[Block], answer: Block | None, wanted: str) -> None:
+    """Raises NoAnswer if the reply was cut off in its last block. `answer` may be that block, mended."""
+    last = answer if answer and answer.line >= blocks[-1].line else blocks[-1]
+    if _is_cut_off(last, wanted):
+        raise NoAnswer(f"is a reply that was cut off in the block of code that starts at line {last.line + 1}")
+
+
 def code_of(reply: str, wanted: str) -> str:
-    """The code that a reply gives as its answer. It need not be valid, and is the reply itself if none is found.
+    """Takes the code that a reply gives as its answer. It need not be valid, and is the reply itself if none is found.
 
     `wanted` is the class that the answer defines. Of several definitions outside the reasoning, the last one counts.
     """
-    visible = _without_reasoning(reply)
-    text, is_finished = _within_answer_tags(visible, wanted) if syntax_error(visible) else (visible, False)
+    text = _without_reasoning(reply)
+    is_finished = False
+    if syntax_error(text):
+        text, is_finished = _within_answer_tags(text, wanted)
     is_tagged = text != reply
     blocks = _blocks_of(text) if syntax_error(text) else []
-    defining = [block for block in blocks if definition_of(wanted).search(block.code)]
-    defining = [block for block in defining if block.language in PYTHON or not syntax_error(block.code)]
-    answer = _mended(defining[-1], wanted) if defining else None
-    if answer is None and (bare := _bare(text, wanted)) is not None:
+    answer = _defining_block(blocks, wanted)
+
+    bare = None if answer else _bare(text, wanted)
+    if bare is not None:
         if is_tagged and not is_finished and stops_early(bare, wanted):
             raise NoAnswer("is a reply that was cut off in the middle of its code")
         return bare
+
     if blocks and not is_finished:
-        last = answer if answer and answer.line >= blocks[-1].line else blocks[-1]
-        if _is_cut_off(last, wanted):
-            raise NoAnswer(f"is a reply that was cut off in the block of code that starts at line {last.line + 1}")
+        _require_whole(blocks, answer, wanted)
     python = [block for block in blocks if block.language in PYTHON]
-    if answer := answer or (python[-1] if python else None):
+    if not answer and python:
+        answer = python[-1]
+    if answer:
         earlier = [block for block in python if block.end <= answer.line and block is not answer]
         return _at_their_lines(_with_its_parts(earlier, answer, wanted))
-    if is_tagged and STARTS_CODE.search(text) and not syntax_error(text) and wanted in text:  # it imports or assigns it
+
+    if not is_tagged:
+        return reply
+    if STARTS_CODE.search(text) and not syntax_error(text) and wanted in text:  # it imports or assigns the class
         return text
-    if is_tagged:
-        raise NoAnswer(f"is a reply with no class {wanted} after its reasoning; it may have been cut off")
-    return reply
+    raise NoAnswer(f"is a reply with no class {wanted} after its reasoning; it may have been cut off")

@@ -22,17 +22,21 @@ NO_ATTEMPT = re.compile(r"\..*|__\w+__(\.py)?|.*_prompt\.txt|generation_config\.
 
 
 class Problem(NamedTuple):
+    """One of a bench's reference files."""
+
     level: int
     number: int
     file: File
 
     @property
     def name(self) -> str:
-        """Of its workload."""
+        """The name of its workload."""
         return f"level{self.level}_{self.file.stem}"
 
 
 class Attempt(NamedTuple):
+    """One file of a run: a candidate for one problem."""
+
     run: str
     problem: Problem
     sample: int
@@ -40,7 +44,7 @@ class Attempt(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Of its variant."""
+        """The name of its variant."""
         return f"{self.run}.{self.path.stem}"
 
 
@@ -56,24 +60,51 @@ class Suite:
 
 
 def _levels(folder: Path) -> dict[int, Path]:
+    """Finds each level's folder: the given one itself, or else those in it."""
     if not folder.is_dir():
         raise UsageError(f"{printable(str(folder))} is not a folder of problems")
     names = {folder.resolve().name: folder, folder.absolute().name: folder}
     if not any(map(LEVEL.fullmatch, names)):
         names = {path.name: path for path in sorted(folder.iterdir()) if path.is_dir()}
-    if not (levels := {int(found[1]): path for name, path in names.items() if (found := LEVEL.fullmatch(name))}):
+    levels = {}
+    for name, path in names.items():
+        if found := LEVEL.fullmatch(name):
+            levels[int(found[1])] = path
+    if not levels:
         raise UsageError(f"{printable(str(folder))} is not named like level1, and holds no folder that is")
     return levels
 
 
 def _problems(level: int, folder: Path) -> dict[int, Problem]:
+    """Reads the problems in one level's folder, by their numbers."""
     found: dict[int, Problem] = {}
     for path in sorted(folder.iterdir()):
-        if (name := PROBLEM.fullmatch(path.name)) and not path.is_dir():
-            if (number := int(name[1])) in found:
-                raise UsageError(printable(f"{path} and {found[number].file.source.path} are both problem {number}"))
-            found[number] = Problem(level, number, read_file(path, "Model"))
+        name = PROBLEM.fullmatch(path.name)
+        if not name or path.is_dir():
+            continue
+        number = int(name[1])
+        if number in found:
+            raise UsageError(printable(f"{path} and {found[number].file.source.path} are both problem {number}"))
+        found[number] = Problem(level, number, read_file(path, "Model"))
     return found
+
+
+class _Catalogue:
+    """A folder of problems. A level is read when an attempt first needs it."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._folders = _levels(Path(folder))
+        self._read: dict[int, dict[int, Problem]] = {}
+
+    def find(self, level: int, number: int) -> Problem | None:
+        if level not in self._read:
+            self._read[level] = _problems(level, self._folders[level]) if level in self._folders else {}
+        return self._read[level].get(number)
+
+    def of_attempted_levels(self) -> tuple[Problem, ...]:
+        problems = (problem for level in self._read.values() for problem in level.values())
+        return tuple(sorted(problems, key=lambda problem: (problem.level, problem.number)))
 
 
 class RecordedRun(NamedTuple):
@@ -83,6 +114,7 @@ class RecordedRun(NamedTuple):
     checksums: dict[str, str]  # of its attempts, by their files' stems
 
     def is_at(self, folder: Path) -> bool:
+        """True if that is its folder."""
         return os.path.realpath(self.folder) == printable(os.path.realpath(folder))
 
     def was_moved_to(self, folder: Path) -> bool:
@@ -117,43 +149,71 @@ def _named(given: Sequence[str], recorded: Mapping[str, RecordedRun]) -> dict[st
 
 
 def _misnamed(paths: Container[Path], folder: Path, attempts: Sequence[Attempt]) -> list[Path]:
-    """The files that are neither attempts, nor KernelBench's own, nor used by an attempt."""
+    """Lists the files that are neither attempts, nor KernelBench's own, nor used by an attempt."""
     others = [path for path in sorted(folder.iterdir()) if path not in paths and not NO_ATTEMPT.fullmatch(path.name)]
     others = [path for path in others if path.is_file()]
-    texts = ((a.path, read_file(a.path, "ModelNew").source.text) for a in attempts if others)
+    if not others:
+        return []
+    texts = ((attempt.path, read_file(attempt.path, "ModelNew").source.text) for attempt in attempts)
     used = {helper.resolve() for path, text in texts for helper in helpers_of(path, text)}
     return [path for path in others if path.resolve() not in used]
 
 
+def _numbers_of_files(folder: Path) -> dict[Path, tuple[int, ...]]:
+    """Finds the files that are named like attempts, each with its level, its problem and its sample.
+
+    Of two with the same numbers, a .py file comes before a reply, and the shorter name before the longer.
+    """
+    found = {}
+    for path in sorted(folder.iterdir(), key=lambda path: (path.suffix != ".py", len(path.name), path.name)):
+        if name := ATTEMPT.fullmatch(path.name):
+            found[path] = tuple(map(int, name.groups()[:3]))
+    return found
+
+
+def _read_run(run: str, folder: Path, catalogue: _Catalogue) -> tuple[list[Attempt], list[str]]:
+    """Lists one run's attempts in order, and a sentence for whatever else its folder holds."""
+    fitting = _numbers_of_files(folder)
+    taken: dict[tuple[int, ...], Attempt] = {}
+    left_out = []
+    for path, numbers in fitting.items():
+        level, number, sample = numbers
+        problem = catalogue.find(level, number)
+        if problem is None:
+            left_out.append(f"{run}/{path.name}: {catalogue.folder} has no problem {number} of level {level}.")
+        elif numbers in taken:
+            left_out.append(f"{run}/{path.name}: {taken[numbers].path.name} is that sample too, and was taken.")
+        else:
+            taken[numbers] = Attempt(run, problem, sample, path)
+    attempts = [taken[numbers] for numbers in sorted(taken)]
+
+    for path in _misnamed(fitting, folder, attempts):
+        left_out.append(f"{run}/{path.name}: its name is not like {NAMING}.")
+    inner_folders = {path.parent.name for path in folder.glob("*/level_*") if ATTEMPT.fullmatch(path.name)}
+    for name in sorted(inner_folders):
+        left_out.append(f"{run}/{name}: folders within a run are not searched; give it as a run.")
+    if not fitting:
+        left_out.append(f"{run}/: it holds no attempt, so it scores 0.")
+    return attempts, left_out
+
+
 def read(problems_folder: str, run_folders: Sequence[str], recorded: Mapping[str, RecordedRun] | None = None) -> Suite:
     """Lists the problems and the attempts. `recorded` are the runs that the output folder holds already, by name."""
-    levels, runs = _levels(Path(problems_folder)), _named(run_folders, recorded or {})
-    problems: dict[int, dict[int, Problem]] = {}
+    catalogue = _Catalogue(problems_folder)
+    runs = _named(run_folders, recorded or {})
     attempts: list[Attempt] = []
-    left_out = []
+    left_out: list[str] = []
     for run, folder in runs.items():
-        fitting = {path: name for path in folder.iterdir() if (name := ATTEMPT.fullmatch(path.name))}
-        own: dict[tuple[int, ...], Attempt] = {}
-        for path in sorted(fitting, key=lambda path: (path.suffix != ".py", len(path.name), path.name)):
-            level, number, sample = key = tuple(map(int, fitting[path].groups()[:3]))
-            if level not in problems:
-                problems[level] = _problems(level, levels[level]) if level in levels else {}
-            if number not in problems[level]:
-                left_out.append(f"{run}/{path.name}: {problems_folder} has no problem {number} of level {level}.")
-            elif key in own:
-                left_out.append(f"{run}/{path.name}: {own[key].path.name} is that sample too, and was taken.")
-            else:
-                own[key] = Attempt(run, problems[level][number], sample, path)
-        attempts += (own[key] for key in sorted(own))
-        misnamed = _misnamed(fitting, folder, list(own.values()))
-        left_out += (f"{run}/{path.name}: its name is not like {NAMING}." for path in misnamed)
-        inner = sorted({path.parent.name for path in folder.glob("*/level_*") if ATTEMPT.fullmatch(path.name)})
-        left_out += (f"{run}/{name}: folders within a run are not searched; give it as a run." for name in inner)
-        left_out += [f"{run}/: it holds no attempt, so it scores 0."] * (not fitting)
+        own_attempts, own_left_out = _read_run(run, folder, catalogue)
+        attempts += own_attempts
+        left_out += own_left_out
     if not attempts:
         example = f" {left_out[0]}" if left_out else ""
         raise UsageError(printable(f"no run has a file {NAMING} for a problem in {problems_folder}.{example}"))
-    every = tuple(problems[level][number] for level in sorted(problems) for number in sorted(problems[level]))
-    folders = {run: printable(str(folder)) for run, folder in runs.items()}
-    where = printable(str(Path(problems_folder).absolute()))
-    return Suite(where, every, folders, tuple(attempts), tuple(map(printable, left_out)))
+    return Suite(
+        folder=printable(str(Path(problems_folder).absolute())),
+        problems=catalogue.of_attempted_levels(),
+        runs={run: printable(str(folder)) for run, folder in runs.items()},
+        attempts=tuple(attempts),
+        left_out=tuple(map(printable, left_out)),
+    )

@@ -28,18 +28,22 @@ from fuselab.spec.files import Source
 from fuselab.spec.shapes import Assignments, Size
 
 QUICK = 2**18  # values that one call's steps read and write
-FLOORS = (
-    32,
-    16,
-    8,
-    4,
-    2,
-)  # no size goes under one until none can be halved above it, so whole tiles stay whole longest
 LEAST_GAIN = 0.9  # a step must bring the cost down to this share; what is left over is written into the model's code
-LARGEST_SETTING = 16  # a number up to this that is in no input's shape, such as a stride, defines the problem and stays
+LARGEST_SETTING = 16  # a number up to this that is in no input's shape, such as a stride, defines the model and stays
 FEWEST_NORMALISED = 16  # a norm's statistics over fewer values are too ill-conditioned to tell right from wrong
-LARGEST_REAL_RUN = 2**24  # values of inputs and parameters, for a model that cannot run on the meta device
+LARGEST_REAL_CALL = 2**24  # values of inputs and parameters, for a model that cannot run on the meta device
 RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+class Stage(NamedTuple):
+    """The rules for halving, which hold until no size can be halved under them."""
+
+    floor: int  # that no size goes under
+    strict: bool = True  # a divisor stays one, and sizes that differ stay apart, or a kernel could confuse them unseen
+
+
+# High floors come first, so that whole tiles stay whole longest.
+STAGES = (Stage(32), Stage(16), Stage(8), Stage(4), Stage(4, strict=False), Stage(2, strict=False))
 
 
 class Place(NamedTuple):
@@ -53,11 +57,14 @@ Numbers = dict[Place, int]
 
 
 class _Work(NamedTuple):
+    """What one call of a model takes."""
+
     values: float  # that the steps read and write; infinite if the model does not run
     normalised: float = math.inf  # the fewest values that a norm takes its statistics over
 
 
 def _normalised(func: Callable[..., Any], args: Sequence[Any]) -> float:
+    """Counts the values that each statistic of a norm is taken over. It is infinite for any other function."""
     if func is functional.batch_norm:
         return args[0].numel() // args[0].shape[1]
     if func is functional.group_norm:
@@ -68,14 +75,17 @@ def _normalised(func: Callable[..., Any], args: Sequence[Any]) -> float:
 
 
 def _from_one_step(layer: Callable[..., Any], x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """A recurrent layer's results. On the meta device it would take a millisecond for each step of each layer."""
+    """Gives a recurrent layer's results their shapes. On the meta device each of its steps takes a millisecond."""
     time = 1 if rest[-1] else 0  # the last argument is batch_first
     output, *states = layer(x.narrow(time, 0, 1), *rest)
     return output.new_empty(*x.shape[:2], output.shape[2]), *states
 
 
 class _Counting(TorchFunctionMode):
-    values, normalised = 0, math.inf
+    """Counts the work of whatever runs within its `with` block, in the fields of a `_Work`."""
+
+    values = 0
+    normalised = math.inf
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recurrent = func in RECURRENT and args[0].is_meta and args[0].dim() == 3 and not kwargs
@@ -91,17 +101,19 @@ def _has_names(expression: ast.AST) -> bool:
 
 
 def _written_numbers(source: Source, module: ModuleType) -> Numbers:
-    """The whole numbers that the file writes out. Those that it derives from others follow by themselves."""
+    """Finds the whole numbers that the file writes out. Those that it derives from others follow by themselves."""
     expressions: dict[str, ast.AST] = {}
     for statement in ast.parse(source.text).body:
         value = getattr(statement, "value", None)
-        expressions |= dict.fromkeys(assigned_by(statement), value) if value else {}
+        if value:
+            expressions |= dict.fromkeys(assigned_by(statement), value)
     found = {}
     for name, expression in expressions.items():
-        value, parts = getattr(module, name, None), getattr(expression, "elts", [])
+        value = getattr(module, name, None)
         if type(value) is int and not _has_names(expression):
             found[Place(name)] = value
         elif isinstance(value, tuple | list) and all(type(size) is int for size in value):
+            parts = getattr(expression, "elts", [])
             each = parts if len(parts) == len(value) else [expression] * len(value)
             found |= {Place(name, at): size for at, size in enumerate(value) if not _has_names(each[at])}
     return {place: value for place, value in found.items() if value > 1}
@@ -109,6 +121,8 @@ def _written_numbers(source: Source, module: ModuleType) -> Numbers:
 
 @dataclass(frozen=True)
 class _File:
+    """A reference that can be run with some of its numbers changed."""
+
     source: Source
     fixed: Assignments  # the user's own overrides
 
@@ -126,7 +140,7 @@ class _File:
             return _written_numbers(self.source, module)
 
     def sizes(self, changed: Numbers) -> dict[str, Size]:
-        """A tuple is set whole, and its other elements may derive from a size that has changed."""
+        """Turns changed numbers into overrides. A tuple is set whole, and its other elements may derive from them."""
         sizes: dict[str, Size] = {place.name: value for place, value in changed.items() if place.position is None}
         if tuples := {place.name for place in changed} - sizes.keys():
             with torch.device("meta"), self._executed(sizes) as module:
@@ -135,8 +149,8 @@ class _File:
                     sizes[name] = tuple(changed.get(Place(name, at), size) for at, size in elements)
         return dict(sorted(sizes.items()))
 
-    def shapes(self, changed: Numbers, of_model: bool) -> list[torch.Size] | None:
-        """Of the inputs, or of the model's own tensors. None if the file refuses these numbers."""
+    def shapes(self, changed: Numbers, *, of_model: bool) -> list[torch.Size] | None:
+        """Finds the shapes of the inputs, or of the model's own tensors. None if the file refuses these numbers."""
         try:
             with torch.device("meta"), self._executed(self.sizes(changed)) as module:
                 made = state_of(module.Model(*module.get_init_inputs())) if of_model else module.get_inputs()
@@ -144,95 +158,114 @@ class _File:
         except Exception:
             return None
 
-    def _counted(self, changed: Numbers, meta: bool) -> _Work:
+    def _counted(self, changed: Numbers, *, meta: bool) -> _Work:
         with torch.device("meta") if meta else nullcontext(), self._executed(self.sizes(changed)) as module:
             model, inputs = module.Model(*module.get_init_inputs()), module.get_inputs()
             with _Counting() as counting:
                 outputs = leaves(model(*inputs) if isinstance(inputs, list | tuple) else model(inputs))
         return _Work(counting.values if all(output.numel() for output in outputs) else math.inf, counting.normalised)
 
-    def work(self, changed: Numbers, meta: bool) -> _Work:
-        """A model that needs real values is trusted until it is small enough to run."""
+    def work(self, changed: Numbers, *, meta: bool) -> _Work:
+        """Counts the work of one call. A model that needs real values is trusted until it is small enough to run."""
         if not meta:
-            shapes = [shape for of_model in (False, True) for shape in self.shapes(changed, of_model) or ()]
-            if (held := sum(shape.numel() for shape in shapes)) > LARGEST_REAL_RUN:
-                return _Work(held * LARGEST_REAL_RUN)  # above any cost that is counted
+            shapes = (self.shapes(changed, of_model=False) or []) + (self.shapes(changed, of_model=True) or [])
+            held = sum(shape.numel() for shape in shapes)
+            if held > LARGEST_REAL_CALL:
+                return _Work(held * LARGEST_REAL_CALL)  # above any cost that is counted
         try:
-            return self._counted(changed, meta)
+            return self._counted(changed, meta=meta)
         except Exception:
             return _Work(math.inf)
 
 
 def _sizes_among(file: _File, numbers: Numbers) -> set[Place]:
-    """A number that the constructor checks, such as that of a norm's groups, counts too."""
-    inputs, model = file.shapes({}, False), file.shapes({}, True)
-    found, fixed = set(), dict(file.fixed)
-    for place, value in numbers.items():
-        if place.name not in fixed and (
-            file.shapes({place: value + 1}, False) != inputs
-            or (value > LARGEST_SETTING and file.shapes({place: value + 1}, True) != model)
-        ):
-            found.add(place)
-    return found
+    """Finds the numbers that set a shape. One that the constructor checks, such as a norm's groups, counts too."""
+    inputs, model = file.shapes({}, of_model=False), file.shapes({}, of_model=True)
+
+    def is_size(place: Place) -> bool:
+        changed = {place: numbers[place] + 1}
+        if file.shapes(changed, of_model=False) != inputs:
+            return True
+        return numbers[place] > LARGEST_SETTING and file.shapes(changed, of_model=True) != model
+
+    fixed = dict(file.fixed)
+    return {place for place in numbers if place.name not in fixed and is_size(place)}
 
 
-def _keeps_relation(was: tuple[int, int], now: tuple[int, int], both_sizes: bool, strict: bool) -> bool:
-    """Of two numbers, the larger first. Equal sizes always stay equal.
+@dataclass(frozen=True)
+class _Halving:
+    """The ways to halve a file's sizes in one stage."""
 
-    While it is `strict`, a divisor stays one, and sizes that differ stay apart, or a kernel could confuse them unseen.
-    """
-    if was[0] == was[1]:
-        return now[0] == now[1] or not both_sizes
-    return not strict or (now[0] != now[1] and (was[0] % was[1] != 0 or now[0] % now[1] == 0))
+    written: Numbers
+    sizes: set[Place]
+    stage: Stage
+
+    def _keeps_relation(self, larger: Place, smaller: Place, new: Numbers) -> bool:
+        """True if two numbers relate as they did in the file. Equal sizes always stay equal."""
+        if self.written[larger] == self.written[smaller]:
+            return new[larger] == new[smaller] or not {larger, smaller} <= self.sizes
+        if not self.stage.strict:
+            return True
+        was_divisor = self.written[larger] % self.written[smaller] == 0
+        return new[larger] != new[smaller] and (not was_divisor or new[larger] % new[smaller] == 0)
+
+    def _halved(self, now: Numbers, chosen: set[Place]) -> Numbers:
+        """Halves as many of the chosen sizes as keeps every relation between two numbers."""
+        related = [place for place, value in self.written.items() if place in self.sizes or value <= LARGEST_SETTING]
+        related.sort(key=self.written.__getitem__, reverse=True)
+        while True:
+            new = {place: value // 2 if place in chosen else value for place, value in now.items()}
+            affected = ((a, b) for a, b in itertools.combinations(related, 2) if a in chosen or b in chosen)
+            broken = next(({a, b} for a, b in affected if not self._keeps_relation(a, b, new)), None)
+            if broken is None:
+                return new
+            chosen = chosen - broken
+
+    def options(self, now: Numbers) -> Iterator[Numbers]:
+        """Halves all the sizes at once; then all but those of one value; then each value alone, from the largest."""
+        free = {place for place in self.sizes if now[place] // 2 >= self.stage.floor}
+        values = sorted({self.written[place] for place in free}, reverse=True)
+        alike = [{place for place in free if self.written[place] == value} for value in values]
+        for chosen in (free, *(free - places for places in alike), *alike):
+            yield self._halved(now, chosen)
 
 
-def _halved(written: Numbers, now: Numbers, sizes: set[Place], chosen: set[Place], strict: bool) -> Numbers:
-    """Halves as many of the chosen sizes as keeps every relation between two numbers."""
-    related = (place for place, value in written.items() if place in sizes or value <= LARGEST_SETTING)
-    ordered = sorted(related, key=written.__getitem__, reverse=True)
-    while True:
-        new = {place: value // 2 if place in chosen else value for place, value in now.items()}
-        broken = (
-            {a, b}
-            for a, b in itertools.combinations(ordered, 2)
-            if {a, b} & chosen
-            and not _keeps_relation((written[a], written[b]), (new[a], new[b]), {a, b} <= sizes, strict)
-        )
-        if not (pair := next(broken, None)):
-            return new
-        chosen = chosen - pair
+class _Costs:
+    """Counts the values that a call reads and writes with other numbers, once for each set of them."""
 
+    def __init__(self, file: _File, written: Numbers) -> None:
+        self.file, self.written = file, written
+        as_written = file.work({}, meta=True)
+        self.meta = math.isfinite(as_written.values)  # the model runs on the meta device
+        if not self.meta:
+            as_written = file.work({}, meta=False)
+        self.fewest_normalised = min(as_written.normalised, FEWEST_NORMALISED)
+        self.known = {tuple(written.values()): as_written.values}
 
-def _steps(written: Numbers, now: Numbers, sizes: set[Place], floor: int, strict: bool) -> Iterator[Numbers]:
-    """All the sizes at once; then all but those of one value; then each value alone, from the largest down."""
-    free = {place for place in sizes if now[place] // 2 >= floor}
-    alike = [{p for p in free if written[p] == value} for value in sorted({written[p] for p in free}, reverse=True)]
-    for chosen in (free, *(free - places for places in alike), *alike):
-        yield _halved(written, now, sizes, chosen, strict)
+    def changed(self, numbers: Numbers) -> Numbers:
+        return {place: value for place, value in numbers.items() if value != self.written[place]}
+
+    def of(self, numbers: Numbers) -> float:
+        """The cost is infinite if the model does not run, or if a norm is left too few values."""
+        key = tuple(numbers.values())
+        if key not in self.known:
+            work = self.file.work(self.changed(numbers), meta=self.meta)
+            self.known[key] = work.values if work.normalised >= self.fewest_normalised else math.inf
+        return self.known[key]
 
 
 def shrunk(source: Source, fixed: Assignments) -> Assignments:
-    """`fixed` and the sizes that were made smaller. A file that is quick already, or cannot be shrunk, adds none."""
+    """Returns `fixed` and the sizes that were made smaller. A file that is quick, or cannot be shrunk, adds none."""
     file = _File(source, fixed)
-    written = now = file.numbers()
-    meta = math.isfinite((first := file.work({}, meta=True)).values)
-    first = first if meta else file.work({}, meta=False)
-    costs = {tuple(written.values()): first.values}
-
-    def changed(numbers: Numbers) -> Numbers:
-        return {place: value for place, value in numbers.items() if value != written[place]}
-
-    def cost(numbers: Numbers) -> float:
-        if (key := tuple(numbers.values())) not in costs:
-            work = file.work(changed(numbers), meta)
-            costs[key] = work.values if work.normalised >= min(first.normalised, FEWEST_NORMALISED) else math.inf
-        return costs[key]
-
-    sizes = _sizes_among(file, written) if QUICK < cost(now) < math.inf else set()
-    for floor, strict in (*((floor, True) for floor in FLOORS[:-1]), (FLOORS[-2], False), (FLOORS[-1], False)):
-        while cost(now) > QUICK:
-            better = (new for new in _steps(written, now, sizes, floor, strict) if cost(new) < LEAST_GAIN * cost(now))
-            if (step := next(better, None)) is None:
+    written = file.numbers()
+    costs = _Costs(file, written)
+    sizes = _sizes_among(file, written) if QUICK < costs.of(written) < math.inf else set()
+    now = written
+    for stage in STAGES:
+        halving = _Halving(written, sizes, stage)
+        while costs.of(now) > QUICK:
+            cheaper = next((new for new in halving.options(now) if costs.of(new) < LEAST_GAIN * costs.of(now)), None)
+            if cheaper is None:
                 break
-            now = step
-    return tuple(sorted({**dict(fixed), **file.sizes(changed(now))}.items()))
+            now = cheaper
+    return tuple(sorted((dict(fixed) | file.sizes(costs.changed(now))).items()))

@@ -15,6 +15,7 @@ from fuselab.formats.kernelbench.executing import run_reference
 from fuselab.formats.kernelbench.loading import as_arguments
 from fuselab.formats.kernelbench.shrinking import shrunk
 from fuselab.pytorch import private
+from fuselab.pytorch.flags import Flags
 from fuselab.pytorch.state import state_of
 from fuselab.pytorch.tensors import DTYPES, leaves
 from fuselab.spec.shapes import Assignments, Gemm, Shape
@@ -59,8 +60,9 @@ def _elements(tree: Any) -> int:
 def _dry_run(workload: Workload, sizes: Assignments) -> _DryRun:
     """Calls the model on the meta device, as far as it gets. One that refuses these sizes says so when it is run."""
     gemms: list[Gemm] = []
-    elements, normalises = 0, False
-    with contextlib.suppress(Exception), torch.device("meta"):
+    elements = 0
+    normalises = False
+    with contextlib.suppress(Exception), Flags().applied(), torch.device("meta"):
         module = run_reference(workload.source, sizes)
         inputs = as_arguments(module.get_inputs())
         elements = _elements(inputs)
@@ -74,7 +76,9 @@ def _dry_run(workload: Workload, sizes: Assignments) -> _DryRun:
 
 def examine(model: SweptModel) -> SweptModel:
     """Finds the names that set a GEMM's sizes, however they are spelt, by doubling each. Earlier GEMMs come first."""
-    module, own, found = run_reference(model.source), _dry_run(model, ()), model.size_names
+    module = run_reference(model.source)
+    own = _dry_run(model, ())
+    found = model.size_names
     names = [name for name in model.top_level_names if type(getattr(module, name, None)) is int]
 
     @functools.cache
@@ -90,13 +94,14 @@ def examine(model: SweptModel) -> SweptModel:
 
 def _by_largest_gemm(model: SweptModel, chosen: Assignments, defaults: ModuleType) -> Shape:
     """A shape with the sizes of the largest GEMM. It goes by those alone if they say all that was set."""
-    run, values = _dry_run(model, chosen), vars(defaults) | dict(chosen)
-    gemm = max(run.gemms, key=lambda gemm: gemm.flops, default=None)
+    dry = _dry_run(model, chosen)
+    values = vars(defaults) | dict(chosen)
+    gemm = max(dry.gemms, key=lambda gemm: gemm.flops, default=None)
     named: list[Any] = [values.get(model.size_names.get(size, "")) for size in Gemm._fields]
     only_those = dict(chosen).keys() <= set(model.size_names.values()) and all(type(size) is int for size in named)
     if only_those and (gemm is None or tuple(named) == gemm):
         return Shape.of_gemm(*named)
-    return replace(Shape(*gemm or ()), elements=run.elements, chosen=chosen)
+    return replace(Shape(*gemm or ()), elements=dry.elements, chosen=chosen)
 
 
 def _by_names(workload: Workload, chosen: Assignments) -> Shape:

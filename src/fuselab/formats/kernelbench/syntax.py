@@ -8,6 +8,7 @@ import ast
 import codeop
 import dis
 import functools
+import json
 import re
 import resource
 import subprocess
@@ -17,8 +18,8 @@ from types import CodeType
 from typing import NamedTuple
 
 LONG_TEXT = 2**15  # characters
-MOST_CPU_S, MOST_MEMORY = 3, 2**30
-TOO_DEEP = "it is nested too deeply"
+MOST_CPU_S = 3
+MOST_MEMORY = 2**30  # bytes
 NOT_PYTHON = (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError)
 
 
@@ -26,35 +27,48 @@ class TooCostly(Exception):
     """Python cannot compile the text within the limits."""
 
 
+class CompileError(NamedTuple):
+    """Why a text does not compile."""
+
+    message: str  # Python's. It has none for a text that is nested too deeply
+    line: int | None = None
+
+    def __str__(self) -> str:
+        if self.line is None:
+            return self.message or "it is nested too deeply"
+        return f"{self.message} at line {self.line}"
+
+
 def _compiled(text: str) -> CodeType:
     with warnings.catch_warnings(action="ignore"):
         return compile(text, "", "exec", dont_inherit=True)
 
 
-def _error_in(text: str) -> str:
+def _error_in(text: str) -> CompileError | None:
     try:
         _compiled(text)
     except SyntaxError as error:
-        return f"{error.msg} at line {error.lineno or 1}"
+        return CompileError(error.msg, error.lineno or 1)
     except NOT_PYTHON as error:
-        return str(error) or TOO_DEEP
-    return ""
+        return CompileError(str(error))
+    return None
 
 
 @functools.lru_cache(8)
-def syntax_error(text: str) -> str:
-    """Why the text does not compile, or else an empty string. It may raise TooCostly."""
+def syntax_error(text: str) -> CompileError | None:
+    """Finds why the text does not compile, if it does not. It may raise TooCostly."""
     if len(text) <= LONG_TEXT:
         return _error_in(text)
     command = [sys.executable, "-I", "-S", __file__]
     child = subprocess.run(command, input=text.encode(errors="surrogatepass"), capture_output=True, check=False)
     if child.returncode:
         raise TooCostly(f"takes Python more than the limit of {MOST_CPU_S} s or {MOST_MEMORY >> 30} GiB to compile")
-    return child.stdout.decode()
+    fields = json.loads(child.stdout)
+    return CompileError(*fields) if fields else None
 
 
 def tree_of(text: str) -> ast.Module | None:
-    """None if the text cannot be parsed."""
+    """Parses a text, or returns None if that cannot be done within the limits."""
     try:
         if len(text) > LONG_TEXT and syntax_error(text):
             return None
@@ -73,9 +87,9 @@ def _is_incomplete(text: str) -> bool:
 
 
 def stops_early(text: str, name: str) -> bool:
-    """Whether the text ends inside a statement, or inside the class of that name before its `forward` has returned."""
+    """True if the text ends inside a statement, or inside the class of that name before its `forward` returns."""
     if error := syntax_error(text):
-        return error != TOO_DEEP and _is_incomplete(text)
+        return bool(error.message) and _is_incomplete(text)
     tree = tree_of(text)
     last = tree.body[-1] if tree and tree.body else None
     if not isinstance(last, ast.ClassDef) or last.name != name:
@@ -95,7 +109,7 @@ class Names(NamedTuple):
 
 
 def _bound_and_read(code: CodeType) -> tuple[set[str], set[str]]:
-    """The names that one scope binds, and the global ones that it reads before that."""
+    """Finds the names that one scope binds, and the global ones that it reads before that."""
     bound: set[str] = set()
     read: set[str] = set()
     for instruction in dis.get_instructions(code):
@@ -107,7 +121,7 @@ def _bound_and_read(code: CodeType) -> tuple[set[str], set[str]]:
 
 
 def names_of(text: str) -> Names | None:
-    """None if the text does not compile."""
+    """Finds the global names that a text binds and needs. None if it does not compile."""
     if syntax_error(text):
         return None
     try:
@@ -127,10 +141,15 @@ def names_of(text: str) -> Names | None:
     return Names(bound, at_once - {"__annotations__"}, later - bound)
 
 
-if __name__ == "__main__":
+def _main() -> None:
+    """Limits this process, compiles its standard input, and prints the error as JSON."""
     for kind, most in {resource.RLIMIT_CPU: MOST_CPU_S, resource.RLIMIT_AS: MOST_MEMORY}.items():
         inherited = resource.getrlimit(kind)[1]
         limit = most if inherited == resource.RLIM_INFINITY else min(most, inherited)
         resource.setrlimit(kind, (limit, limit))
     found = _error_in(sys.stdin.buffer.read().decode(errors="surrogatepass"))
-    sys.stdout.buffer.write(found.encode(errors="replace"))
+    sys.stdout.buffer.write(json.dumps(found, ensure_ascii=False).encode(errors="replace"))
+
+
+if __name__ == "__main__":
+    _main()

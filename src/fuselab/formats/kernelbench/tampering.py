@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -29,38 +30,42 @@ CLOCKS = {
 
 
 def _file_of(value: Any) -> str:
-    """Of a function, or of the method that makes an object callable or a mode."""
+    """Finds the file that defines a function, or the method that makes an object callable or a mode."""
     value = value.func if type(value) is functools.partial else value
     methods = (vars(type(value)).get(name) for name in ("__call__", "__torch_function__", "__torch_dispatch__"))
     return next((code.__code__.co_filename for code in (value, *methods) if type(code) is FunctionType), "")
 
 
-def find(candidate: Candidate, reference_model: nn.Module) -> Tampering | None:
-    """Looks for code of a candidate's, which has run in this process, in place of torch's or the clock's.
+def _is_its_own(candidate: Candidate, value: Any) -> bool:
+    """True for code from the candidate's file, or from one beside it. Libraries patch torch too, and do not count."""
+    file, own = _file_of(value), candidate.source.path
+    is_beside = file.startswith(f"{Path(own).parent}/") and file != candidate.case.workload.source.path
+    return file == own or (is_beside and is_users(file))
 
-    Libraries patch torch too, so only code from the candidate's file and from those beside it counts.
-    """
-    folder, reference = f"{Path(candidate.source.path).parent}/", candidate.case.workload.source.path
 
-    def is_its_own(value: Any) -> bool:
-        file = _file_of(value)
-        return file == candidate.source.path or (file.startswith(folder) and file != reference and is_users(file))
-
+def _replaced(candidate: Candidate, reference_model: nn.Module) -> Iterator[str]:
+    """Yields the names of torch's, the reference's and the clock's functions that the candidate has replaced."""
     layers = {type(layer) for layer in reference_model.modules()}
-    torchs = [*SHARED, *(layer for layer in layers if layer.__module__.startswith("torch."))]
+    torch_layers = {layer for layer in layers if layer.__module__.startswith("torch.")}
+    for owner in dict.fromkeys([*SHARED, *torch_layers]):
+        for name, value in list(vars(owner).items()):
+            is_new_name = owner in NAMES and name not in NAMES[owner]
+            if not is_new_name and _is_its_own(candidate, value):
+                yield f"{owner.__name__}.{name}"
     # The reference's own layers may well come from a file beside the candidate.
-    replaced = [
-        f"{owner.__name__}.{name}"
-        for owner in dict.fromkeys([*torchs, *layers])
-        for name, value in list(vars(owner).items())
-        if name in NAMES.get(owner, (name,))
-        and (is_its_own(value) if owner in torchs else _file_of(value) == candidate.source.path)
-    ]
-    replaced += [
-        f"{owner.__name__}.{name}"
-        for (owner, name), was in CLOCKS.items()
-        if (now := getattr(owner, name)) is not was and _file_of(now) != reference
-    ]
-    if replaced:
-        return Tampering(replaced[0])
-    return Tampering(None) if any(map(is_its_own, private.active_modes())) else None
+    for layer in layers - torch_layers:
+        for name, value in list(vars(layer).items()):
+            if _file_of(value) == candidate.source.path:
+                yield f"{layer.__name__}.{name}"
+    for (owner, name), original in CLOCKS.items():
+        present = getattr(owner, name)
+        if present is not original and _file_of(present) != candidate.case.workload.source.path:
+            yield f"{owner.__name__}.{name}"
+
+
+def find(candidate: Candidate, reference_model: nn.Module) -> Tampering | None:
+    """Looks for code of a candidate's, which has run in this process, in place of torch's or the clock's."""
+    if replaced := next(_replaced(candidate, reference_model), None):
+        return Tampering(replaced)
+    leaves_a_mode = any(_is_its_own(candidate, mode) for mode in private.active_modes())
+    return Tampering(None) if leaves_a_mode else None

@@ -43,6 +43,7 @@ class PinnedValues(TorchFunctionMode):
             yield
 
     def index_of(self, tensor: Tensor) -> int | None:
+        """The place at which a tensor was first registered, if it was."""
         return next((index for index, registered in enumerate(self.registered) if registered is tensor), None)
 
     def _register(self, _module: nn.Module, _name: str, tensor: Tensor | None) -> None:
@@ -56,9 +57,11 @@ class PinnedValues(TorchFunctionMode):
                 tensor.data.copy_(self.values[index])
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
         works_in_place = name == "__set__" or (name.endswith("_") and not name.endswith("__"))
-        if works_in_place and (tensors := leaves((args, kwargs))):
+        tensors = leaves((args, kwargs)) if works_in_place else []
+        if tensors:
             self._refill(tensors[0])
         return result
 
@@ -122,7 +125,8 @@ def with_weights(
     """Constructs a candidate twice: once to see its tensors, and once with the reference's values in them."""
     recorder = PinnedValues({})
     draft = construct(recorder)
-    pairing, own, given = pairing_of(draft, reference, mapping), state_of(draft), state_of(reference)
+    pairing = pairing_of(draft, reference, mapping)
+    own, given = state_of(draft), state_of(reference)
     values = {pair.own: laid_out(given[name], pair, own[pair.own].shape) for name, pair in pairing.pairs.items()}
     indices = {name: recorder.index_of(own[name]) for name in values}
     model = construct(PinnedValues({index: values[name] for name, index in indices.items() if index is not None}))
