@@ -87,7 +87,8 @@ def _emulate(setup: Setup, dtype: torch.dtype) -> Results:
 
 def _jitter(values: Tensor) -> None:
     """Moves each value by up to one fp32 rounding, in place."""
-    for part in chunks(values) if values.is_contiguous() else (values,):
+    parts = chunks(values) if values.is_contiguous() else (values,)
+    for part in parts:
         part.mul_(torch.empty_like(part).uniform_(1 - ROUNDOFF["fp32"], 1 + ROUNDOFF["fp32"]))
 
 

@@ -86,6 +86,8 @@ def race(instance: Instance, draws: Draws) -> Fault | None:
 
 
 class _GuardZone(NamedTuple):
+    """The known bytes after one tensor."""
+
     bytes: Tensor
     shape: torch.Size  # of the tensor before it
 

@@ -25,6 +25,8 @@ FIRST_DRAW = 100  # past those that a contender was judged on
 
 
 class _Call(NamedTuple):
+    """One timed call, with copies of its outputs."""
+
     latency_ms: float
     trial: Trial
     outputs: Results

@@ -48,9 +48,12 @@ def describe(which: str) -> Machine:
     host_memory = psutil.virtual_memory().available
     versions = {"python": platform.python_version(), "torch": str(torch.__version__), "c++": libraries.cxx_version()}
     versions |= {package: _installed(package) for package in LIBRARIES}
-    name, capability, memory = processor, None, host_memory
+    name = processor
+    capability = None
+    memory = host_memory
     if device.type == "cuda":
-        name, capability = torch.cuda.get_device_name(device), capability_of(device)
+        name = torch.cuda.get_device_name(device)
+        capability = capability_of(device)
         memory = torch.cuda.mem_get_info(device)[0]
         versions |= {"cuda": torch.version.cuda, "nvcc": libraries.nvcc_version(), "driver": throttle.driver_version()}
     return Machine(

@@ -118,6 +118,8 @@ class _Group(NamedTuple):
 
 
 class _Placed(NamedTuple):
+    """A mistake whose text names its place, or all the places of a kind."""
+
     mistake: Hypothesis | Fit
     is_one_of_many: bool
 

@@ -78,7 +78,8 @@ def _scaled(node: Node, factor: float) -> Hypothesis:
 
 def scales(node: Node) -> Iterator[Hypothesis]:
     """Yields the usual wrong scales of attention. They need no fitting, and so can be found beside another mistake."""
-    if node.name == "bmm" and (scale := _shared_scale(node)):
+    scale = _shared_scale(node) if node.name == "bmm" else None
+    if scale:
         yield from (_scaled(node, factor) for factor in (1 / scale, scale))
 
 

@@ -103,7 +103,9 @@ def _without_halo(node: Node, size: int, call: Call) -> Tensor:
 
     Tiles whose numbers have the same parity share no input, so one call serves all of them.
     """
-    x, strides, axes = call.first, each_axis(node, "stride"), _spatial_axes(node)
+    x = call.first
+    strides = each_axis(node, "stride")
+    axes = _spatial_axes(node)
 
     def tiles(parities: Sequence[int], shape: Sequence[int], steps: Sequence[int]) -> Tensor:
         places = torch.meshgrid([torch.arange(n, device=x.device) for n in shape[-axes:]], indexing="ij")

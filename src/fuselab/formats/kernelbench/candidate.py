@@ -34,6 +34,8 @@ NOT_INHERITED = re.compile(r"__|ModelNew$")  # of the reference's top-level name
 
 
 class _Imported(NamedTuple):
+    """A candidate's file that has been run."""
+
     module: ModuleType
     flags: dict[str, Any]  # as the import left them
 
@@ -136,6 +138,7 @@ class CandidateInstance(Instance):
         return model
 
     def build(self, setup: Setup, share: bool) -> None:
+        """Imports and constructs the candidate, gives it the reference's weights, and moves it to the device."""
         candidate = self.contender
         with extensions.move_into(candidate.folder):
             module, self.flags = candidate.imported()

@@ -33,6 +33,8 @@ class Sized(NamedTuple):
 
 
 class _DryRun(NamedTuple):
+    """What a call on the meta device showed."""
+
     gemms: list[Gemm]
     elements: int  # of the inputs, the model and the GEMMs' outputs
     normalises_batches: bool
