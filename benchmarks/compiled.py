@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fuselab.analysis.timings import duration
+from fuselab.report.notation import duration
 from fuselab.nn import compiler
 from subjects import Subject
 from wall_clock import median_seconds

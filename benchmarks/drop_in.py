@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import fuselab.nn
 import subjects
-from fuselab.analysis.timings import duration
+from fuselab.report.notation import duration
 from subjects import Subject
 from wall_clock import median_seconds
 

@@ -6,7 +6,7 @@ from typing import IO
 from fuselab.pipelines import stages
 from fuselab.plan.check import Check
 from fuselab.report import terminal
-from fuselab.spec import config
+from fuselab.spec.overrides import paths_and_overrides
 
 
 def run(launch: stages.Launch, json_to: IO[str] | None = None) -> int:
@@ -22,6 +22,6 @@ def run(launch: stages.Launch, json_to: IO[str] | None = None) -> int:
 
 def main(arguments: Namespace) -> int:
     words = [arguments.candidate, *arguments.overrides] if arguments.candidate else arguments.overrides
-    candidates, overrides = config.paths_and_overrides(words)
+    candidates, overrides = paths_and_overrides(words)
     request = Check.of_paths(arguments.reference, candidates)
-    return run(stages.define(request, overrides, as_jobs=arguments.multirun), arguments.json)
+    return run(stages.define(request, overrides, as_jobs=arguments.multirun), arguments.json_to)

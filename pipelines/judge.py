@@ -25,6 +25,7 @@ from fuselab.run.session import Session
 from fuselab.spec import config
 from fuselab.spec.errors import UsageError
 from fuselab.spec.files import File
+from fuselab.spec.overrides import from_keywords
 from fuselab.spec.terms import BASELINE
 from fuselab.store import results
 from fuselab.store.records import Row, Sweep
@@ -55,12 +56,15 @@ class Judge:
     """
 
     def __init__(self, reference: str | os.PathLike[str], **overrides: Any) -> None:
-        self._lock, self._count, self._closed = threading.RLock(), 0, False
-        self._held, self._workers = ExitStack(), ExitStack()
+        self._lock = threading.RLock()
+        self._count = 0
+        self._closed = False
+        self._held = ExitStack()  # until it is closed
+        self._workers = ExitStack()  # until then, or until a call is interrupted
         self._session: Session | None = None
         self._finish = weakref.finalize(self, self._held.close)  # for one that is never closed
         try:
-            self._open(os.fspath(reference), config.as_overrides({"variants": BASELINE} | overrides))
+            self._open(os.fspath(reference), from_keywords({"variants": BASELINE} | overrides))
         except BaseException:
             self._finish()
             raise
@@ -102,7 +106,8 @@ class Judge:
     def _open(self, reference: str, overrides: list[str]) -> None:
         request = Check.of_paths(reference, [])
         settings = config.load(overrides, request.size_names)
-        self._keeps, self._logs = bool(settings.out), any(text.startswith("tracking.") for text in overrides)
+        self._keeps = bool(settings.out)
+        self._logs = any(text.startswith("tracking.") for text in overrides)
         if self._logs and not self._keeps:
             raise UsageError("MLflow's runs are a view of a folder, so tracking= needs out= too")
         self._held.enter_context(cache.in_use(settings.cache_gib))
@@ -118,7 +123,7 @@ class Judge:
         """Starts the workers, computes the truths and times the baselines."""
         session = self._workers.enter_context(Session(self._experiment, keeps_truths=True))
         self._cases = session.planner().cases()
-        self._manifest = provenance.manifest(self._experiment, session.machine, 0)
+        self._manifest = provenance.manifest(self._experiment, session.machine, planned_rows=0)
         rows = self._measure(session, self._experiment, self._cases)
         self._eager = {row.shape: row for row in rows if row.variant == BASELINE}
         self._session = session
@@ -157,13 +162,14 @@ class Judge:
     def _result(self, rows: list[Row], saved_as: Path | None) -> Result:
         """Sums up a candidate's rows. The file that its text was `saved_as` is called candidate.py."""
         lines = results.for_json(results.table(Sweep(manifest=self._manifest, rows=rows)))
+        # The first size that fails, or else the last, which is the largest.
         place = next((place for place, row in enumerate(rows) if row.verdict.status != "correct"), -1)
         row, line = rows[place], lines[place]
 
         def renamed(text: str) -> str:
-            return (
-                text.replace(str(saved_as), saved_as.name).replace(saved_as.name, "candidate.py") if saved_as else text
-            )
+            if not saved_as:
+                return text
+            return text.replace(str(saved_as), saved_as.name).replace(saved_as.name, "candidate.py")
 
         return Result(
             status=row.verdict.status,

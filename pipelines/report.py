@@ -1,4 +1,4 @@
-"""records -> report."""
+"""`fuselab report`: rebuilds a folder's views from its records."""
 
 from argparse import Namespace
 

@@ -55,9 +55,8 @@ def measure(launch: Launch) -> Iterator[Measured]:
     with ExitStack() as held:
         held.enter_context(cache.in_use(experiment.config.cache_gib))
         lock = held.enter_context(ExitStack())
-        measured = Measured(
-            experiment, held.enter_context(BackgroundLogger(experiment.config.tracking, experiment.folder))
-        )
+        logger = held.enter_context(BackgroundLogger(experiment.config.tracking, experiment.folder))
+        measured = Measured(experiment, logger)
         try:
             if jobs:
                 from fuselab.cluster import launching  # an offline host need not have submitit
@@ -65,7 +64,7 @@ def measure(launch: Launch) -> Iterator[Measured]:
                 lock.enter_context(experiment.folder.owned())
                 measured.failed_jobs = launching.run(experiment, jobs)
             else:
-                filling.fill(experiment, lock, measured.logger.add)
+                filling.fill(experiment, lock, logger.add)
         except KeyboardInterrupt:
             if not experiment.folder.manifest.exists():  # there is nothing to report
                 raise
@@ -86,7 +85,7 @@ def publish(measured: Measured) -> Published:
     sweep = folder.read()
     if measured.interrupted:
         logger.give_up(f"interrupted with {len(sweep.rows)} of {sweep.manifest.planned_rows} rows finished")
-    sweep = logger.catch_up(sweep)  # before the report, which links to the runs
+    sweep = logger.catch_up(sweep)  # before the report, which links to the MLflow runs
     table = views.write(folder, sweep)
     logger.log_summary(sweep)
     return Published(sweep, table)
@@ -115,7 +114,9 @@ def conclude(measured: Measured, published: Published, *, has_findings: bool) ->
     """Prints where to look, and returns the exit status."""
     experiment, sweep = measured.experiment, published.sweep
     unfinished = len(sweep.rows) < sweep.manifest.planned_rows or any(row.verdict.machine_fault for row in sweep.rows)
-    print(terminal.where_to_look(experiment.folder, experiment.overrides, measured.logger.failure, unfinished))
+    print(
+        terminal.where_to_look(experiment.folder, experiment.overrides, measured.logger.failure, unfinished=unfinished)
+    )
     if measured.interrupted:
         return INTERRUPTED
     return 1 if has_findings else 0

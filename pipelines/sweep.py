@@ -7,19 +7,23 @@ from fuselab.analysis import overview
 from fuselab.pipelines import stages
 from fuselab.plan.sweep import Sweep
 from fuselab.report import terminal
+from fuselab.report.wording import on_overview
 
 
 def _names_a_file(word: str) -> bool:
-    return os.path.lexists(word) or ("=" not in word and ("/" in word or word.endswith((".py", ".md"))))
+    """True for a file that exists, and for a word that looks like a path, whose refusal should then say so."""
+    looks_like_a_path = "=" not in word and ("/" in word or word.endswith((".py", ".md")))
+    return os.path.lexists(word) or looks_like_a_path
 
 
 def run(launch: stages.Launch) -> int:
     """Measures a sweep, publishes it, and prints the fastest variants and any finding."""
     with stages.measure(launch) as measured:
         published = stages.publish(measured)
-    findings = [*measured.failed_jobs, *overview.findings(published.table, published.sweep.manifest)]
-    if len(published.table) and (published.table.status == "skipped").all():
-        findings.append(f"Nothing ran. {published.table.cause.iloc[0]}")
+    surprises = overview.surprises(published.sweep)
+    if all_skipped := overview.nothing_ran(published.sweep):
+        surprises.append(all_skipped)
+    findings = [*measured.failed_jobs, *map(on_overview.surprise, surprises)]
     print(terminal.of_variants(published.table, findings))
     return stages.conclude(measured, published, has_findings=bool(findings))
 

@@ -1,4 +1,4 @@
-"""MLflow -> the browser."""
+"""`fuselab ui`: serves MLflow's web interface, and prints a link to the table of its runs."""
 
 from argparse import Namespace
 from contextlib import suppress

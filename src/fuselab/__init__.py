@@ -7,7 +7,7 @@ __all__ = ["Judge"]
 
 
 def __getattr__(name: str) -> Any:
-    """`import fuselab.nn` runs this file too, and must not load Hydra or pandas."""
+    """Imports `Judge` on its first use. `import fuselab.nn` runs this file too, and must not load Hydra or pandas."""
     if name == "Judge":
         return import_module("fuselab.pipelines.judge").Judge
     raise AttributeError(f"module 'fuselab' has no attribute {name!r}")

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 
 class SigmoidResidual(nn.Module):
+    """A Linear layer whose scaled sigmoid is added to its own output."""
+
     def __init__(self, in_features: int, out_features: int, scaling_factor: float = 2.0) -> None:
         super().__init__()
         self.gemm = nn.Linear(in_features, out_features)
@@ -16,6 +18,8 @@ class SigmoidResidual(nn.Module):
 
 
 class ScaleBatchNorm(nn.Module):
+    """A Linear layer, a learnt scale for each feature, and BatchNorm."""
+
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
         self.gemm = nn.Linear(in_features, out_features)

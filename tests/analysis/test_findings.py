@@ -2,10 +2,10 @@
 
 import pytest
 
-from fuselab.analysis import explain, kernels, overview, steps, sustained, timings, winners
-from fuselab.analysis.claims import claims
+from fuselab.analysis import claims, fusion, gaps, kernels, overview, steps, sustained, timings, tuned, winners
 from fuselab.measure.readings import Sustained
-from fuselab.store import results
+from fuselab.report.sweep import opening
+from fuselab.report.wording import on_claims, on_fusion, on_gaps, on_kernels, on_steps, on_tuned, on_winners
 from fuselab.store.records import Counters, KernelCounters
 from fuselab.variants.registry import VARIANTS
 from made_up import CEILINGS, SHAPE, on_a_cpu, row, sweep
@@ -18,28 +18,36 @@ def timed(ceilings=CEILINGS, **ms):
     return made, timings.cases(made)[0]
 
 
+def worded_claims(made):
+    return [on_claims.worded(found, made.manifest.machine) for found in claims.claims(made, timings.cases(made))]
+
+
 def claim(number, *rows):
-    made = sweep(*rows)
-    return claims(made, timings.cases(made))[number - 1]
+    return worded_claims(sweep(*rows))[number - 1]
+
+
+def headline(**ms):
+    _, case = timed(**ms)
+    return on_winners.headline(winners.winner_of(case))
 
 
 @pytest.mark.parametrize(
-    ("tuned", "words"),
+    ("ms", "words"),
     [
         (1, ["tuned wins", "2.000x (1.996 to 2.004) faster than eager, the best fp32 baseline"]),
         (3, ["eager wins in fp32"]),
         (1.999, ["no clear winner", "within the noise of eager"]),
     ],
 )
-def test_the_headline(tuned, words):
-    *in_fp32, aside = winners.headline(timed(eager=2, tuned=tuned, eager_bf16=0.1)[1])
+def test_the_headline(ms, words):
+    *in_fp32, aside = headline(eager=2, tuned=ms, eager_bf16=0.1)
     assert all(word in " ".join(in_fp32) for word in words) and "bf16" not in " ".join(in_fp32)
     assert aside == "eager_bf16 is faster, but in a lower precision."
 
 
 def test_the_headline_without_a_baseline_or_a_rival():
-    assert "no fp32 baseline" in winners.headline(timed(fused=2, tuned=1)[1])[1]
-    assert "only fp32 variant" in winners.headline(timed(fused=2)[1])[0]
+    assert "no fp32 baseline" in headline(fused=2, tuned=1)[1]
+    assert "only fp32 variant" in headline(fused=2)[0]
 
 
 @pytest.mark.parametrize(
@@ -54,13 +62,11 @@ def test_the_headline_without_a_baseline_or_a_rival():
 )
 def test_the_gap_is_split_and_put_down_to_its_larger_part(unfused, fused, title, words):
     made, case = timed(separate=3, fused=2, manual_naive_unfused=unfused, manual_naive=fused)
-    (breakdown,), opening, (in_short, at_length) = (
-        explain.breakdowns(case),
-        steps.opening(made, [case]),
-        words.split("|"),
-    )
-    assert opening.question.startswith(title) and in_short in opening.answer[0] and at_length in breakdown.sentence
-    assert "fp32" in opening.answer[-1]
+    (breakdown,) = gaps.breakdowns(case)
+    question, answer = opening(made, case)
+    in_short, at_length = words.split("|")
+    assert question.startswith(title) and in_short in answer[0] and at_length in on_gaps.split(breakdown)
+    assert "fp32" in answer[-1]
     assert breakdown.gemm_ms + breakdown.fusion_ms == pytest.approx(fused - 2)
 
 
@@ -75,13 +81,13 @@ def test_the_opening_quotes_the_sustained_figure_first_and_the_table_has_the_cei
         changes = {"sustained": Sustained(median_ms=sustained_ms, calls=9), **more}
         return made.model_copy(update={"timing": made.timing.model_copy(update=changes)})
 
-    tuned = held("tuned", 1, 1.25, three_fp16_gemms=Sustained(median_ms=1, calls=9))
+    ours = held("tuned", 1, 1.25, three_fp16_gemms=Sustained(median_ms=1, calls=9))
     baselines = held("eager", 4, 6), held("compiled", 4.5, 5), held("eager_bf16", 0.3, 0.3)
-    made = sweep(*timed(separate=3, fused=2, manual_naive_unfused=9, manual_naive=8)[0].rows, tuned, *baselines)
+    made = sweep(*timed(separate=3, fused=2, manual_naive_unfused=9, manual_naive=8)[0].rows, ours, *baselines)
     (case,) = timings.cases(made)
-    assert "4.00x the speed of PyTorch's best under sustained load" in steps.opening(made, [case]).answer[-1]
-    lines = [(line.name, round(line.speedup, 2)) for line in sustained.lines(case)]
-    assert lines == [("tuned", 4), ("compiled", 1), ("eager", 0.83), (sustained.CEILING, 5)]
+    assert "4.00x the speed of PyTorch's best under sustained load" in opening(made, case).answer[-1]
+    lines = [(line.row and line.row.variant, round(line.speedup, 2)) for line in sustained.lines(case)]
+    assert lines == [("tuned", 4), ("compiled", 1), ("eager", 0.83), (None, 5)]
 
 
 @pytest.mark.parametrize(("ms", "sectors", "evidence"), [(1, 400, "4.00x fewer sectors a load request"), (8, 1600, "")])
@@ -93,17 +99,17 @@ def test_a_rung_is_compared_with_the_one_below_and_its_counters(ms, sectors, evi
 
     rows, counted = zip(rung("manual_naive", 4, 1600), rung("manual_coalesced", ms, sectors), strict=True)
     made = sweep(*rows, counters=Counters(kernels=counted))
-    found = explain.ladder(made, timings.cases(made)[0])[1]
-    assert (found.gain.value, found.evidence) == (4 / ms, evidence)
+    found = steps.ladder(made, timings.cases(made)[0])[1]
+    assert (found.gain.value, on_steps.evidence(found.evidence)) == (4 / ms, evidence)
 
 
 @pytest.mark.parametrize(("saved_ms", "words"), [(0.025, "at 1 of 1"), (0.005, "saves less"), (0.1, "saves more")])
 def test_fusions_gain_is_predicted_from_bytes_and_launches(saved_ms, words):
     step = ("k", "epilogue", 0.01)
     made = sweep(row("separate", 0.2 + saved_ms, kernels=[step] * 3), row("fused", 0.2, kernels=[step]))
-    found = explain.prediction(timings.cases(made)[0], CEILINGS, gpu=True)
-    assert found.predicted == pytest.approx(5 * 4 * 2**20 / 1e9 + 2 * 0.002)
-    assert found.unexplained == pytest.approx(saved_ms - found.predicted) and words in explain.on_predictions([found])
+    found = fusion.prediction(timings.cases(made)[0], CEILINGS, on_gpu=True)
+    assert found.predicted_ms == pytest.approx(5 * 4 * 2**20 / 1e9 + 2 * 0.002)
+    assert found.measured_ms == pytest.approx(saved_ms) and words in on_fusion.predictions([found])
 
 
 @pytest.mark.parametrize(
@@ -116,15 +122,15 @@ def test_fusions_gain_is_predicted_from_bytes_and_launches(saved_ms, words):
     ],
 )
 def test_the_tensor_cores_are_the_reason_only_where_the_fp32_ceiling_is_passed(ms, ceilings, words, explained):
-    text = " ".join(explain.tuned(*timed(ceilings, fused=0.05, tuned=ms)))
+    text = " ".join(on_tuned.against_library(tuned.against_library(*timed(ceilings, fused=0.05, tuned=ms))))
     assert f"{words} than fused" in text and ("because" in text) == explained
 
 
 def test_the_summary_of_the_predictions_counts_what_the_table_shows_and_names_the_noise():
     made = sweep(row("separate", 0.22, noise=0.5), row("fused", 0.2))
-    found = explain.prediction(timings.cases(made)[0], CEILINGS, gpu=True)
-    text = explain.on_predictions([found])
-    assert found.outcome == "within 25%, but noisy" and "at 1 of 1" in text and "cannot test it" in text
+    found = fusion.prediction(timings.cases(made)[0], CEILINGS, on_gpu=True)
+    text = on_fusion.predictions([found])
+    assert on_fusion.outcome(found) == "within 25%, but noisy" and "at 1 of 1" in text and "cannot test it" in text
 
 
 @pytest.mark.parametrize(
@@ -137,11 +143,13 @@ def test_the_summary_of_the_predictions_counts_what_the_table_shows_and_names_th
 )
 def test_a_trace_that_disagrees_with_the_timing_is_set_aside(gemm, epilogue, words):
     separate = row("separate", 113, kernels=[("mm", "gemm", gemm), ("add", "epilogue", epilogue)])
-    assert words in explain.on_gemm_share(timings.cases(sweep(separate, row("fused", 113 / 1.17)))[0])
+    (case,) = timings.cases(sweep(separate, row("fused", 113 / 1.17)))
+    assert words in on_fusion.bound(fusion.bound(case))
 
 
 def test_a_time_under_the_physical_floor_is_flagged():
-    assert "under the physical floor" in kernels.under_floor(timed(fused=0.005)[0])[row("fused").key]
+    found = kernels.under_floor(timed(fused=0.005)[0])[row("fused").key]
+    assert "5.00 µs, is under the physical floor" in on_kernels.under_floor(found)
     assert not kernels.under_floor(timed(fused=0.03, tuned=0.012)[0])
 
 
@@ -165,7 +173,8 @@ def test_where_a_manual_gemm_wins(manual, words):
         for batch, its in zip((4, 16, 64, 256), manual, strict=True)
         for name, ms in (("fused", 2), ("manual_tiled", its))
     ]
-    assert winners.manual_wins(timings.cases(sweep(*rows)))[0].endswith(words)
+    found = winners.wins_over_library("manual_gemm", timings.cases(sweep(*rows)))
+    assert on_winners.wins_over_library(found).endswith(words)
 
 
 @pytest.mark.parametrize(
@@ -204,8 +213,8 @@ def test_a_claim_about_speed_follows_the_records(number, winner, loser, even):
 def test_the_claim_about_the_library_names_the_one_that_ran():
     rows = row("eager", 1), row("tuned", 2)
     on_gpu, on_cpu = sweep(*rows), on_a_cpu(*rows)
-    assert "cuBLAS" in repr(claims(on_gpu, timings.cases(on_gpu))[2])
-    assert "cuBLAS" not in repr(claims(on_cpu, timings.cases(on_cpu))[2])
+    assert "cuBLAS" in repr(worded_claims(on_gpu)[2])
+    assert "cuBLAS" not in repr(worded_claims(on_cpu)[2])
 
 
 @pytest.mark.parametrize(("error", "verdict"), [(5e-7, "holds"), (1e-7, "fails")])
@@ -252,7 +261,7 @@ def test_the_claim_that_omissions_show():
 )
 def test_what_counts_as_a_finding(name, status, at_witness, is_finding):
     made = sweep(row(name, status=status, shape=VARIANTS[name].witness if at_witness else SHAPE))
-    assert bool(overview.findings(results.table(made), made.manifest)) == is_finding
+    assert bool(overview.surprises(made)) == is_finding
 
 
 def test_a_faulty_variant_is_shown_at_its_witness_shape_and_any_other_at_its_smallest():

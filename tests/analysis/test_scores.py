@@ -11,7 +11,7 @@ from fuselab.store import results
 
 
 def scored(sweep):
-    return bench.scored(results.table(sweep), sweep.manifest)
+    return scores.scored(results.table(sweep), sweep.manifest)
 
 
 def test_each_problem_weighs_the_same_and_one_that_a_run_lacks_counts_as_zero():
@@ -46,7 +46,7 @@ def test_own_scores_count_only_attempts_that_are_known_to_run_a_kernel_of_their_
 @pytest.mark.parametrize(("k", "samples", "correct"), [(1, 5, 2), (3, 7, 2), (4, 5, 2), (2, 4, 0)])
 def test_pass_at_k_is_the_share_of_draws_with_a_correct_sample(k, samples, correct):
     draws = [min(draw) < correct for draw in combinations(range(samples), k)]
-    assert scores.pass_at(k, samples, correct) == pytest.approx(sum(draws) / len(draws))
+    assert scores.pass_at(k, samples=samples, correct=correct) == pytest.approx(sum(draws) / len(draws))
 
 
 def test_a_disturbed_timing_is_marked_and_kept_out_of_scores_and_comparisons():

@@ -116,9 +116,7 @@ def test_each_reservation_takes_a_free_gpu_and_waits_when_there_is_none(tmp_path
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with ExitStack() as first, ExitStack() as second, ExitStack() as third:
         monkeypatch.setattr(devices.time, "sleep", lambda _: second.close())
-        claims = [
-            held.enter_context(devices.reserve(TwoGpus(), "auto", whole_cpu=False)) for held in (first, second, third)
-        ]
+        claims = [held.enter_context(devices.reserve(TwoGpus(), "auto")) for held in (first, second, third)]
     assert [claim.machine.device for claim in claims] == ["cuda:0", "cuda:1", "cuda:1"]
     assert capsys.readouterr().out.count("Waiting for cuda:0 or cuda:1") == 1
 
@@ -127,7 +125,7 @@ def test_checks_share_a_gpu_and_wait_only_for_each_others_turns(tmp_path, monkey
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with ExitStack() as held, ExitStack() as turns:
         monkeypatch.setattr(devices.time, "sleep", lambda _: turns.close())
-        checks = [held.enter_context(devices.reserve(TwoGpus(), "auto", whole_cpu=False, in_turns=True)) for _ in "abc"]
+        checks = [held.enter_context(devices.reserve(TwoGpus(), "auto", in_turns=True)) for _ in "abc"]
         assert [check.machine.device for check in checks[:2]] == ["cuda:0", "cuda:1"]
         for check in checks[:2]:
             turns.enter_context(check.turn())
@@ -165,6 +163,6 @@ def test_a_job_without_eager_still_times_its_variant_beside_it(tmp_path):
 
 def test_workers_on_the_cpu_see_no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    with remote.new_pool(Limits(60, 60)) as pool, devices.reserve(pool, "cpu", whole_cpu=False):
+    with remote.new_pool(Limits(60, 60)) as pool, devices.reserve(pool, "cpu"):
         assert pool.call(WorkerId(Role.JUDGE), os.getenv, "CUDA_VISIBLE_DEVICES") == ""
         assert list(pool.call(WorkerId(Role.JUDGE), remote.machine.devices, "auto")) == ["cpu"]

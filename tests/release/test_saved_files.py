@@ -7,6 +7,7 @@ model.pt is a pickled model with an input and its output; program.pt2 is that mo
 
 import gzip
 import json
+import math
 import shutil
 import sqlite3
 from contextlib import closing
@@ -18,9 +19,12 @@ import torch
 from torch.testing import assert_close
 
 import fuselab.nn
+import made_up
 from attempts import LINEAR, put, write
 from commands import runs_in
 from fuselab import cli
+from fuselab.store.folder import SweepFolder, read_record
+from fuselab.store.records import Row
 
 SAVED = Path(__file__).with_name("format_1")
 CANDIDATES = {
@@ -98,6 +102,37 @@ def test_a_bench_keeps_its_scores_and_its_files_for_kernelbench(folder):
     for run in ("first", "second"):
         file = f"bench/runs/{run}/eval_results.json"
         assert json.loads(Path(file).read_text()) == json.loads((SAVED / file).read_text())
+
+
+def paths_in(value, prefix=""):
+    """Every field of a JSON value, as `verdict.checks.loss.norm`."""
+    if isinstance(value, list):
+        return {path for item in value for path in paths_in(item, prefix)}
+    if isinstance(value, dict):
+        return {path for name, item in value.items() for path in paths_in(item, f"{prefix}{name}.")}
+    return {prefix.removesuffix(".")}
+
+
+@pytest.mark.parametrize("name", RELEASES)
+def test_a_row_is_written_with_the_field_names_of_the_release(name, tmp_path):
+    saved, again = SweepFolder(SAVED / name), SweepFolder(tmp_path)
+    for path in saved.row_files():
+        row = saved.read_row(path, saved.read_manifest())
+        again.add(row)
+        written = again.records / path.relative_to(saved.records)
+        old, new = (paths_in(json.loads(file.read_text())) for file in (path, written))
+        assert old - new <= {"footprint.own_kernel"} and new - old <= {"own_kernel", "verdict.checks.role"}
+        assert read_record(Row, written) == row
+
+
+def test_an_error_that_is_not_finite_is_written_as_the_release_wrote_it(tmp_path):
+    folder = SweepFolder(tmp_path)
+    for error, text in ((math.inf, "Infinity"), (math.nan, "NaN")):
+        folder.add(made_up.row("eager", status="wrong", error=error))
+        (file,) = folder.row_files()
+        (check,) = json.loads(file.read_text())["verdict"]["checks"]
+        assert check["loss"] == {"norm": text, "element": text} and check["max_abs_error"] == text
+        assert repr(read_record(Row, file).verdict.checks[0].error.norm) == repr(error)
 
 
 def test_a_pickled_model_gives_the_same_output(no_grad):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from fuselab.report import page as report
+from fuselab.report import views
 from fuselab.store.folder import SweepFolder
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,7 @@ def assert_reads_well_on_a_laptop(found):
 @pytest.fixture(scope="module")
 def rebuilt(tmp_path_factory):
     folder = SweepFolder(tmp_path_factory.mktemp("rebuilt"))
-    report.write(folder, REFERENCE.read())
+    views.write(folder, REFERENCE.read())
     return folder
 
 

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -56,6 +57,19 @@ def test_a_candidate_that_is_right_at_one_size_only_is_wrong_and_not_the_fastest
     page, figure = render(made)
     assert "1 of 2 candidates is correct." in page and "The fastest correct candidate is fused" in page
     assert "It is wrong at 8x8x8." in page and ">tuned<" not in figure.svg and ">fused<" in figure.svg
+
+
+def test_terms_are_defined_for_the_check_that_failed_whatever_a_cause_says():
+    wrong = row("fused", status="wrong", error=0.5, cause="Off.")
+    checks = (replace(wrong.verdict.checks[0], trial="offset"),)
+    on_offset = wrong.model_copy(update={"verdict": replace(wrong.verdict, checks=checks)})
+    page = render(sweep(on_offset, row("tuned", status="crashed", cause="It raised: the timed input", checks=()))).html
+    assert "The offset input is" in page and "An error in norm is" in page and "The timed input is" not in page
+
+
+def test_a_users_model_is_shown_by_its_path():
+    paths = {"workloads": {"sigmoid_residual": ""}, "workload_paths": {"sigmoid_residual": "/mine/model.py"}}
+    assert "<code>/mine/model.py</code>" in render(with_manifest(sweep(row("eager", 1)), **paths)).html
 
 
 def test_a_candidates_speed_up_can_be_worked_out_from_its_figure():

@@ -1,1 +1,1 @@
-"""Tables in, findings out. Nothing here reads a file or knows how a finding will be laid out."""
+"""Pure functions from records to findings. The findings are data, and `report.wording` puts them into words."""

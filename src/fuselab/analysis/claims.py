@@ -1,183 +1,225 @@
-"""Common claims about these kernels, each tested on the sweep's records."""
+"""Tests common claims about these kernels on a sweep's records."""
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
-from fuselab.analysis.regions import where
-from fuselab.analysis.timings import CaseTimings, Effect, gain, is_hand_written, is_ladder, is_library, latency
+from fuselab.analysis.regions import Region, region_of
+from fuselab.analysis.timings import CaseTimings, gain, is_hand_written, is_library, is_manual
 from fuselab.store.records import Row, Sweep
+from fuselab.store.speedups import Effect
 
 LARGE_GAIN = 1.2
 LESS_ACCURATE = 1.25
-GENERAL_CLAIMS = 4
 FEW_BLOCKS = 256  # of separate_few_blocks
-# Gives the effect in a case, and 1, -1 or 0 for "supports", "contradicts" or "unclear".
-Test = Callable[[CaseTimings], tuple[Effect, int] | None]
+OMITTING_VARIANTS = ("faulty_no_scale", "faulty_no_affine")
+
+
+class Claim(Enum):
+    """A claim that is tested case by case."""
+
+    LIBRARY_BEATS_MANUAL = auto()
+    FUSION_GAINS_MUCH = auto()
+    LIBRARY_IS_UNMATCHED = auto()
+    MANUAL_IS_LESS_ACCURATE = auto()
+    STRIDED_IS_SLOWER = auto()
+    ATOMICS_ARE_SLOWER = auto()
+    BLOCKS_ARE_TOO_MANY = auto()
+
+
+class Outcome(Enum):
+    """What the records make of a claim."""
+
+    HOLDS = auto()
+    HOLDS_WHERE_CLEAR = auto()  # nothing contradicts it, but some cases are too noisy to support it
+    HOLDS_IN_PART = auto()
+    FAILS = auto()
+    UNTESTED = auto()  # the rows are missing, or too noisy to be a test
+
+
+class Observation(NamedTuple):
+    """The effect that a claim is about in one case, and the least that it must be for the claim to hold."""
+
+    case: CaseTimings
+    effect: Effect
+    threshold: float
+
+    @property
+    def supports(self) -> bool:
+        return self.effect.compared_with(self.threshold) > 0
+
+    @property
+    def contradicts(self) -> bool:
+        return self.effect.compared_with(self.threshold) < 0
 
 
 @dataclass(frozen=True)
-class Claim:
-    claim: str
-    test: str
-    verdict: str  # "holds", "holds only where ...", "holds wherever ...", "fails" or "not tested here"
-    evidence: str
+class ClaimEvidence:
+    """A claim, with an observation for each case that has the rows to test it."""
+
+    claim: Claim
+    observations: Sequence[Observation]
 
     @property
-    def is_tested(self) -> bool:
-        return self.verdict != "not tested here"
+    def supporting(self) -> int:
+        return sum(one.supports for one in self.observations)
 
     @property
-    def in_short(self) -> str:
-        return "holds in part" if self.verdict.startswith("holds ") else self.verdict
+    def contradicting(self) -> int:
+        return sum(one.contradicts for one in self.observations)
+
+    @property
+    def unclear(self) -> int:
+        return len(self.observations) - self.supporting - self.contradicting
+
+    @property
+    def outcome(self) -> Outcome:
+        if not self.supporting:
+            return Outcome.FAILS if self.contradicting else Outcome.UNTESTED
+        if self.contradicting:
+            return Outcome.HOLDS_IN_PART
+        return Outcome.HOLDS_WHERE_CLEAR if self.unclear else Outcome.HOLDS
+
+    def region(self) -> Region:
+        """Describes the cases that support a claim which holds in part."""
+        inside = [one.case for one in self.observations if one.supports]
+        outside = [one.case for one in self.observations if not one.supports]
+        return region_of(inside, outside)
 
 
-def _judged(claim: str, description: str, test: Test, cases: Sequence[CaseTimings]) -> Claim:
-    trials = [(case, *found) for case in cases if (found := test(case))]
-    if not trials:
-        return Claim(claim, description, "not tested here", "The sweep has no shape with the rows that this needs.")
-    sides = [side for _, _, side in trials]
-    if 1 not in sides:
-        verdict = "fails" if -1 in sides else "not tested here"  # measured, but too noisy to be a test
-    elif set(sides) == {1}:
-        verdict = "holds"
-    elif -1 not in sides:
-        verdict = "holds wherever the noise lets one tell"
-    else:
-        supporting, others = ([case for case, _, side in trials if (side > 0) == wanted] for wanted in (True, False))
-        verdict = f"holds only where {where(supporting, others)}"
-    ends = [min(trials, key=lambda trial: trial[1].value), max(trials, key=lambda trial: trial[1].value)]
-    low, high = (f"{effect} for {case.workload} at {case.shape}" for case, effect, _ in ends)
-    counts = f"Supported in {sides.count(1)} of {len(sides)} cases and contradicted in {sides.count(-1)}"
-    counts += f"; in {sides.count(0)} the interval allows either." if 0 in sides else "."
-    extent = f"is {low}" if len(trials) == 1 else f"runs from {low} to {high}"
-    return Claim(claim, description, verdict, f"{counts} The effect {extent}.")
+Observer = Callable[[CaseTimings], Observation | None]
 
 
-def _faster(winner: Row | None, loser: Row | None, threshold: float = 1.0) -> tuple[Effect, int] | None:
-    return ((effect := gain(winner, loser)), effect.compared_with(threshold)) if winner and loser else None
+def _faster(case: CaseTimings, winner: Row | None, loser: Row | None, threshold: float = 1.0) -> Observation | None:
+    return Observation(case, gain(winner, loser), threshold) if winner and loser else None
 
 
-def _named(winner: str, loser: str, threshold: float = 1.0) -> Test:
-    return lambda case: _faster(case.rows.get(winner), case.rows.get(loser), threshold)
+def _beats(winner: str, loser: str, threshold: float = 1.0) -> Observer:
+    """Makes the test that one variant is at least `threshold` times as fast as another."""
+    return lambda case: _faster(case, case.rows.get(winner), case.rows.get(loser), threshold)
+
+
+def _library_beats_manual(case: CaseTimings) -> Observation | None:
+    return _faster(case, case.rows.get("fused"), case.best(is_manual))
+
+
+def _library_is_unmatched(case: CaseTimings) -> Observation | None:
+    return _faster(case, case.best(is_library), case.best(is_hand_written))
 
 
 def _output_errors(row: Row) -> dict[str, float]:
     return {check.trial: check.error.norm for check in row.verdict.checks if check.tensor == "output"}
 
 
-def _less_accurate(case: CaseTimings) -> tuple[Effect, int] | None:
-    manual, library = case.best(is_ladder), case.rows.get("fused") or case.rows.get("eager")
+def _manual_is_less_accurate(case: CaseTimings) -> Observation | None:
+    """The effect is the ratio of the errors: its median, and its range over the trials."""
+    manual = case.best(is_manual)
+    library = case.rows.get("fused") or case.eager
     if not (manual and library):
         return None
-    theirs = _output_errors(library)
-    ratios = [mine / theirs[trial] for trial, mine in _output_errors(manual).items() if theirs.get(trial)]
+    of_library = _output_errors(library)
+    ratios = [own / of_library[trial] for trial, own in _output_errors(manual).items() if of_library.get(trial)]
     if not ratios:
         return None
-    effect = Effect(statistics.median(ratios), min(ratios), max(ratios))
-    return effect, effect.compared_with(LESS_ACCURATE)
+    return Observation(case, Effect(statistics.median(ratios), low=min(ratios), high=max(ratios)), LESS_ACCURATE)
 
 
-def _number_of_blocks(case: CaseTimings) -> tuple[Effect, int] | None:
-    many, few, coalesced = (case.rows.get(name) for name in ("separate_strided", "separate_few_blocks", "separate"))
+def _blocks_are_too_many(case: CaseTimings) -> Observation | None:
+    """Where strided reads are slow, the same reads from fewer blocks must close half the gap to coalesced ones."""
+    many = case.rows.get("separate_strided")
+    few = case.rows.get("separate_few_blocks")
+    coalesced = case.rows.get("separate")
     if not (many and few and coalesced):
         return None
-    if case.gemm.out_features <= FEW_BLOCKS or gain(coalesced, many).compared_with() <= 0:
+    if case.gemm.out_features <= FEW_BLOCKS or not gain(coalesced, many).is_clear_gain:
         return None
-    halfway = (latency(many).median + latency(coalesced).median) / 2
-    return _faster(few, many, latency(many).median / halfway)
+    halfway_ms = (many.latency.median + coalesced.latency.median) / 2
+    return _faster(case, few, many, threshold=many.latency.median / halfway_ms)
 
 
-class _Omission(NamedTuple):
-    left_out: str
-    parameters: str  # random, or the defaults
+ON_ANY_MODEL: dict[Claim, Observer] = {
+    Claim.LIBRARY_BEATS_MANUAL: _library_beats_manual,
+    Claim.FUSION_GAINS_MUCH: _beats("fused", "separate", LARGE_GAIN),
+    Claim.LIBRARY_IS_UNMATCHED: _library_is_unmatched,
+    Claim.MANUAL_IS_LESS_ACCURATE: _manual_is_less_accurate,
+}
+ON_BUILT_IN_BATCHNORM: dict[Claim, Observer] = {  # these need kernels that only that workload has
+    Claim.STRIDED_IS_SLOWER: _beats("separate", "separate_strided"),
+    Claim.ATOMICS_ARE_SLOWER: _beats("separate", "separate_atomic"),
+    Claim.BLOCKS_ARE_TOO_MANY: _blocks_are_too_many,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Omission:
+    """Whether the output shows what a faulty variant leaves out."""
+
+    variant: str
+    random_parameters: bool  # as under our judge. Otherwise they are the defaults, as under KernelBench's test
     shows: bool
-    errors: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.left_out} with {self.parameters} parameters{self.errors}"
+    errors: Sequence[float] = ()  # in norm, under our judge
 
 
-def _omissions(sweep: Sweep) -> Iterator[_Omission]:
-    for variant, left_out in (("faulty_no_scale", "the scale"), ("faulty_no_affine", "gamma and beta")):
-        rows = [row for row in sweep.rows if row.variant == variant and row.verdict.checks]
-        if outputs := [check for row in rows for check in row.verdict.checks if check.tensor == "output"]:
-            errors = [check.error.norm for check in outputs]
-            sizes = f" (errors of {min(errors):.2g} to {max(errors):.2g} in norm)"
-            yield _Omission(left_out, "random", any(not check.passed for check in outputs), sizes)
-        if casual := [row.verdict.passes_allclose for row in rows if row.verdict.passes_allclose is not None]:
-            yield _Omission(left_out, "default", not any(casual))
+class Condition(NamedTuple):
+    """A set of omissions. None stands for any."""
+
+    variant: str | None = None
+    random_parameters: bool | None = None
 
 
-def _conditions(seen: Sequence[_Omission], unseen: Sequence[_Omission]) -> Iterator[str]:
-    """Together they are true of every omission that shows, and of none that does not."""
-    for one in seen:
-        if all(other.parameters != one.parameters for other in unseen):
-            yield f"the parameters are {one.parameters}"
-        elif all(other.left_out != one.left_out for other in unseen):
-            yield f"what is left out is {one.left_out}"
-        else:
-            yield f"what is left out is {one.left_out} and the parameters are {one.parameters}"
+@dataclass(frozen=True)
+class OmissionEvidence:
+    """The test of the claim that leaving out the scale, or gamma and beta, shows in the output."""
+
+    seen: Sequence[Omission]
+    unseen: Sequence[Omission]
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.seen:
+            return Outcome.HOLDS_IN_PART if self.unseen else Outcome.HOLDS
+        return Outcome.FAILS if self.unseen else Outcome.UNTESTED
+
+    def _widest_condition(self, seen: Omission) -> Condition:
+        if all(other.random_parameters != seen.random_parameters for other in self.unseen):
+            return Condition(random_parameters=seen.random_parameters)
+        if all(other.variant != seen.variant for other in self.unseen):
+            return Condition(variant=seen.variant)
+        return Condition(seen.variant, seen.random_parameters)
+
+    def conditions(self) -> list[Condition]:
+        """Lists conditions that together are true of every omission that shows, and of none that does not."""
+        return list(dict.fromkeys(map(self._widest_condition, self.seen)))
 
 
-def _omissions_show(sweep: Sweep) -> Claim:
-    seen, unseen = ([one for one in _omissions(sweep) if one.shows == wanted] for wanted in (True, False))
-    if seen and unseen:
-        verdict = f"holds only where {', or where '.join(dict.fromkeys(_conditions(seen, unseen)))}"
-    else:
-        verdict = "holds" if seen else "fails" if unseen else "not tested here"
-    sides = ("Shows", seen), ("Does not show", unseen)
-    return Claim(
-        "Leaving out the scale, or gamma and beta, shows in the output.",
-        "The two faulty variants, under our judge with random parameters and under allclose at 1e-4 with default ones.",
-        verdict,
-        " ".join(f"{lead}: {'; '.join(map(str, side))}." for lead, side in sides if side)
-        or "The sweep ran neither faulty variant.",
+def _omissions_of(variant: str, sweep: Sweep) -> Iterator[Omission]:
+    verdicts = [row.verdict for row in sweep.rows if row.variant == variant and row.verdict.checks]
+    outputs = [check for verdict in verdicts for check in verdict.checks if check.tensor == "output"]
+    if outputs:
+        shows = not all(check.passed for check in outputs)
+        errors = [check.error.norm for check in outputs]
+        yield Omission(variant=variant, random_parameters=True, shows=shows, errors=errors)
+    passes = [verdict.passes_allclose for verdict in verdicts if verdict.passes_allclose is not None]
+    if passes:
+        yield Omission(variant=variant, random_parameters=False, shows=not any(passes))
+
+
+def _tested_omissions(sweep: Sweep) -> OmissionEvidence:
+    omissions = [omission for variant in OMITTING_VARIANTS for omission in _omissions_of(variant, sweep)]
+    return OmissionEvidence(
+        seen=[omission for omission in omissions if omission.shows],
+        unseen=[omission for omission in omissions if not omission.shows],
     )
 
 
-def claims(sweep: Sweep, cases: Sequence[CaseTimings]) -> list[Claim]:
-    library = "cuBLAS" if sweep.manifest.machine.capability else "the CPU's BLAS"
-    tests: list[tuple[str, str, Test]] = [
-        (
-            "The library GEMM with a fused epilogue beats fusing everything by hand.",
-            "The gain of fused over the fastest manual GEMM. The third claim takes in the tuned kernel.",
-            lambda case: _faster(case.rows.get("fused"), case.best(is_ladder)),
-        ),
-        (
-            "Fusing the element-wise steps is a large gain.",
-            f"The gain of fused over separate. Large is {LARGE_GAIN}x or more.",
-            _named("fused", "separate", LARGE_GAIN),
-        ),
-        (
-            f"No hand-written GEMM can match {library}.",
-            f"The gain of the fastest fp32 variant on {library} over the fastest hand-written one, tuned included.",
-            lambda case: _faster(case.best(is_library), case.best(is_hand_written)),
-        ),
-        (
-            "A manual GEMM is less accurate.",
-            "The error of the fastest manual GEMM over the library's: the median, and the range over the inputs. "
-            f"Less accurate is {LESS_ACCURATE}x or more.",
-            _less_accurate,
-        ),
-        (
-            "Strided statistics are slower than coalesced ones.",
-            "The gain of separate over separate_strided, in the whole call.",
-            _named("separate", "separate_strided"),
-        ),
-        (
-            "Atomics are slower than partial sums.",
-            "The gain of separate over separate_atomic, in the whole call.",
-            _named("separate", "separate_atomic"),
-        ),
-        (
-            "A block per feature is slow because of the number of blocks.",
-            f"The gain of the same reads from {FEW_BLOCKS} blocks, at shapes with more features where strided is slow. "
-            "It must close half the gap to coalesced reads.",
-            _number_of_blocks,
-        ),
-    ]
-    if sweep.manifest.models:  # the others need kernels that only the built-in BatchNorm has
-        return [_judged(*test, cases) for test in tests[:GENERAL_CLAIMS]]
-    return [*(_judged(*test, cases) for test in tests), _omissions_show(sweep)]
+def _tested(tests: dict[Claim, Observer], cases: Sequence[CaseTimings]) -> list[ClaimEvidence]:
+    return [ClaimEvidence(claim, [one for one in map(test, cases) if one]) for claim, test in tests.items()]
+
+
+def claims(sweep: Sweep, cases: Sequence[CaseTimings]) -> Sequence[ClaimEvidence | OmissionEvidence]:
+    """Tests each claim that applies to the sweep's workloads, on those of its cases."""
+    if sweep.manifest.models:
+        return _tested(ON_ANY_MODEL, cases)
+    return [*_tested(ON_ANY_MODEL | ON_BUILT_IN_BATCHNORM, cases), _tested_omissions(sweep)]

@@ -1,53 +1,62 @@
 """What the profiler, the compiler, the counters and the ceilings say of a row."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from fuselab.analysis.timings import duration, latency
 from fuselab.measure.readings import Ceilings
-from fuselab.store.records import KernelTime, Row, Sweep
+from fuselab.store.records import KernelRole, KernelTime, Row, Sweep
+from fuselab.verdicts.remarks import UnderFloor
 
-TRACE_MARGIN, HOST_MS = 0.2, 0.05  # a trace may differ from the timing by this share, and lack the host's own time
+TRACE_MARGIN = 0.2  # a trace may differ from the timing by this share
+HOST_MS = 0.05  # and it lacks the host's own time
 FLOOR_MARGIN = 0.85  # a measured ceiling is itself a little under the hardware's
 
 
-def short_name(name: str) -> str:
-    """Without namespaces or parameters."""
-    name = re.sub(r"\(anonymous namespace\)::|<unnamed>::|^void ", "", name)
-    name = re.sub(r"\w+::", "", name.partition("(")[0])
-    return name if len(name) <= 70 else name[:67] + "..."
-
-
 def own_times(row: Row) -> Iterator[tuple[KernelTime, float]]:
-    """Each kernel with its time in ms, less what it spent waiting for the one before."""
+    """Yields each kernel with its time in ms, less what it spent waiting for the one before."""
+    if not row.footprint:
+        return
     busy_until = 0.0
-    for kernel in row.footprint.kernels if row.footprint else ():
+    for kernel in row.footprint.kernels:
+        start = max(kernel.start_ms, busy_until)
         end = kernel.start_ms + kernel.duration_ms
-        yield kernel, max(0.0, end - max(kernel.start_ms, busy_until))
+        yield kernel, max(0.0, end - start)
         busy_until = max(busy_until, end)
 
 
-def time_in(row: Row, role: str) -> float:
+def time_in(row: Row, role: KernelRole) -> float:
+    """Adds up the time in ms of a row's kernels with that role."""
     return sum(ms for kernel, ms in own_times(row) if kernel.role == role)
 
 
-def trace_conflict(row: Row) -> str:
-    """Why a trace explains nothing of the row's timing, if that is so. The two are taken at different moments."""
+@dataclass(frozen=True, kw_only=True)
+class TraceConflict:
+    """A variant's trace disagrees with its timing, and so explains nothing of it."""
+
+    variant: str
+    traced_ms: float
+    call_ms: float
+
+
+def trace_conflict(row: Row) -> TraceConflict | None:
+    """Compares a row's trace with its timing. The two are taken at different moments, so they may disagree."""
     if not (row.timing and row.footprint and row.footprint.kernels):
-        return ""
-    traced, (median, low, high) = sum(ms for _, ms in own_times(row)), latency(row)
-    sees_all = row.family != "candidate" and not row.variant.startswith("compiled")
-    if traced > (1 + TRACE_MARGIN) * high or (sees_all and traced < (1 - TRACE_MARGIN) * low - HOST_MS):
-        conflict = f"it has {duration(traced)} of kernels, in a call of {duration(median)}"
-        return f"The trace of {row.variant} is set aside: {conflict}."
-    return ""
+        return None
+    traced_ms = sum(ms for _, ms in own_times(row))
+    is_too_long = traced_ms > (1 + TRACE_MARGIN) * row.latency.high
+    is_too_short = traced_ms < (1 - TRACE_MARGIN) * row.latency.low - HOST_MS
+    shows_all_work = row.family != "candidate" and not row.variant.startswith("compiled")
+    if is_too_long or (is_too_short and shows_all_work):
+        return TraceConflict(variant=row.variant, traced_ms=traced_ms, call_ms=row.latency.median)
+    return None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KernelFacts:
+    """All that is known of one kernel in a row's call."""
+
     name: str
-    role: str
+    role: KernelRole
     ms: float
     blocks: int | None
     registers: int | None
@@ -56,60 +65,81 @@ class KernelFacts:
     counters: dict[str, float]
 
 
-def facts(sweep: Sweep, row: Row) -> list[KernelFacts]:
-    """The two tools spell names differently, so counters are matched by order, and only if the counts agree."""
-    timed = list(own_times(row))
-    launched = [kernel for kernel, _ in timed if kernel.blocks is not None]  # ncu does not see a memset
+def _with_derived(counters: Mapping[str, float]) -> dict[str, float]:
+    """Adds the counters that follow from others."""
+    values = dict(counters)
+    if values.get("load_requests") and "load_sectors" in values:
+        values["sectors_per_request"] = values["load_sectors"] / values["load_requests"]
+    if "dram_read_bytes" in values and "dram_write_bytes" in values:
+        values["dram_bytes"] = values["dram_read_bytes"] + values["dram_write_bytes"]
+    return values
+
+
+def _counters_by_place(sweep: Sweep, row: Row) -> dict[int, dict[str, float]]:
+    """Gives each traced kernel its counters, by its place in the call.
+
+    The two tools spell names differently, so kernels are matched by their order, and only if their numbers agree.
+    """
+    # Nsight Compute does not see a memset, which has no blocks.
+    launched = [place for place, (kernel, _) in enumerate(own_times(row)) if kernel.blocks is not None]
     key = row.workload, row.shape, row.variant
-    counted = [k.values for k in sweep.counters.kernels if (k.workload, k.shape, k.variant) == key]
-    counters = iter(counted if len(counted) == len(launched) else [])
+    counted = [one.values for one in sweep.counters.kernels if (one.workload, one.shape, one.variant) == key]
+    if len(counted) != len(launched):
+        return {}
+    return dict(zip(launched, map(_with_derived, counted), strict=True))
+
+
+def facts(sweep: Sweep, row: Row) -> list[KernelFacts]:
+    """Lists a row's kernels in the order in which they ran."""
+    counters = _counters_by_place(sweep, row)
     found = []
-    for kernel, ms in timed:
-        values = dict(next(counters, {})) if kernel.blocks is not None else {}
-        if values.get("load_requests") and "load_sectors" in values:
-            values["sectors_per_request"] = values["load_sectors"] / values["load_requests"]
-        if "dram_read_bytes" in values and "dram_write_bytes" in values:
-            values["dram_bytes"] = values["dram_read_bytes"] + values["dram_write_bytes"]
+    for place, (kernel, ms) in enumerate(own_times(row)):
         compiled = sweep.evidence.resources.get(kernel.name)
-        registers, spills = (compiled.registers, compiled.spill_bytes) if compiled else (kernel.registers, None)
-        name = short_name(kernel.name)
-        found.append(KernelFacts(name, kernel.role, ms, kernel.blocks, registers, kernel.shared_bytes, spills, values))
+        found.append(
+            KernelFacts(
+                name=kernel.name,
+                role=kernel.role,
+                ms=ms,
+                blocks=kernel.blocks,
+                registers=compiled.registers if compiled else kernel.registers,
+                shared_bytes=kernel.shared_bytes,
+                spill_bytes=compiled.spill_bytes if compiled else None,
+                counters=counters.get(place, {}),
+            )
+        )
     return found
 
 
-def of_rows(sweep: Sweep, rows: Iterable[Row]) -> list[tuple[Row, KernelFacts, str]]:
-    """Every kernel. The first of each row comes with any conflict between its trace and its timing."""
-    return [
-        (row, kernel, "" if number else trace_conflict(row))
-        for row in rows
-        for number, kernel in enumerate(facts(sweep, row))
-    ]
-
-
 def main_kernel(sweep: Sweep, row: Row) -> KernelFacts | None:
+    """Returns the kernel in which a row spends the most time."""
     return max(facts(sweep, row), key=lambda kernel: kernel.ms, default=None)
 
 
 def share_of_ceiling(row: Row, ceilings: Ceilings | None) -> float | None:
-    """How busy the whole call keeps the units that its GEMM runs on."""
-    rate = ceilings and ceilings.flops_per_s.get(row.work.unit)
-    return row.work.flops / rate / (latency(row).median / 1e3) if rate else None
+    """Works out how busy the whole call keeps the units that its GEMM runs on."""
+    rate = ceilings.flops_per_s.get(row.work.unit) if ceilings else None
+    if not rate:
+        return None
+    call_s = row.latency.median / 1e3
+    return row.work.flops / rate / call_s
 
 
-def floor_ms(row: Row, ceilings: Ceilings) -> float:
-    """No correct kernel is faster: it must do the arithmetic, and move whatever part of its data no cache can hold."""
-    data = row.shape.elements * (2 if row.precision == "bf16" else 4)
+def _floor_ms(row: Row, ceilings: Ceilings) -> float:
+    """Returns the least time in which any correct kernel could do the row's work."""
+    bytes_a_value = 2 if row.precision == "bf16" else 4
     # A lower class may use any unit; the library's rate in it need not be the best there is.
-    return ceilings.floor_ms(row.work.flops, data, row.work.unit if row.precision == "fp32" else None)
+    unit = row.work.unit if row.precision == "fp32" else None
+    return ceilings.floor_ms(row.work.flops, row.shape.elements * bytes_a_value, unit)
 
 
-def under_floor(sweep: Sweep) -> dict[str, str]:
-    """A warning for each row, by its key, whose time is too good to be true."""
-    if not (ceilings := sweep.evidence.ceilings):
+def under_floor(sweep: Sweep) -> dict[str, UnderFloor]:
+    """Finds the rows, by their keys, whose time is too good to be true."""
+    ceilings = sweep.evidence.ceilings
+    if not ceilings:
         return {}
-    return {
-        row.key: f"Its time, {duration(latency(row).median)}, is under the physical floor of {duration(floor)} "
-        "that the measured ceilings give."
-        for row in sweep.rows
-        if row.timing and latency(row).high < FLOOR_MARGIN * (floor := floor_ms(row, ceilings))
-    }
+    found = {}
+    for row in sweep.rows:
+        floor_ms = _floor_ms(row, ceilings)
+        if row.timing and row.latency.high < FLOOR_MARGIN * floor_ms:
+            found[row.key] = UnderFloor(row.latency.median, floor_ms)
+    return found

@@ -1,23 +1,30 @@
-"""The ranking, and what went wrong."""
+"""The ranking of a sweep's variants, and what went wrong in it."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from fuselab.store.records import Manifest, Row, Sweep
+from fuselab.store.records import Row, Sweep
 
-CAUGHT = ("wrong", "crashed")
+CAUGHT = ("wrong", "crashed")  # the statuses that a faulty variant should get
 NO_VERDICT = ("skipped", "unjudged")
 
 
-def ranking(table: pd.DataFrame) -> pd.DataFrame:
-    """One workload's timed variants: fp32 first, then by the geometric mean of the speed-up over eager.
+def _geometric_mean(ratios: pd.Series) -> float:
+    return float(np.exp(np.log(ratios).mean()))
 
-    Variants that ran at fewer shapes come after those that ran at all of them, since their means cover other shapes.
-    Without eager, `speedup` is empty and the order is by `behind`, the mean ratio to the fastest of the class.
+
+def ranking(table: pd.DataFrame) -> pd.DataFrame:
+    """Ranks the variants in one workload's table by `behind`, their mean ratio to the fastest of their class.
+
+    fp32 comes first. Variants that ran at fewer shapes come after those that ran at all of them, since their means
+    cover other shapes. A disturbed timing is left out. Without eager, `speedup` is empty.
     """
-    rows = table[table.latency_ms.notna()]
-    rows = rows.assign(behind=rows.latency_ms / rows.groupby(["shape", "precision"]).latency_ms.transform("min"))
-    ranked = rows.groupby(["variant", "family", "precision"], as_index=False).agg(
+    lines = table[table.latency_ms.notna() & table.disturbed.isna()]
+    fastest_ms = lines.groupby(["shape", "precision"]).latency_ms.transform("min")
+    lines = lines.assign(behind=lines.latency_ms / fastest_ms)
+    ranked = lines.groupby(["variant", "family", "precision"], as_index=False).agg(
         speedup=("speedup", _geometric_mean),
         best=("speedup", "max"),
         worst=("speedup", "min"),
@@ -30,39 +37,69 @@ def ranking(table: pd.DataFrame) -> pd.DataFrame:
     return ranked.loc[order.sort_values(["lower", "partial", "behind"]).index]
 
 
-def _geometric_mean(ratios: pd.Series) -> float:
-    return float(np.exp(np.log(ratios).mean()))
+@dataclass(frozen=True)
+class Surprise:
+    """Something in a sweep that is not as it should be, with the row that shows it. The command then exits 1."""
+
+    row: Row
 
 
-def findings(table: pd.DataFrame, manifest: Manifest) -> list[str]:
-    """What makes a command exit 1.
+class FailedVariant(Surprise):
+    """A variant that is not faulty failed."""
 
-    In a check, a candidate that is not correct. In a sweep, a sound variant that failed, or a faulty one that its
-    witness did not catch.
-    """
-    if manifest.files:
-        failed = table[(table.family == "candidate") & (table.status != "correct")].to_dict("records")
-        return [f"{row['variant']} at {row['shape']}: {row['status']}. {row['cause']}" for row in failed]
-    found = []
-    for row in table.to_dict("records"):
-        variant, status, cause = row["variant"], row["status"], row["cause"]
-        where = f"{variant} on {row['workload']} at {row['shape']}"
-        if row["family"] != "faulty":
-            if status not in ("correct", *NO_VERDICT):
-                found.append(f"{where}: {status}. {cause}")
-        elif row["shape"] == str(manifest.variants[variant].witness) and status not in (*CAUGHT, "skipped"):
-            found.append(f"{where}, its witness shape, was not caught: {status}. {cause}".strip())
-    if len(table) and table.status.isin(NO_VERDICT).all() and (table.status == "unjudged").any():
-        found.append(f"No row could be judged. {table[table.status == 'unjudged'].cause.iloc[0]}")
+
+class UncaughtFault(Surprise):
+    """A faulty variant was not caught at its witness shape."""
+
+
+class NothingJudged(Surprise):
+    """No row has a verdict, and some could not be judged."""
+
+
+class NothingRan(Surprise):
+    """Every row was skipped."""
+
+
+def has_failed(row: Row) -> bool:
+    """True if the row has a verdict, and that is not `correct`."""
+    return row.verdict.status not in ("correct", *NO_VERDICT)
+
+
+def _is_at_witness(sweep: Sweep, row: Row) -> bool:
+    witness = sweep.manifest.variants[row.variant].witness
+    return witness is not None and str(row.shape) == str(witness)
+
+
+def surprises(sweep: Sweep) -> list[Surprise]:
+    """Lists what is wrong with the rows of a sweep that ran."""
+    found: list[Surprise] = []
+    for row in sweep.rows:
+        if row.family != "faulty":
+            if has_failed(row):
+                found.append(FailedVariant(row))
+        elif _is_at_witness(sweep, row) and row.verdict.status not in (*CAUGHT, "skipped"):
+            found.append(UncaughtFault(row))
+    unjudged = [row for row in sweep.rows if row.verdict.status == "unjudged"]
+    if unjudged and all(row.verdict.status in NO_VERDICT for row in sweep.rows):
+        found.append(NothingJudged(unjudged[0]))
     return found
 
 
+def nothing_ran(sweep: Sweep) -> NothingRan | None:
+    """Finds that a sweep has rows, and that all of them were skipped."""
+    if sweep.rows and all(row.verdict.status == "skipped" for row in sweep.rows):
+        return NothingRan(sweep.rows[0])
+    return None
+
+
 def failures(sweep: Sweep) -> list[Row]:
-    """One failed row for each variant and workload: at its witness shape if it has one, else the smallest."""
+    """Chooses one failed row for each variant and workload: at its witness shape if it has one, else the smallest."""
     chosen: dict[tuple[str, str], Row] = {}
     for row in sweep.rows:
-        if row.verdict.status not in ("correct", *NO_VERDICT) or (row.family == "candidate" and row.verdict.diagnosis):
-            key, witness = (row.variant, row.workload), sweep.manifest.variants[row.variant].witness
-            if key not in chosen or (witness and row.shape.gemm == witness):
-                chosen[key] = row
+        # A candidate whose wrong result may come from the pairing of its weights is unjudged, but has a diagnosis.
+        if not (has_failed(row) or (row.family == "candidate" and row.verdict.diagnosis)):
+            continue
+        key = row.variant, row.workload
+        if key not in chosen or _is_at_witness(sweep, row):
+            chosen[key] = row
     return list(chosen.values())

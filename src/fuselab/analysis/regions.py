@@ -1,50 +1,96 @@
-"""Says in few words which cases a statement is true of."""
+"""Finds the simplest description of the cases that a statement is true of."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from fuselab.analysis.timings import CaseTimings
+from fuselab.spec.shapes import Gemm, Shape
 
-MOST_LISTED = 8
-MEASURES: dict[str, Callable[[CaseTimings], int]] = {
-    "batch": lambda case: case.gemm.batch,
-    "in": lambda case: case.gemm.in_features,
-    "out": lambda case: case.gemm.out_features,
-    "batch x out": lambda case: case.gemm.batch * case.gemm.out_features,
-    "batch x in x out": lambda case: case.gemm.flops // 2,
+MEASURES: dict[str, Callable[[Gemm], int]] = {
+    "batch": lambda gemm: gemm.batch,
+    "in_features": lambda gemm: gemm.in_features,
+    "out_features": lambda gemm: gemm.out_features,
+    "outputs": lambda gemm: gemm.batch * gemm.out_features,
+    "products": lambda gemm: gemm.batch * gemm.in_features * gemm.out_features,
 }
 
 
-def _shapes(cases: Iterable[CaseTimings]) -> list[str]:
-    return list(dict.fromkeys(str(case.shape) for case in cases))
+@dataclass(frozen=True)
+class Only:
+    """These shapes."""
+
+    shapes: Sequence[Shape]
 
 
-def _any_of(shapes: Sequence[str]) -> str:
-    shown = [*shapes[:MOST_LISTED], *([f"one of {len(shapes) - MOST_LISTED} more"] if shapes[MOST_LISTED:] else [])]
-    return " or ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+@dataclass(frozen=True)
+class AllBut:
+    """All shapes but these."""
+
+    shapes: Sequence[Shape]
 
 
-def _rule(inside: Sequence[CaseTimings], outside: Sequence[CaseTimings]) -> str:
-    """The exact description that names the fewest shapes: a list, or one threshold with its exceptions."""
-    wanted, unwanted = _shapes(inside), _shapes(outside)
-    options = [
-        (len(wanted) - 0.1, f"the shape is {_any_of(wanted)}"),
-        (len(unwanted), f"the shape is not {_any_of(unwanted)}"),
-    ]
+@dataclass(frozen=True, kw_only=True)
+class Threshold:
+    """The shapes at which a measure is at or past a bound, less the exceptions."""
+
+    measure: str  # a key of MEASURES
+    bound: int
+    is_lower_bound: bool
+    exceptions: Sequence[Shape]
+
+
+ShapeSet = Only | AllBut | Threshold
+
+
+class Part(NamedTuple):
+    """Some shapes of one workload. None stands for all of them."""
+
+    workload: str | None
+    shapes: ShapeSet | None
+
+
+Region = list[Part]
+
+
+def _shapes(cases: Iterable[CaseTimings]) -> list[Shape]:
+    return list({str(case.shape): case.shape for case in cases}.values())
+
+
+def _thresholds(inside: Sequence[CaseTimings], outside: Sequence[CaseTimings]) -> Iterator[Threshold]:
+    """Yields the tightest bounds on each measure that take in all the cases inside."""
     for name, measure in MEASURES.items():
-        sizes = [measure(case) for case in inside]
-        for words, sign, bound in (("at least", 1, min(sizes)), ("at most", -1, max(sizes))):
-            exceptions = _shapes(case for case in outside if sign * measure(case) >= sign * bound)
-            rest = f", but not at {_any_of(exceptions)}" if exceptions else ""
-            options.append((len(exceptions) + 0.95, f"{name} is {words} {bound:,}{rest}"))
-    return min(options, key=lambda option: option[0])[1]
+        least = min(measure(case.gemm) for case in inside)
+        above = _shapes(case for case in outside if measure(case.gemm) >= least)
+        yield Threshold(measure=name, bound=least, is_lower_bound=True, exceptions=above)
+        most = max(measure(case.gemm) for case in inside)
+        below = _shapes(case for case in outside if measure(case.gemm) <= most)
+        yield Threshold(measure=name, bound=most, is_lower_bound=False, exceptions=below)
 
 
-def where(inside: Sequence[CaseTimings], outside: Sequence[CaseTimings]) -> str:
-    """Completes "only where ...". Neither side may be empty. It speaks only of the cases that were measured."""
-    if not {case.shape for case in inside} & {case.shape for case in outside}:
-        return _rule(inside, outside)
+def _length(shapes: ShapeSet) -> tuple[int, int]:
+    """Counts the shapes and the bounds that a description names, and then ranks those that name equally many."""
+    match shapes:
+        case Only():
+            return len(shapes.shapes), 0
+        case Threshold():
+            return 1 + len(shapes.exceptions), 1
+        case AllBut():
+            return len(shapes.shapes), 2
+
+
+def _simplest(inside: Sequence[CaseTimings], outside: Sequence[CaseTimings]) -> ShapeSet:
+    options: list[ShapeSet] = [Only(_shapes(inside)), AllBut(_shapes(outside)), *_thresholds(inside, outside)]
+    return min(options, key=_length)
+
+
+def region_of(inside: Sequence[CaseTimings], outside: Sequence[CaseTimings]) -> Region:
+    """Describes the cases inside, exactly, among all that were measured. Neither side may be empty."""
+    if {case.shape for case in inside}.isdisjoint(case.shape for case in outside):
+        return [Part(None, _simplest(inside, outside))]
     parts = []
     for workload in dict.fromkeys(case.workload for case in inside):
-        mine, others = ([case for case in side if case.workload == workload] for side in (inside, outside))
-        parts.append(f"the workload is {workload}" + (f" and {_rule(mine, others)}" if others else ""))
-    return "; or ".join(parts)
+        own_inside = [case for case in inside if case.workload == workload]
+        own_outside = [case for case in outside if case.workload == workload]
+        parts.append(Part(workload, _simplest(own_inside, own_outside) if own_outside else None))
+    return parts

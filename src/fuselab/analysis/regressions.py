@@ -1,114 +1,169 @@
 """Compares each row of one sweep with the same row of another, and finds the regressions."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 from typing import Literal
 
-from fuselab.analysis.noise import RatioChange, change_of, noise_of, together
+from fuselab.analysis.noise import RatioChange, Rows, change_of, noise_of, together
 from fuselab.analysis.overview import CAUGHT
-from fuselab.analysis.timings import Effect, latency, ratio
-from fuselab.spec.errors import UsageError
+from fuselab.spec.cases import row_key
 from fuselab.spec.terms import BASELINE
 from fuselab.store.records import Row, Sweep
+from fuselab.store.speedups import Effect, ratio
+from fuselab.verdicts import Status, Verdict
 
 Outcome = Literal["faster", "slower", "same", "unclear", "verdict", "new", "gone", "baseline"]
 
 
 @dataclass(frozen=True)
+class InOneFolder:
+    """Only one of the sweeps has the row."""
+
+    status: Status
+
+
+@dataclass(frozen=True)
+class NewVerdict:
+    """The row's status changed."""
+
+    was: Status
+    now: Verdict
+
+
+@dataclass(frozen=True)
+class Disturbed:
+    """One of the row's two timings was disturbed."""
+
+    why: str  # as it was recorded
+
+
+@dataclass(frozen=True)
+class BaselineTime:
+    """Eager's own time, new over old."""
+
+    effect: Effect
+
+
+class NoBaseline:
+    """Eager was not timed in both sweeps, so there is no ratio to compare."""
+
+
+@dataclass(frozen=True)
+class RelativeTime:
+    """The time as a ratio to eager's, new over old, of one row or of several together."""
+
+    effect: Effect
+    rows: int
+    eager_moved: bool = False  # the ratio changed clearly, and the variant's own time did not
+    confirmed_by: str | None = None  # the group whose clear change settles this row's unclear one
+
+
+Basis = InOneFolder | NewVerdict | Disturbed | BaselineTime | NoBaseline | RelativeTime
+
+
+@dataclass(frozen=True)
 class Change:
+    """What became of one row or one group of rows, and what that rests on."""
+
     key: str
     outcome: Outcome
-    detail: str
+    basis: Basis
     regression: bool = False
 
 
 @dataclass(frozen=True)
 class Changes:
+    """All that changed between two sweeps."""
+
     rows: list[Change]
     groups: list[Change]  # each variant's rows together, and those of each of its workloads
     noise: float  # run-to-run, as a factor
 
 
-def _outcome(effect: Effect, threshold: float) -> Outcome:
-    bound = 1 + threshold
-    if effect.low > bound:
-        return "slower"
-    if effect.high < 1 / bound:
-        return "faster"
-    return "same" if 1 / bound <= effect.low and effect.high <= bound else "unclear"
+@dataclass(frozen=True, kw_only=True)
+class _SpeedRules:
+    """Decides whether rows have become faster or slower."""
 
+    threshold: float
+    noise: float
+    on_one_cpu: bool  # both sweeps ran on it, so their times can be compared too, and not only their ratios
 
-def _direction(value: float, threshold: float) -> Outcome:
-    return _outcome(Effect(value, value, value), threshold)
+    def _outcome(self, effect: Effect) -> Outcome:
+        bound = 1 + self.threshold
+        if effect.low > bound:
+            return "slower"
+        if effect.high < 1 / bound:
+            return "faster"
+        return "same" if 1 / bound <= effect.low and effect.high <= bound else "unclear"
+
+    def _direction(self, value: float) -> Outcome:
+        """The outcome that a change would have if it were known exactly."""
+        return self._outcome(Effect(value, low=value, high=value))
+
+    def of_moves(self, moves: Sequence[RatioChange]) -> tuple[Outcome, RelativeTime]:
+        """Decides on some rows together."""
+        basis = RelativeTime(together(moves, self.noise), rows=len(moves))
+        outcome = self._outcome(basis.effect)
+        own_direction = self._direction(geometric_mean(move.own_time for move in moves))
+        if self.on_one_cpu and outcome in ("slower", "faster") and own_direction != outcome:
+            return "unclear", replace(basis, eager_moved=True)
+        return outcome, basis
+
+    def of_row(self, key: str, move: RatioChange, groups: Iterable[Change]) -> Change:
+        """Decides on one row. An unclear change counts if one of the row's groups clearly moved the same way."""
+        outcome, basis = self.of_moves([move])
+        direction = self._direction(move.sampled.value)
+        confirming = [group.key for group in groups if group.outcome == direction]
+        if outcome == "unclear" and direction != "same" and confirming:
+            outcome = direction
+            basis = RelativeTime(basis.effect, rows=1, confirmed_by=confirming[-1])
+        return Change(key, outcome, basis, regression=outcome == "slower")
 
 
 def _groups(rows: Iterable[Row]) -> dict[str, list[str]]:
-    """The keys of the rows that one change to a kernel would move together."""
+    """Names the sets of rows that one change to a kernel would move together, and lists their keys."""
     found = defaultdict(list)
     for row in rows:
         for workload in ("*", row.workload):
-            found[f"{workload}/*/{row.variant}"].append(row.key)
+            found[row_key(workload, "*", row.variant)].append(row.key)
+    # A variant with one workload has the same rows twice. They keep the narrower name.
     names = {tuple(keys): name for name, keys in found.items() if len(keys) > 1}
     return {name: list(keys) for keys, name in names.items()}
 
 
-def _judge(moves: Sequence[RatioChange], noise: float, threshold: float, one_cpu: bool) -> tuple[Outcome, str]:
-    effect = together(moves, noise)
-    outcome, own = _outcome(effect, threshold), geometric_mean(move.own for move in moves)
-    if one_cpu and outcome in ("slower", "faster") and _direction(own, threshold) != outcome:
-        return "unclear", f"{effect} the time, but it is mostly {BASELINE} that moved"
-    return outcome, f"{effect} the time"
-
-
-def _speed(
-    key: str, move: RatioChange, groups: Iterable[Change], noise: float, threshold: float, one_cpu: bool
-) -> Change:
-    outcome, detail = _judge([move], noise, threshold, one_cpu)
-    direction = _direction(move.sampled.value, threshold)
-    if outcome == "unclear" and direction != "same":
-        for group in groups:
-            if group.outcome == direction:
-                outcome, detail = direction, f"{together([move], noise)} the time, confirmed by {group.key}"
-    return Change(key, outcome, detail, outcome == "slower")
-
-
-def _verdict(was: Row, now: Row) -> Change:
-    before, after = was.verdict.status, now.verdict.status
+def _new_verdict(was: Row, now: Row) -> Change:
     wanted = CAUGHT if now.family == "faulty" else ("correct",)
-    worse = before in wanted and after not in (*wanted, "skipped") and not now.verdict.machine_fault
-    return Change(now.key, "verdict", f"{before} -> {after}. {now.verdict.cause}".strip(), worse)
+    is_excused = now.verdict.status == "skipped" or now.verdict.machine_fault
+    is_worse = was.verdict.status in wanted and now.verdict.status not in wanted and not is_excused
+    return Change(now.key, "verdict", NewVerdict(was.verdict.status, now.verdict), regression=is_worse)
 
 
-def _sort_out(
-    olds: Mapping[str, Row], news: Mapping[str, Row], cpu: bool
-) -> tuple[list[Change], dict[str, RatioChange]]:
-    """The rows that have no ratio to compare, and the change of those that have."""
-    changes, moves = [], {}
-    for key in {**olds, **news}:
-        was, now = olds.get(key), news.get(key)
-        if not (was and now):
-            changes.append(Change(key, "new" if now else "gone", (now or olds[key]).verdict.status))
-        elif was.verdict.status != now.verdict.status:
-            changes.append(_verdict(was, now))
-        elif not (was.timing and now.timing):
-            continue
-        elif disturbed := was.timing.disturbed or now.timing.disturbed:
-            changes.append(Change(key, "unclear", f"a timing was disturbed. {disturbed}"))
-        elif now.variant == BASELINE:
-            changes.append(Change(key, "baseline", f"{ratio(latency(now), latency(was))} the time, not as a ratio"))
-        elif move := change_of(key, olds, news, cpu=cpu):
-            moves[key] = move
-        else:
-            changes.append(Change(key, "unclear", f"{BASELINE} was not timed in both"))
-    return changes, moves
+def _compare_row(key: str, old_rows: Rows, new_rows: Rows, *, on_cpu: bool) -> Change | RatioChange | None:
+    """Returns how a row's ratio to eager moved, or else what became of the row. None if there is nothing to say."""
+    if key not in old_rows:
+        return Change(key, "new", InOneFolder(new_rows[key].verdict.status))
+    if key not in new_rows:
+        return Change(key, "gone", InOneFolder(old_rows[key].verdict.status))
+    was, now = old_rows[key], new_rows[key]
+    if was.verdict.status != now.verdict.status:
+        return _new_verdict(was, now)
+    if not (was.timing and now.timing):
+        return None
+    if why := was.timing.disturbed or now.timing.disturbed:
+        return Change(key, "unclear", Disturbed(why))
+    if now.variant == BASELINE:
+        return Change(key, "baseline", BaselineTime(ratio(now.latency, was.latency)))
+    return change_of(key, old_rows, new_rows, on_cpu=on_cpu) or Change(key, "unclear", NoBaseline())
 
 
 def paired_with(old: Sweep, new: Sweep) -> Sweep:
-    """Two benches of one run each are compared sample by sample, whatever the runs are called."""
-    was, now = old.manifest.bench, new.manifest.bench
-    if not (was and now and len(was.runs) == len(now.runs) == 1):
+    """Gives the old bench's attempts the new one's names, if each has one run, so that they compare by sample."""
+    if not old.manifest.command == new.manifest.command == "bench":
+        return old
+    was, now = old.manifest.its_bench, new.manifest.its_bench
+    if not len(was.runs) == len(now.runs) == 1:
         return old
     by_place = {(attempt.workload, attempt.sample): name for name, attempt in now.attempts.items()}
     names = {name: by_place.get((attempt.workload, attempt.sample), name) for name, attempt in was.attempts.items()}
@@ -118,20 +173,28 @@ def paired_with(old: Sweep, new: Sweep) -> Sweep:
 
 
 def compare(old: Sweep, new: Sweep, threshold: float) -> Changes:
-    olds, news = ({row.key: row for row in sweep.rows} for sweep in (old, new))
-    if not olds.keys() & news.keys():
-        raise UsageError("the two folders have no row in common: no variant has the same workload and sizes in both")
-    before, after = old.manifest.machine, new.manifest.machine
-    cpu = "cpu" in (before.back_end, after.back_end)
-    one_cpu = cpu and before.name == after.name
-    noise = noise_of(olds, news) if cpu else 1
-    changes, moves = _sort_out(olds, news, cpu)
+    """Finds what became of each row. A time has changed if its ratio to eager's has, by more than `threshold`."""
+    old_rows = {row.key: row for row in old.rows}
+    new_rows = {row.key: row for row in new.rows}
+    old_machine, new_machine = old.manifest.machine, new.manifest.machine
+    on_cpu = "cpu" in (old_machine.back_end, new_machine.back_end)
+    rules = _SpeedRules(
+        threshold=threshold,
+        noise=noise_of(old_rows, new_rows) if on_cpu else 1,
+        on_one_cpu=on_cpu and old_machine.name == new_machine.name,
+    )
 
-    groups, groups_of = [], defaultdict(list)
-    for name, keys in _groups(news[key] for key in moves).items():
-        outcome, detail = _judge([moves[key] for key in keys], noise, threshold, one_cpu)
-        groups.append(Change(name, outcome, f"over {len(keys)} rows, {detail}"))
+    compared = {key: _compare_row(key, old_rows, new_rows, on_cpu=on_cpu) for key in old_rows | new_rows}
+    changes = [found for found in compared.values() if isinstance(found, Change)]
+    moves = {key: found for key, found in compared.items() if isinstance(found, RatioChange)}
+
+    groups = []
+    groups_by_row = defaultdict(list)
+    for name, keys in _groups(new_rows[key] for key in moves).items():
+        outcome, basis = rules.of_moves([moves[key] for key in keys])
+        group = Change(name, outcome, basis)
+        groups.append(group)
         for key in keys:
-            groups_of[key].append(groups[-1])
-    changes += [_speed(key, move, groups_of[key], noise, threshold, one_cpu) for key, move in moves.items()]
-    return Changes(changes, groups, noise)
+            groups_by_row[key].append(group)
+    changes += [rules.of_row(key, move, groups_by_row[key]) for key, move in moves.items()]
+    return Changes(changes, groups, rules.noise)

@@ -2,34 +2,60 @@
 
 from typing import NamedTuple
 
-from fuselab.analysis.timings import CaseTimings, latency
+import pandas as pd
+
+from fuselab.analysis.timings import CaseTimings
 from fuselab.measure.readings import Sustained
 from fuselab.store.records import Row
 
-CEILING = "three fp16 GEMMs in cuBLAS"
-
 
 class Line(NamedTuple):
-    name: str
+    """One timing under sustained load."""
+
+    row: Row | None  # None for cuBLAS's three fp16 GEMMs, which are the ceiling of the tuned kernel's method
     held: Sustained
-    in_turns_ms: float | None  # its latency when it took short turns with the others
     speedup: float | None  # over the fastest fp32 baseline under sustained load
 
 
-def _held(case: CaseTimings) -> list[tuple[Row, Sustained]]:
-    rows = (row for row in case.rows.values() if row.precision == "fp32")
-    return [(row, row.timing.sustained) for row in rows if row.timing and row.timing.sustained]
-
-
 def lines(case: CaseTimings) -> list[Line]:
-    """The fp32 variants, the fastest first, and then the ceiling of the tuned kernel's method."""
-    held = sorted(_held(case), key=lambda pair: pair[1].median_ms)
-    baseline = next((one.median_ms for row, one in held if row.family == "baseline"), None)
-    found: list[tuple[str, Sustained, float | None]] = [(row.variant, one, latency(row).median) for row, one in held]
-    ceilings = [row.timing.three_fp16_gemms for row, _ in held if row.timing and row.timing.three_fp16_gemms]
-    found += [(CEILING, one, None) for one in ceilings[:1]]
-    return [Line(name, one, ms, baseline and baseline / one.median_ms) for name, one, ms in found]
+    """Lists the fp32 variants, the fastest first, and then the ceiling of the tuned kernel's method."""
+    timed = [(row, row.timing.sustained) for row in case.fp32_rows if row.timing and row.timing.sustained]
+    timed.sort(key=lambda pair: pair[1].median_ms)
+    baseline_ms = next((held.median_ms for row, held in timed if row.family == "baseline"), None)
+
+    def line(row: Row | None, held: Sustained) -> Line:
+        return Line(row, held, baseline_ms / held.median_ms if baseline_ms else None)
+
+    found = [line(row, held) for row, held in timed]
+    ceilings = [row.timing.three_fp16_gemms for row, _ in timed if row.timing and row.timing.three_fp16_gemms]
+    if ceilings:
+        found.append(line(None, ceilings[0]))
+    return found
 
 
-def speedup(case: CaseTimings, variant: str) -> float | None:
-    return next((line.speedup for line in lines(case) if line.name == variant), None)
+def speedup(case: CaseTimings, row: Row) -> float | None:
+    """Returns a row's speed-up under sustained load, if it and a baseline were timed so."""
+    return next((line.speedup for line in lines(case) if line.row is row), None)
+
+
+class TunedLead(NamedTuple):
+    """The fastest tuned variant against the fastest baseline, under sustained load at one shape."""
+
+    shape: str
+    tuned: str
+    baseline: str
+    speedup: float
+
+
+def tuned_leads(table: pd.DataFrame) -> list[TunedLead]:
+    """Finds the lead at each shape in one workload's table, in fp32."""
+    held = table[table.sustained_ms.notna() & table.disturbed.isna() & (table.precision == "fp32")]
+    found = []
+    for shape, at_shape in held.sort_values("sustained_ms").groupby("shape", sort=False):
+        fastest = {line["family"]: line for line in at_shape.drop_duplicates("family").to_dict("records")}
+        tuned = fastest.get("tuned")
+        baseline = fastest.get("baseline")
+        if tuned and baseline:
+            lead = baseline["sustained_ms"] / tuned["sustained_ms"]
+            found.append(TunedLead(str(shape), tuned["variant"], baseline["variant"], lead))
+    return found

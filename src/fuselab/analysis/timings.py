@@ -1,143 +1,66 @@
-"""A sweep's timed rows by case, and the ratio between two of them."""
+"""A sweep's timed rows by case, and the gain of one over another."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from fuselab.measure.statistics import Estimate, estimate
 from fuselab.spec.shapes import Gemm, Shape
-from fuselab.spec.terms import BASELINE
+from fuselab.spec.terms import BASELINE, Family
 from fuselab.store.records import Row, Sweep
+from fuselab.store.speedups import Effect, ratio, speedup
 
-
-def digits(value: float) -> str:
-    """Three significant digits, and no exponent at any size that a time or a ratio has."""
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
-
-
-def scientific(value: float) -> str:
-    """As in 7.2e-7."""
-    return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e") if value else "0"
-
-
-def listed(names: Sequence[str], most: int = 4) -> str:
-    shown = [*names[:most], *([f"{len(names) - most} more"] if names[most:] else [])]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
-
-
-def duration(ms: float) -> str:
-    return f"{digits(ms * 1e3)} µs" if abs(ms) < 1 else f"{digits(ms)} ms"
-
-
-class Effect(NamedTuple):
-    """A ratio. Its interval takes the far ends of both sides' intervals, so it holds 1 exactly when they overlap."""
-
-    value: float
-    low: float
-    high: float
-
-    def compared_with(self, threshold: float = 1.0) -> int:
-        """1 if it is surely above, -1 if surely below, else 0."""
-        return (self.low > threshold) - (self.high < threshold)
-
-    def __str__(self) -> str:
-        """With as many decimals as it takes to tell the interval's ends from each other, and from 1."""
-        decimals = len(digits(self.value).partition(".")[2])
-        has_width = self.low != self.high
-        while has_width and decimals < 4 and len({round(x, decimals) for x in (self.low, self.high, 1)}) < 3:
-            decimals += 1
-        return f"{self.value:,.{decimals}f}x ({self.low:,.{decimals}f} to {self.high:,.{decimals}f})"
-
-    @property
-    def in_words(self) -> str:
-        """For a gain: what goes between "A is" and "B"."""
-        if not self.compared_with():
-            return f"at {self}, not measurably different from"
-        return f"{self} faster than" if self.compared_with() > 0 else f"{self.inverse} slower than"
-
-    @property
-    def inverse(self) -> "Effect":
-        return Effect(1 / self.value, 1 / self.high, 1 / self.low)
-
-    @property
-    def times(self) -> str:
-        """Without the interval. A gain that is real never reads 1.00x."""
-        is_lost = self.compared_with() and digits(self.value) == "1.00"
-        return str(self).partition(" ")[0] if is_lost else f"{digits(self.value)}x"
-
-    @property
-    def with_doubt(self) -> str:
-        return self.times + ("" if self.compared_with() else ", within the noise")
-
-    @property
-    def in_brief(self) -> str:
-        """`in_words` without the interval."""
-        if not self.compared_with():
-            return "not measurably different from"
-        return f"{self.times} faster than" if self.compared_with() > 0 else f"{self.inverse.times} slower than"
-
-
-def latency(row: Row) -> Estimate:
-    assert row.timing is not None
-    return estimate(row.timing.samples_ms)
-
-
-def ratio(one: Estimate | Effect, other: Estimate | Effect) -> Effect:
-    (value, low, high), (other_value, other_low, other_high) = one, other
-    return Effect(value / other_value, low / other_high, high / other_low)
+SPLIT_PRODUCTS = 3  # fp16 products for each fp32 one, where the operands are split into halves
 
 
 def gain(row: Row, over: Row) -> Effect:
-    """Two rows that were timed apart, each beside an eager of its own, are compared through those."""
+    """Returns how many times faster one row is than another.
+
+    Two rows that were timed apart, each beside an eager of its own, are compared through those.
+    """
     assert row.timing is not None and over.timing is not None
-    mine, theirs = row.timing.baseline_ms, over.timing.baseline_ms
-    if mine and over.variant == BASELINE:
-        return ratio(estimate(mine), latency(row))
-    if mine and theirs and mine != theirs:
-        return ratio(ratio(estimate(mine), latency(row)), ratio(estimate(theirs), latency(over)))
-    return ratio(latency(over), latency(row))
-
-
-def over_eager(row: Row, case: "CaseTimings") -> Effect | None:
-    eager = eager_beside(row, case)
-    return ratio(eager, latency(row)) if eager else None
-
-
-def eager_beside(row: Row, case: "CaseTimings") -> Estimate | None:
-    """The latency that the row's speed-up is over: that of the eager which was interleaved with it."""
-    if row.timing and row.timing.baseline_ms:
-        return estimate(row.timing.baseline_ms)
-    return latency(case.rows[BASELINE]) if BASELINE in case.rows else None
+    own_speedup = speedup(row)
+    if own_speedup and over.variant == BASELINE:
+        return own_speedup
+    other_speedup = speedup(over)
+    if own_speedup and other_speedup and row.timing.baseline_ms != over.timing.baseline_ms:
+        return ratio(own_speedup, other_speedup)
+    return ratio(over.latency, row.latency)
 
 
 def error(row: Row) -> float:
-    """Of the output, on the timed input."""
+    """Returns the relative error of a row's output on the timed input."""
     return row.verdict.checks[0].error.norm
 
 
 def products(row: Row) -> int:
-    """How many products its arithmetic does for each of the model's: three where it splits fp32 into fp16 halves."""
-    return 1 if row.work.unit == row.precision else 3
+    """Counts the products that a row's arithmetic does for each of the model's."""
+    return 1 if row.work.unit == row.precision else SPLIT_PRODUCTS
 
 
 def model_flops(row: Row) -> int:
+    """Counts the operations of the model as written, however many the row does for each."""
     return row.work.flops // products(row)
 
 
-def is_ladder(row: Row) -> bool:
+def is_manual(row: Row) -> bool:
     return row.family == "manual_gemm"
 
 
+def is_tuned(row: Row) -> bool:
+    return row.family == "tuned"
+
+
 def is_hand_written(row: Row) -> bool:
-    return row.family in ("manual_gemm", "tuned")
+    """True if its GEMM is one of fuselab's own."""
+    return is_manual(row) or is_tuned(row)
 
 
 def is_library(row: Row) -> bool:
+    """True if its GEMM is the library's."""
     return not is_hand_written(row)
 
 
 class CaseTimings(NamedTuple):
-    """The rows that were timed in one case: one workload at one shape."""
+    """The rows that were timed in one case, by variant."""
 
     workload: str
     shape: Shape
@@ -147,26 +70,45 @@ class CaseTimings(NamedTuple):
     def gemm(self) -> Gemm:
         return self.shape.gemm
 
+    @property
+    def eager(self) -> Row | None:
+        return self.rows.get(BASELINE)
+
+    @property
+    def fp32_rows(self) -> list[Row]:
+        return [row for row in self.rows.values() if row.precision == "fp32"]
+
+    @property
+    def has_gemm(self) -> bool:
+        """True if the case is known to have a matrix product, whose work was counted for every row."""
+        return bool(self.shape.flops) and all(row.work.flops for row in self.rows.values())
+
     def best(self, wanted: Callable[[Row], bool] = lambda _: True) -> Row | None:
-        """The fastest fp32 row of a kind."""
-        rows = (row for row in self.rows.values() if row.precision == "fp32" and wanted(row))
-        return min(rows, key=lambda row: latency(row).median, default=None)
+        """Returns the fastest of the fp32 rows that are wanted."""
+        return min(filter(wanted, self.fp32_rows), key=lambda row: row.latency.median, default=None)
+
+    def best_of(self, family: Family) -> Row | None:
+        """Returns the fastest fp32 row of a family."""
+        return self.best(lambda row: row.family == family)
+
+    def only(self, rows: Iterable[Row]) -> "CaseTimings":
+        """Narrows it to those of its rows."""
+        return self._replace(rows={row.variant: row for row in rows})
 
 
 def cases(sweep: Sweep) -> list[CaseTimings]:
-    """A timing that was disturbed is left out, and so is in no figure and no headline."""
+    """Groups the timed rows by case. A disturbed timing is left out, and so is in no figure and no headline."""
     found: dict[tuple[str, Shape], dict[str, Row]] = {}
     for row in sweep.rows:
         if row.timing and not row.timing.disturbed:
             found.setdefault((row.workload, row.shape), {})[row.variant] = row
-    return [CaseTimings(*key, rows) for key, rows in found.items()]
+    return [CaseTimings(workload, shape, rows) for (workload, shape), rows in found.items()]
 
 
 def focus(of_one_workload: Iterable[CaseTimings]) -> CaseTimings | None:
-    """The case to explain: the largest at which the most kernels of our own were timed."""
+    """Chooses the case to explain: the largest of those with the most timed variants other than baselines."""
 
     def completeness(case: CaseTimings) -> tuple[int, tuple[object, ...]]:
-        families = Counter(row.family for row in case.rows.values())
-        return families.total() - families["baseline"], case.shape.order
+        return sum(row.family != "baseline" for row in case.rows.values()), case.shape.order
 
     return max(of_one_workload, key=completeness, default=None)

@@ -1,106 +1,121 @@
 """What won, where that changes, and what accuracy costs."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from fuselab.analysis.regions import where
-from fuselab.analysis.timings import (
-    CaseTimings,
-    digits,
-    duration,
-    error,
-    gain,
-    is_ladder,
-    is_library,
-    latency,
-    listed,
-    scientific,
-)
+from fuselab.analysis.regions import Region, region_of
+from fuselab.analysis.timings import CaseTimings, error, gain, is_library
+from fuselab.spec.terms import Family
 from fuselab.store.records import Row
 
-CLEARLY_LOWER = 0.9  # an error; the seed alone moves it by a few percent
+CLEARLY_LOWER = 0.9  # of an error; the seed alone moves it by a few percent
 
 
-def rivals_of(winner: Row, case: CaseTimings) -> list[str]:
-    """The fp32 variants whose intervals overlap the winner's."""
-    others = (row for row in case.rows.values() if row.precision == "fp32" and row is not winner)
-    return [row.variant for row in others if not gain(winner, row).compared_with()]
+@dataclass(frozen=True, kw_only=True)
+class Winner:
+    """The fastest fp32 row of a case, and the rows to hold against it."""
+
+    row: Row
+    is_alone: bool  # no other fp32 variant was timed
+    rivals: list[str]  # the fp32 variants whose intervals overlap its own
+    baseline: Row | None  # the fastest in fp32
+    faster_in_lower_precision: list[str]
 
 
-def headline(case: CaseTimings) -> list[str]:
-    if not (winner := case.best()):
-        return ["No fp32 variant was timed."]
-    rivals, took = rivals_of(winner, case), duration(latency(winner).median)
-    if sum(row.precision == "fp32" for row in case.rows.values()) == 1:
-        found = [f"The only fp32 variant timed is {winner.variant}, at {took}."]
-    elif rivals:
-        found = [
-            f"There is no clear winner in fp32: {winner.variant}, at {took}, is within the noise of {listed(rivals)}."
-        ]
-    else:
-        found = [f"{winner.variant} wins in fp32, at {took}."]
-    if winner.family != "baseline":
-        if baseline := case.best(lambda row: row.family == "baseline"):
-            errors = f"an error of {scientific(error(winner))} against {scientific(error(baseline))}"
-            found.append(
-                f"It is {gain(winner, baseline).in_words} {baseline.variant}, the best fp32 baseline, with {errors}."
-            )
-        else:
-            found.append("The sweep has no fp32 baseline to compare it with.")
-    lower = (row for row in case.rows.values() if row.precision != "fp32")
-    if faster := [row.variant for row in lower if gain(row, winner).compared_with() > 0]:
-        found.append(f"{listed(faster)} {'are' if faster[1:] else 'is'} faster, but in a lower precision.")
-    return found
+def winner_of(case: CaseTimings) -> Winner | None:
+    """Finds the winner, if any fp32 variant was timed."""
+    best = case.best()
+    if not best:
+        return None
+    others = [row for row in case.fp32_rows if row is not best]
+    lower = [row for row in case.rows.values() if row.precision != "fp32"]
+    return Winner(
+        row=best,
+        is_alone=not others,
+        rivals=[row.variant for row in others if not gain(best, row).is_clear],
+        baseline=case.best_of("baseline"),
+        faster_in_lower_precision=[row.variant for row in lower if gain(row, best).is_clear_gain],
+    )
 
 
-def overall(cases: Sequence[CaseTimings]) -> str:
-    """The variant that is fastest most often, against the best baseline at each shape."""
-    winners = [winner.variant for case in cases if (winner := case.best())]
+@dataclass(frozen=True)
+class Spread:
+    """Some ratios in brief."""
+
+    count: int
+    low: float
+    geometric_mean: float
+    high: float
+
+    @classmethod
+    def of(cls, ratios: Sequence[float]) -> "Spread":
+        return cls(len(ratios), low=min(ratios), geometric_mean=statistics.geometric_mean(ratios), high=max(ratios))
+
+
+@dataclass(frozen=True, kw_only=True)
+class OverallWinner:
+    """The fp32 variant that is fastest at the most shapes."""
+
+    variant: str
+    wins: int
+    shapes: int
+    over_baselines: Spread | None  # its gain over the best baseline at each shape, unless it is one itself
+
+
+def overall(cases: Sequence[CaseTimings]) -> OverallWinner | None:
+    """Finds the overall winner of one workload, if it has several shapes."""
+    winners = [row.variant for row in map(CaseTimings.best, cases) if row]
     if len(winners) < 2:
-        return ""
-    name = statistics.mode(winners)
-    text = f"{name} is the fastest fp32 variant at {winners.count(name)} of {len(winners)} shapes"
-    pairs = [(case.rows.get(name), case.best(lambda row: row.family == "baseline")) for case in cases]
-    ratios = [gain(row, baseline).value for row, baseline in pairs if row and baseline and row.family != "baseline"]
-    if not ratios:
-        return f"{text}."
-    low, mean, high = map(digits, (min(ratios), statistics.geometric_mean(ratios), max(ratios)))
-    spread = f"runs from {low}x to {high}x, with a geometric mean of {mean}x"
-    return f"{text}; its speed-up over the best fp32 baseline {spread}."
+        return None
+    variant = statistics.mode(winners)
+    ratios = []
+    for case in cases:
+        row = case.rows.get(variant)
+        baseline = case.best_of("baseline")
+        if row and baseline and row.family != "baseline":
+            ratios.append(gain(row, baseline).value)
+    spread = Spread.of(ratios) if ratios else None
+    return OverallWinner(variant=variant, wins=winners.count(variant), shapes=len(winners), over_baselines=spread)
 
 
-def _wins(who: str, kind: Callable[[Row], bool], cases: Sequence[CaseTimings]) -> str:
-    pairs = [(case, case.best(kind), case.best(is_library)) for case in cases]
-    sides = [(case, gain(mine, theirs).compared_with()) for case, mine, theirs in pairs if mine and theirs]
-    won, rest = [case for case, side in sides if side > 0], [case for case, side in sides if side <= 0]
-    if not sides:
-        return ""
-    unclear = sum(side == 0 for _, side in sides)
-    doubt = f" At {unclear} the difference is within the noise." if unclear else ""
-    claim = f"{who} beats every fp32 variant with the library GEMM at {len(won)} of {len(sides)} shapes"
-    return f"{claim}, where {where(won, rest)}.{doubt}" if won and rest else f"{claim}.{doubt}"
+@dataclass(frozen=True, kw_only=True)
+class WinsOverLibrary:
+    """At how many shapes a family's fastest variant beats every fp32 variant with the library's GEMM."""
+
+    family: Family
+    shapes: int
+    wins: int
+    unclear: int
+    region: Region | None  # of its wins, if it wins at some shapes only
 
 
-def manual_wins(cases: Sequence[CaseTimings]) -> list[str]:
-    return [
-        _wins("A manual GEMM", is_ladder, cases),
-        _wins("A tuned kernel", lambda row: row.family == "tuned", cases),
-    ]
+def wins_over_library(family: Family, cases: Sequence[CaseTimings]) -> WinsOverLibrary | None:
+    """Counts a family's wins, if any case has both sides."""
+    won, rest = [], []
+    unclear = 0
+    for case in cases:
+        own = case.best_of(family)
+        library = case.best(is_library)
+        if not (own and library):
+            continue
+        effect = gain(own, library)
+        if effect.is_clear_gain:
+            won.append(case)
+        else:
+            rest.append(case)
+        if not effect.is_clear:
+            unclear += 1
+    if not (won or rest):
+        return None
+    region = region_of(won, rest) if won and rest else None
+    return WinsOverLibrary(family=family, shapes=len(won) + len(rest), wins=len(won), unclear=unclear, region=region)
 
 
 def pareto_front(case: CaseTimings) -> list[Row]:
-    """From the fastest on, each row that is clearly more accurate than all that are faster."""
+    """Lists, from the fastest on, each row that is clearly more accurate than all that are faster."""
     front: list[Row] = []
-    for row in sorted(case.rows.values(), key=lambda row: (latency(row).median, error(row))):
+    for row in sorted(case.rows.values(), key=lambda row: (row.latency.median, error(row))):
         if not front or error(row) < CLEARLY_LOWER * error(front[-1]):
             front.append(row)
     return front
-
-
-def on_front(case: CaseTimings) -> str:
-    front = [
-        f"{row.variant} ({scientific(error(row))} in {duration(latency(row).median)})" for row in pareto_front(case)
-    ]
-    if not front[1:]:
-        return f"{front[0]} is the fastest, and no variant is clearly more accurate."
-    return f"From fast to accurate, the best choices are {listed(front, len(front))}."

@@ -17,35 +17,55 @@ from fuselab.spec.config import Config
 from fuselab.spec.errors import UsageError
 
 POLL_S = 0.5
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
-class Job:
-    sweep: Experiment
-    share: Config
-    parent: int | None  # of a local job
-    visible_gpus: str | None  # submitit hides them all from a local job
+class LocalParent:
+    """The command that started a job on its own machine."""
 
-    def __call__(self) -> str | None:
-        """Returns the message of a UsageError, if one stopped it."""
-        if self.parent:
-            os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-            os.environ.update({} if self.visible_gpus is None else {"CUDA_VISIBLE_DEVICES": self.visible_gpus})
-            threading.Thread(target=self._follow_parent, daemon=True).start()
-        try:
-            with cache.in_use(self.share.cache_gib):
-                filling.fill_share(self.sweep, self.share)
-        except UsageError as error:
-            return str(error)
-        return None
+    pid: int
+    visible_gpus: str | None  # its CUDA_VISIBLE_DEVICES
 
-    def _follow_parent(self) -> None:
+    @classmethod
+    def this_process(cls) -> "LocalParent":
+        return cls(os.getpid(), os.environ.get(VISIBLE_GPUS))
+
+    def follow(self) -> None:
+        """Gives this process the parent's GPUs, which submitit hides from a local job, and ends it with the parent."""
+        if self.visible_gpus is None:
+            os.environ.pop(VISIBLE_GPUS, None)
+        else:
+            os.environ[VISIBLE_GPUS] = self.visible_gpus
+        threading.Thread(target=self._die_when_it_ends, daemon=True).start()
+
+    def _die_when_it_ends(self) -> None:
         with suppress(psutil.NoSuchProcess):
-            parent = psutil.Process(self.parent)
+            parent = psutil.Process(self.pid)
             while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(POLL_S)
         os.kill(os.getpid(), signal.SIGKILL)
 
+
+@dataclass(frozen=True)
+class Job:
+    """Measures one share of an experiment when it is called."""
+
+    experiment: Experiment
+    share: Config
+    parent: LocalParent | None  # None on a cluster
+
+    def __call__(self) -> str | None:
+        """Measures the share's missing rows. Returns the message of a UsageError, if one stopped it."""
+        if self.parent:
+            self.parent.follow()
+        try:
+            with cache.in_use(self.share.cache_gib):
+                filling.fill_share(self.experiment, self.share)
+        except UsageError as error:
+            return str(error)
+        return None
+
     def checkpoint(self) -> DelayedSubmission:
-        """After a pre-emption or a time limit, submitit queues it again, and it measures what is still missing."""
+        """Has submitit queue the job again after a pre-emption or a time limit. It then measures what is missing."""
         return DelayedSubmission(self)

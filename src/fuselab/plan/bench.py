@@ -22,10 +22,11 @@ def _is_chosen(config: Config, number: int) -> bool:
     return any(ends == ["all"] or int(ends[0]) <= number <= int(ends[-1]) for ends in ranges)
 
 
-def _recorded_runs(earlier: records.Manifest, bench: records.Bench) -> dict[str, runs.RecordedRun]:
+def _recorded_runs(earlier: records.Manifest) -> dict[str, runs.RecordedRun]:
+    bench = earlier.its_bench
     recorded = {name: runs.RecordedRun(folder, {}) for name, folder in bench.runs.items()}
     for name, attempt in bench.attempts.items():
-        stem = name.rpartition(".")[2]
+        _, stem = records.run_and_stem(name)
         recorded[attempt.run].checksums[stem] = earlier.sources.get(f"candidate {name}", "")
     return recorded
 
@@ -41,7 +42,8 @@ def _chosen_attempts(config: Config, suite: runs.Suite) -> list[runs.Attempt]:
 
 
 def _record(config: Config, suite: runs.Suite, selection: Selection) -> records.Bench:
-    problems, chosen = {workload.name for workload in selection.workloads}, {one.name for one in selection.candidates}
+    problems = {workload.name for workload in selection.workloads}
+    chosen = {candidate.name for candidate in selection.candidates}
     over_whole_levels = "all" in (config.problems or ())
     return records.Bench(
         folder=suite.folder,
@@ -71,8 +73,8 @@ class Bench(Request):
 
     @classmethod
     def recorded_in(cls, manifest: records.Manifest) -> "Bench":
-        assert manifest.bench is not None
-        return cls(runs.read(manifest.bench.folder, list(manifest.bench.runs.values())))
+        bench = manifest.its_bench
+        return cls(runs.read(bench.folder, list(bench.runs.values())))
 
     @property
     def size_names(self) -> Sequence[str]:
@@ -85,8 +87,8 @@ class Bench(Request):
 
     def select(self, config: Config, earlier: records.Manifest | None) -> Selection:
         suite = self.suite
-        if earlier and earlier.bench:  # its runs must not take the names of others that the folder holds
-            suite = runs.read(suite.folder, list(suite.runs.values()), _recorded_runs(earlier, earlier.bench))
+        if earlier and earlier.command == "bench":  # its runs must not take the names of others that the folder holds
+            suite = runs.read(suite.folder, list(suite.runs.values()), _recorded_runs(earlier))
         attempts = _chosen_attempts(config, suite)
         attempted = {attempt.problem.name for attempt in attempts}
         references = [check.reference_of(config, one.name, one.file) for one in suite.problems if one.name in attempted]

@@ -22,6 +22,7 @@ CANDIDATES_A_JOB = 8  # each job computes the truth again
 
 
 def reference_of(config: Config, name: str, file: File) -> Reference:
+    """Declares a file as a reference, in the mode and the precision that the config asks for."""
     return workloads.workload_of(Reference, name, file, training=config.mode == "train", precision=config.precision)
 
 

@@ -41,7 +41,7 @@ def workers_for(case: Case, machine: Machine) -> int:
 
 def most_idle_workers(machine: Machine) -> int:
     """How many workers may be kept between their tasks. Together they get a third of a GPU."""
-    room = min(machine.host_free_bytes, machine.free_bytes // (3 if machine.capability else 1))
+    room = min(machine.host_free_bytes, machine.free_bytes // (3 if machine.is_gpu else 1))
     return max(2, room // CONTEXT_BYTES)
 
 

@@ -23,7 +23,8 @@ def _in_its_file(variant: Variant) -> Ending | None:
 def in_the_machine(variant: Variant, machine: Machine) -> str | None:
     """Says what the machine lacks for the variant, and the remedy."""
     low, high = variant.capabilities
-    on_gpu, tools = machine.back_end == "cuda", machine.versions
+    on_gpu = machine.back_end == "cuda"
+    tools = machine.versions
     if machine.back_end not in variant.devices:
         back_end = variant.devices[0]
         return f"It exists only for {'an NVIDIA GPU' if back_end == 'cuda' else 'the CPU'}; run with device={back_end}."
@@ -42,7 +43,8 @@ def in_the_machine(variant: Variant, machine: Machine) -> str | None:
 
 
 def _in_the_case(variant: Variant, case: Case, machine: Machine) -> str | None:
-    workload, needed = case.workload, bytes_needed(case, "judge")
+    workload = case.workload
+    needed = bytes_needed(case, "judge")
     if not variant.computes(workload):
         return f"Its epilogue is written by hand, for the built-in {' and '.join(variant.workloads)} only."
     if isinstance(workload, BuiltInWorkload) and workload.batch_statistics and case.shape.batch == 1:

@@ -13,7 +13,7 @@ from fuselab.runtime.process import Failure
 from fuselab.runtime.roles import Moment, Role, WorkerId
 from fuselab.spec.cases import Case
 from fuselab.spec.errors import UsageError
-from fuselab.spec.shapes import Gemm, Shape
+from fuselab.spec.shapes import Assignments, Gemm, Shape
 from fuselab.spec.workloads import BuiltInWorkload, SweptModel, Workload
 from fuselab.store.records import Machine
 from fuselab.tasks import remote
@@ -29,6 +29,11 @@ def _trouble_with_its_file(workload: Workload) -> Ending | None:
     file = workload.file
     flaw = f"cannot be read: {file.read_error}" if file.read_error else file.flaw
     return Unjudged(f"The file {flaw}.") if flaw else None
+
+
+def _as_gemm(workload: BuiltInWorkload, point: Assignments) -> Shape:
+    values = dict(point)
+    return Shape.of_gemm(*Gemm._make(values[name] for _, name in workload.gemm_names))
 
 
 @dataclass(frozen=True)
@@ -91,9 +96,8 @@ class Planner:
         for size in Gemm._fields:
             if getattr(self.experiment.config, size) and not any(size in one.size_names for one in workloads):
                 raise UsageError(f"no model has a size that is known as {size}; set one by its name in the file")
-        sizes.count_rows(
-            {workload: self._grid(workload) for workload in workloads}, self.experiment.selection.members()
-        )
+        grids = {workload: self._grid(workload) for workload in workloads}
+        sizes.count_rows(grids, self.experiment.selection.members())
 
     def _plans(self, workload: Workload, variants: Sequence[Variant]) -> list[CasePlan]:
         """Plans one workload's cases, from small to large."""
@@ -101,7 +105,8 @@ class Planner:
             return self._built_in_plans(workload, variants)
         if trouble := _trouble_with_its_file(workload):
             return self._unusable_plans(workload, variants, trouble)
-        worker, points = WorkerId.of_this_thread(Role.PLANNER), self._grid(workload).points()
+        worker = WorkerId.of_this_thread(Role.PLANNER)
+        points = self._grid(workload).points()
         try:
             sized = self.pool.call(
                 worker, remote.sizes.shapes_of, workload, points, shrink=self.experiment.config.shrink
@@ -114,8 +119,7 @@ class Planner:
     def _built_in_plans(self, workload: BuiltInWorkload, variants: Sequence[Variant]) -> list[CasePlan]:
         """A built-in workload's shapes are its three sizes. A faulty variant also runs at its witness shape."""
         members: dict[Shape, list[Variant]] = {}
-        points = map(dict, self._grid(workload).points())
-        shapes = [Shape.of_gemm(*(point[name] for _, name in workload.gemm_names)) for point in points]  # type: ignore[arg-type]
+        shapes = [_as_gemm(workload, point) for point in self._grid(workload).points()]
         for variant in variants:
             witness = [Shape.of_gemm(*variant.witness)] if variant.witness and variant.computes(workload) else []
             for shape in dict.fromkeys([*shapes, *witness]):

@@ -96,5 +96,6 @@ class Request(ABC):
 
 
 def refuse_problems(config: Config) -> None:
+    """Refuses `problems=`, for a command other than a bench."""
     if config.problems:
         raise UsageError("problems is an override of `fuselab bench` only")

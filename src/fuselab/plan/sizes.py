@@ -10,7 +10,8 @@ from fuselab.spec.errors import UsageError
 from fuselab.spec.shapes import Assignments, Gemm, Size
 from fuselab.spec.workloads import BuiltInWorkload, Reference, Workload
 
-MAX_ROWS, MAX_JOBS = 100_000, 1000
+MAX_ROWS = 100_000
+MAX_JOBS = 1000
 MAX_SIZES = 1000  # of a user's file, which is run once for each to be planned
 
 
@@ -25,6 +26,7 @@ class Grid(NamedTuple):
         return len(self.bases) * math.prod(map(len, self.axes.values()))
 
     def points(self) -> list[Assignments]:
+        """Lists every set of values, each sorted by name."""
         combinations = itertools.product(self.bases, itertools.product(*self.axes.values()))
         return [tuple(sorted((*base, *zip(self.axes, values, strict=True)))) for base, values in combinations]
 
@@ -45,6 +47,7 @@ def grid_of(config: Config, workload: Workload, shapes: Sequence[Gemm] = ()) -> 
 
 
 def require_few_rows(rows: int) -> None:
+    """Refuses an experiment with too many rows."""
     if rows > MAX_ROWS:
         raise UsageError(f"this sweep would have {rows:,} rows, and the limit is {MAX_ROWS:,}")
 

@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import matplotlib as mpl
+import numpy as np
 import seaborn as sns
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -17,7 +18,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from fuselab.store.records import Row
-from fuselab.variants.registry import VARIANTS
+from fuselab.variants import registry
+
+T = TypeVar("T")
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 FAMILY_COLOURS = {
@@ -29,36 +32,54 @@ FAMILY_COLOURS = {
     "faulty": "#CC79A7",
     "candidate": "#D55E00",
 }
-INK, QUIET = "#1B1F24", "#59636E"
+INK = "#1B1F24"
+QUIET = "#59636E"
 MARKERS = "osD^vPX"
-WIDE, NARROW = 10.0, 3.9  # inches: the page's width on a laptop, and on a phone
+WIDE = 10.0  # inches: the page's width on a laptop
+NARROW = 3.9  # and on a phone
 FONT = "DejaVu Sans"  # Matplotlib's own, and as wide as any that a browser puts in its place
+SETTINGS: dict[Any, Any] = {
+    "font.size": 9,
+    "font.family": FONT,
+    "text.color": INK,
+    "text.parse_math": False,  # a user's name may have dollar signs in it
+    "svg.hashsalt": "fuselab",  # so that the same records give the same file
+    "svg.fonttype": "none",
+    "grid.color": "#EAECEF",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.labelcolor": QUIET,
+}
+LEAST_SPAN = 5.1  # of a logarithmic axis, as a factor. It then holds two of the ticks at 1, 2 and 5
+DECADES_ONLY_SPAN = 100  # a longer axis has ticks at the powers of ten alone
 
 
 @dataclass(frozen=True)
 class Picture:
+    """A finished figure."""
+
     caption: str
     svg: str
     narrow_svg: str = ""  # the layout for a phone, if the other is too wide for one
 
 
 def uri(svg: str) -> str:
+    """Packs an image into a URI, so that the page needs no other file."""
     return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
 
 
 @contextmanager
 def style() -> Iterator[None]:
-    settings: dict[Any, Any] = {"font.size": 9, "font.family": FONT, "text.color": INK, "text.parse_math": False}
-    settings |= {"svg.hashsalt": "fuselab", "svg.fonttype": "none", "grid.color": "#EAECEF"}
-    settings |= {"axes.spines.top": False, "axes.spines.right": False, "axes.labelcolor": QUIET}
-    with sns.axes_style("whitegrid"), mpl.rc_context(settings), warnings.catch_warnings():
+    """Sets the report's style for the figures that are drawn within the block."""
+    with sns.axes_style("whitegrid"), mpl.rc_context(SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # text stays text, and the browser draws it
         yield
 
 
-def canvas(
-    height: float, rows: int = 1, columns: int = 1, width: float = NARROW, **sharing: Any
+def new_figure(
+    *, height: float, width: float = NARROW, rows: int = 1, columns: int = 1, **sharing: Any
 ) -> tuple[Figure, list[Axes]]:
+    """Makes a figure of that size in inches, and its panels, row by row."""
     figure = Figure(figsize=(width, height), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
 
@@ -70,56 +91,76 @@ def _svg(figure: Figure) -> str:
 
 
 def picture(figure: Figure, caption: str) -> Picture:
+    """Finishes a figure that is narrow enough for a phone."""
     return Picture(caption, _svg(figure))
 
 
 def in_both_widths(draw: Callable[[float], Figure], caption: str) -> Picture:
+    """Has a figure drawn for a laptop and for a phone. `draw` is given the width."""
     return Picture(caption, _svg(draw(WIDE)), _svg(draw(NARROW)))
 
 
 def shortened(name: str, most: int) -> str:
-    """Keeps both ends, since names often differ only in the last characters."""
-    return name if len(name) <= most else f"{name[: most - most // 3 - 1]}…{name[-(most // 3) :]}"
+    """Cuts the middle out of a long name. Names often differ only in their last characters."""
+    if len(name) <= most:
+        return name
+    tail = most // 3
+    head = most - tail - 1
+    return f"{name[:head]}…{name[-tail:]}"
 
 
-def logarithmic(axes: Axes, which: str, label: str) -> None:
-    """Call it once the data are drawn. A short range is widened until it has two ticks, which are plain numbers."""
+def _tick_label(value: float, smallest_plain: float) -> str:
+    if smallest_plain <= value < 1e6:
+        return f"{value:g}"
+    return f"{value:.0e}".replace("e-0", "e-").replace("+0", "")
+
+
+def logarithmic(axes: Axes, which: Literal["x", "y"], label: str) -> None:
+    """Makes an axis logarithmic, once its data are drawn. A short range is widened until it has two ticks."""
     axes.set(**{f"{which}scale": "log", f"{which}label": label})
     axes.autoscale_view()
     axis = axes.xaxis if which == "x" else axes.yaxis
     low, high = sorted(axis.get_view_interval())
-    if (margin := (5.1 * low / high) ** 0.5) > 1:
+    margin = (LEAST_SPAN * low / high) ** 0.5
+    if margin > 1:
         low, high = low / margin, high * margin
         axes.set(**{f"{which}lim": (low, high)})
-    axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
-    smallest = 1e-3 if low > 1e-4 else 1  # one notation an axis
-
-    def tick(value: float, _: object) -> str:
-        return f"{value:g}" if smallest <= value < 1e6 else f"{value:.0e}".replace("e-0", "e-").replace("+0", "")
-
-    axis.set_major_formatter(FuncFormatter(tick))
+    axis.set_major_locator(LogLocator(subs=(1,) if high > DECADES_ONLY_SPAN * low else (1, 2, 5)))
+    smallest_plain = 1e-3 if low > 1e-4 else 1  # so that one axis does not mix 0.001 and 1e-5
+    axis.set_major_formatter(FuncFormatter(lambda value, _: _tick_label(value, smallest_plain)))
     axis.set_minor_formatter(NullFormatter())
 
 
 def looks(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
-    """By variant: its family's colour, and a marker that tells it from the rest of the family in every figure."""
+    """Gives each variant its family's colour, and a marker that tells it from the rest of the family everywhere."""
     found = {}
     for variant, family in {row.variant: row.family for row in rows}.items():
-        siblings = [name for name, declared in VARIANTS.items() if declared.family == family]
-        number = siblings.index(variant) if variant in siblings else -1
-        found[variant] = {"color": FAMILY_COLOURS[family], "marker": MARKERS[number % len(MARKERS)]}
+        siblings = [name for name, declared in registry.swept().items() if declared.family == family]
+        marker = MARKERS[siblings.index(variant) % len(MARKERS)] if variant in siblings else MARKERS[-1]
+        found[variant] = {"color": FAMILY_COLOURS[family], "marker": marker}
     return found
 
 
 def family_label(family: str) -> str:
+    """Writes a family's name for a legend."""
     return family.replace("_", " ").replace("gemm", "GEMM")
 
 
 def family_keys(rows: Sequence[Row]) -> list[Artist]:
+    """Makes a legend's entries for the families of those rows."""
     families = dict.fromkeys(row.family for row in rows)
     return [Line2D([], [], marker="o", ls="", color=FAMILY_COLOURS[one], label=family_label(one)) for one in families]
 
 
-def legend(figure: Figure, handles: Sequence[Artist], columns: int = 2) -> None:
+def legend(figure: Figure, handles: Sequence[Artist], *, columns: int = 2) -> None:
+    """Puts a legend under a figure."""
     spacing: dict[str, Any] = {"columnspacing": 1.2, "handlelength": 1.5, "handletextpad": 0.4, "labelspacing": 0.3}
     figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False, **spacing)
+
+
+def thinned(items: Sequence[T], most: int) -> list[T]:
+    """Picks at most that many items, evenly spaced, with the first and the last among them."""
+    if not items:
+        return []
+    places = np.linspace(0, len(items) - 1, most).round().astype(int)
+    return [items[place] for place in dict.fromkeys(places)]

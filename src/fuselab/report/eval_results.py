@@ -10,51 +10,78 @@ import numpy as np
 from fuselab.store.folder import SweepFolder, write_atomically
 from fuselab.store.records import Row, Sweep
 
+FILE_NAME = "eval_results.json"
 NOT_TIMED = -1.0  # KernelBench's mark on a failed attempt. Its script would take it for a correct one's time
 NEVER_RAN = ("build_failed", "invalid", "skipped")
 
+Entry = dict[str, Any]
+Problems = dict[str, list[Entry]]  # one file: by a problem's number, its samples
 
-def _entry(row: Row, sample: int, hardware: str) -> dict[str, Any]:
-    """Times are in milliseconds."""
-    verdict, statistics = row.verdict, {}
-    metadata = {"hardware": hardware, "device": row.device, "shape": str(row.shape), "status": verdict.status}
-    metadata |= {"cause_kind": verdict.kind, "cause": verdict.cause} if verdict.status != "correct" else {}
-    if row.timing and row.timing.disturbed:
-        metadata["disturbed"] = row.timing.disturbed
-    elif row.timing:
-        times = np.array(row.timing.samples_ms)
-        statistics = {"mean": times.mean(), "std": times.std(), "min": times.min(), "max": times.max()}
-        statistics |= {"median": np.median(times), "num_trials": len(times)}
+
+def _runtime_stats(row: Row) -> dict[str, Any]:
+    """Sums up the samples in milliseconds. It is empty without a timing to rely on."""
+    if not row.timing or row.timing.disturbed:
+        return {}
+    times = np.array(row.timing.samples_ms)
     return {
-        "sample_id": sample,
-        "compiled": verdict.status not in NEVER_RAN or bool(verdict.passes_allclose),
-        "correctness": verdict.status == "correct",
-        "metadata": metadata,
-        "runtime": statistics.get("median", math.nan if verdict.status == "correct" else NOT_TIMED),
-        "runtime_stats": statistics,
+        "mean": times.mean(),
+        "std": times.std(),
+        "min": times.min(),
+        "max": times.max(),
+        "median": np.median(times),
+        "num_trials": len(times),
     }
 
 
-def write(folder: SweepFolder, sweep: Sweep) -> None:
-    """The file's keys are problem numbers alone, so a run of several levels gets a folder for each."""
-    bench = sweep.manifest.bench
-    assert bench is not None
-    chosen: dict[str, Row] = {}  # of several sizes, the first that fails, or else the largest
+def _entry(row: Row, sample: int, hardware: str) -> Entry:
+    verdict = row.verdict
+    is_correct = verdict.status == "correct"
+    metadata = {"hardware": hardware, "device": row.device, "shape": str(row.shape), "status": verdict.status}
+    if not is_correct:
+        metadata |= {"cause_kind": verdict.kind, "cause": verdict.cause}
+    if row.timing and row.timing.disturbed:
+        metadata["disturbed"] = row.timing.disturbed
+    stats = _runtime_stats(row)
+    return {
+        "sample_id": sample,
+        "compiled": verdict.status not in NEVER_RAN or bool(verdict.passes_allclose),
+        "correctness": is_correct,
+        "metadata": metadata,
+        "runtime": stats.get("median", math.nan if is_correct else NOT_TIMED),
+        "runtime_stats": stats,
+    }
+
+
+def _deciding_rows(sweep: Sweep) -> dict[str, Row]:
+    """Chooses one row for each attempt: of several sizes, the first that is not correct, or else the largest."""
+    attempts = sweep.manifest.its_bench.attempts
+    chosen: dict[str, Row] = {}
     for row in sweep.rows:
-        if row.variant in bench.attempts and chosen.get(row.variant, row).verdict.status == "correct":
+        earlier = chosen.get(row.variant)
+        if row.variant in attempts and (earlier is None or earlier.verdict.status == "correct"):
             chosen[row.variant] = row
-        elif row.variant in bench.attempts:
-            chosen.setdefault(row.variant, row)
-    places = {name: (a.run, *bench.problems[a.workload], a.sample) for name, a in bench.attempts.items()}
-    found: dict[str, dict[int, dict[str, list[dict[str, Any]]]]] = defaultdict(lambda: defaultdict(dict))
-    for name in sorted(chosen, key=places.__getitem__):
-        run, level, problem, sample = places[name]
-        found[run][level].setdefault(str(problem), []).append(_entry(chosen[name], sample, sweep.manifest.machine.name))
-    for run in bench.runs:  # it may have gained a level, or lost its attempts
-        for stale in list((folder.eval_results / run).rglob("eval_results.json")):
+    return chosen
+
+
+def _by_run_and_level(sweep: Sweep) -> dict[str, dict[int, Problems]]:
+    bench = sweep.manifest.its_bench
+    rows = _deciding_rows(sweep)
+    found: dict[str, dict[int, Problems]] = defaultdict(lambda: defaultdict(dict))
+    for variant in sorted(rows, key=bench.place_of):
+        place = bench.place_of(variant)
+        samples = found[place.run][place.level].setdefault(str(place.problem), [])
+        samples.append(_entry(rows[variant], place.sample, sweep.manifest.machine.name))
+    return found
+
+
+def write(folder: SweepFolder, sweep: Sweep) -> None:
+    """Writes a bench's files. Their keys are problem numbers alone, so a run of several levels has one for each."""
+    for run in sweep.manifest.its_bench.runs:  # it may have gained a level, or lost its attempts
+        for stale in list((folder.eval_results / run).rglob(FILE_NAME)):
             stale.unlink()
-    for run, levels in found.items():
-        whole = folder.eval_results / run / "eval_results.json"
+    for run, levels in _by_run_and_level(sweep).items():
         for level, problems in levels.items():
-            file = whole.parent / f"level{level}" / whole.name if len(levels) > 1 else whole
-            write_atomically(file, json.dumps(problems, indent=1) + "\n")
+            home = folder.eval_results / run
+            if len(levels) > 1:
+                home /= f"level{level}"
+            write_atomically(home / FILE_NAME, json.dumps(problems, indent=1) + "\n")

@@ -2,172 +2,214 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import seaborn as sns
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fuselab.analysis.kernels import own_times, time_in, trace_conflict
 from fuselab.analysis.models import COMPARED, Standing
-from fuselab.analysis.timings import CaseTimings, duration, eager_beside, error, latency, listed, over_eager
+from fuselab.analysis.timings import CaseTimings, error
 from fuselab.analysis.winners import pareto_front
-from fuselab.report import canvas as drawing
-from fuselab.report.canvas import (
-    FAMILY_COLOURS,
-    INK,
-    QUIET,
-    WIDE,
-    Picture,
-    canvas,
-    family_label,
-    logarithmic,
-    shortened,
-)
+from fuselab.measure.statistics import Estimate
+from fuselab.report import canvas
+from fuselab.report.canvas import FAMILY_COLOURS, INK, QUIET, WIDE, Picture, logarithmic, new_figure, shortened
+from fuselab.report.notation import duration, listed, times
 from fuselab.spec.terms import BASELINE
 from fuselab.store.records import Row
+from fuselab.store.speedups import baseline_latency, speedup
 from fuselab.verdicts import Diagnosis
 
 MOST_IN_A_COLUMN = 20  # models
+MOST_SPACED_OUT = 10  # models in a column; more stand closer together
+MAP_DECADES = 6  # of an error map's colours, on either side of the limit
 
 
-def _face(row: Row, precision: str = "fp32") -> str:
-    """A marker is hollow in another precision."""
+def _face(row: Row, precision: str) -> str:
+    """The colour inside a row's marker, which is hollow unless the row is in that precision."""
     return FAMILY_COLOURS[row.family] if row.precision == precision else "white"
 
 
-def _name_the_lines(axes: Axes, names: Sequence[str], width: float, lines: int = 0) -> None:
-    axes.set_yticks(range(len(names)), [shortened(name, 34 if width == WIDE else 24) for name in names])
-    axes.set_ylim((lines or len(names)) - 0.4, -0.6)
+def _note_on_hollow_dots(rows: Sequence[Row], precision: str) -> str:
+    return f" Hollow dots are not {precision}." if any(row.precision != precision for row in rows) else ""
 
 
-def _with_its_eager(row: Row, case: CaseTimings) -> str:
-    took, eager, effect = duration(latency(row).median), eager_beside(row, case), over_eager(row, case)
-    if row.variant == BASELINE or not (eager and effect):
-        return took
-    return f"{took} against {duration(eager.median)}: {effect.times}"
+def _name_the_lines(axes: Axes, names: Sequence[str], width: float, lines: int) -> None:
+    """Labels the y axis from the top down, with room for that many lines."""
+    longest = 34 if width == WIDE else 24
+    axes.set_yticks(range(len(names)), [shortened(name, longest) for name in names])
+    axes.set_ylim(lines - 0.4, -0.6)
+
+
+def _eager_beside(row: Row, case: CaseTimings) -> Estimate | None:
+    return None if row.variant == BASELINE else baseline_latency(row, case.eager)
+
+
+def _latency_label(row: Row, case: CaseTimings) -> str:
+    took = duration(row.latency.median)
+    eager = _eager_beside(row, case)
+    effect = speedup(row, case.eager)
+    return f"{took} against {duration(eager.median)}: {times(effect)}" if eager and effect else took
+
+
+def _plot_latency(axes: Axes, place: int, row: Row, case: CaseTimings, precision: str) -> None:
+    colour = FAMILY_COLOURS[row.family]
+    axes.plot([row.latency.low, row.latency.high], [place, place], color=colour)
+    axes.plot(row.latency.median, place, "o", color=colour, markerfacecolor=_face(row, precision), ms=7)
+    if eager := _eager_beside(row, case):
+        axes.plot(eager.median, place, "|", color=INK, ms=10)
 
 
 def latencies(rows: Sequence[Row], case: CaseTimings, machine: str, precision: str = "fp32") -> Picture:
-    """Each row beside the eager that its speed-up is over."""
+    """Draws each row's latency beside that of the eager which its speed-up is over."""
 
     def draw(width: float) -> Figure:
-        wide = width == WIDE
-        figure, (axes,) = canvas(1.2 + (0.26 if wide else 0.55) * len(rows), width=width)
+        is_wide = width == WIDE
+        line_height = 0.26 if is_wide else 0.55
+        figure, (axes,) = new_figure(height=1.2 + line_height * len(rows), width=width)
         for place, row in enumerate(rows):
-            (median, low, high), colour = latency(row), FAMILY_COLOURS[row.family]
-            axes.plot([low, high], [place, place], color=colour)
-            axes.plot(median, place, "o", color=colour, markerfacecolor=_face(row, precision), ms=7)
-            if row.variant != BASELINE and (eager := eager_beside(row, case)):
-                axes.plot(eager.median, place, "|", color=INK, ms=10)
-            if wide:
-                axes.text(1.02, place, _with_its_eager(row, case), transform=axes.get_yaxis_transform(), va="center")
-            else:
-                text = f"{shortened(row.variant, 44)}\n{_with_its_eager(row, case)}"
-                axes.text(0.01, place - 0.17, text, transform=axes.get_yaxis_transform(), va="bottom")
+            _plot_latency(axes, place, row, case, precision)
+            label = _latency_label(row, case)
+            if is_wide:  # to the right of the plot
+                axes.text(1.02, place, label, transform=axes.get_yaxis_transform(), va="center")
+            else:  # above the dot, with the name
+                label = f"{shortened(row.variant, 44)}\n{label}"
+                axes.text(0.01, place - 0.17, label, transform=axes.get_yaxis_transform(), va="bottom")
         logarithmic(axes, "x", "latency (ms), on a log scale")
-        if wide:
-            _name_the_lines(axes, [row.variant for row in rows], width)
+        if is_wide:
+            _name_the_lines(axes, [row.variant for row in rows], width, len(rows))
         else:
             axes.set(yticks=[], ylim=(len(rows) - 0.6, -0.9))
-        parts = f"{shortened(case.workload, 20)} at {shortened(str(case.shape), 24)}", shortened(machine, 44)
-        axes.set_title((", on " if wide else "\n").join(parts), loc="left", fontweight="bold", fontsize=9)
-        drawing.legend(figure, drawing.family_keys(rows), 5 if wide else 3)
+        what = f"{shortened(case.workload, 20)} at {shortened(str(case.shape), 24)}"
+        separator = ", on " if is_wide else "\n"
+        axes.set_title(what + separator + shortened(machine, 44), loc="left", fontweight="bold", fontsize=9)
+        canvas.legend(figure, canvas.family_keys(rows), columns=5 if is_wide else 3)
         return figure
 
     caption = "A dot is the median latency, and a line its 95% interval."
-    if any(row.variant != BASELINE and eager_beside(row, case) for row in rows):
+    if any(_eager_beside(row, case) for row in rows):
         caption += " A black tick is the eager that was timed in turn with that row, and the speed-up is over that one."
-    if any(row.precision != precision for row in rows):
-        caption += f" Hollow dots are not {precision}."
-    return drawing.in_both_widths(draw, caption)
+    return canvas.in_both_widths(draw, caption + _note_on_hollow_dots(rows, precision))
+
+
+def _plot_standings(axes: Axes, standings: Sequence[Standing]) -> dict[str, Artist]:
+    """Plots each family's gains, a model a line. Returns the legend's entries, by family."""
+    keys: dict[str, Artist] = {}
+    for family, marker in zip(COMPARED, "o^s", strict=True):
+        places = [place for place, standing in enumerate(standings) if family in standing.gains]
+        if places:
+            gains = [standings[place].gains[family].value for place in places]
+            look: dict[str, Any] = {"color": FAMILY_COLOURS[family], "label": canvas.family_label(family)}
+            (keys[family],) = axes.plot(gains, places, marker, ms=6, **look)
+    axes.axvline(1, color=INK, lw=0.8)
+    return keys
 
 
 def across_models(standings: Sequence[Standing], machine: str) -> Picture:
+    """Draws each model's speed-ups over its best baseline."""
+
     def draw(width: float) -> Figure:
         columns = 2 if width == WIDE and len(standings) > MOST_IN_A_COLUMN else 1
         lines = math.ceil(len(standings) / columns)
-        figure, panels = canvas(1.0 + (0.17 if lines > 10 else 0.3) * lines, 1, columns, width, sharex=True)
-        keys = {}
-        for number, axes in enumerate(panels):
-            own = standings[number * lines : (number + 1) * lines]
-            for family, marker in zip(COMPARED, "o^s", strict=True):
-                if points := [(one.gains[family].value, y) for y, one in enumerate(own) if family in one.gains]:
-                    look = {"color": FAMILY_COLOURS[family], "label": family_label(family)}
-                    (keys[family],) = axes.plot(*zip(*points, strict=True), marker, ms=6, **look)  # type: ignore[arg-type]
-            axes.axvline(1, color=INK, lw=0.8)
-            _name_the_lines(axes, [one.case.workload for one in own], width, lines)
+        line_height = 0.17 if lines > MOST_SPACED_OUT else 0.3
+        figure, panels = new_figure(height=1.0 + line_height * lines, width=width, columns=columns, sharex=True)
+        keys: dict[str, Artist] = {}
+        for column, axes in enumerate(panels):
+            own = standings[column * lines : (column + 1) * lines]
+            keys |= _plot_standings(axes, own)
+            _name_the_lines(axes, [standing.case.workload for standing in own], width, lines)
         for axes in panels:
             logarithmic(axes, "x", "speed-up")
         figure.suptitle(f"{shortened(machine, 40)}, fp32", x=0.005, ha="left", fontweight="bold", fontsize=9)
-        drawing.legend(figure, list(keys.values()), 3)
+        canvas.legend(figure, list(keys.values()), columns=3)
         return figure
 
     caption = "Speed-up over the best fp32 baseline, at each model's largest timed shape. Right of the line is faster."
-    return drawing.in_both_widths(draw, caption)
+    return canvas.in_both_widths(draw, caption)
+
+
+def _stack_epilogue(axes: Axes, place: int, row: Row) -> None:
+    """Draws a row's kernels other than its GEMM as bars, end to end."""
+    start_us = 0.0
+    for kernel, ms in own_times(row):
+        if kernel.role == "epilogue":
+            axes.barh(place, 1e3 * ms, left=start_us, color=FAMILY_COLOURS[row.family], edgecolor="white")
+            start_us += 1e3 * ms
 
 
 def time_by_kernel(case: CaseTimings) -> Picture | None:
-    traced = [row for row in case.rows.values() if row.precision == "fp32" and time_in(row, "gemm")]
-    if not (rows := [row for row in traced if not trace_conflict(row)]):
+    """Draws the time of each fp32 row's GEMM, and of each kernel after it. None without a trace to rely on."""
+    traced = [row for row in case.fp32_rows if time_in(row, "gemm")]
+    rows = [row for row in traced if not trace_conflict(row)]
+    if not rows:
         return None
 
     def draw(width: float) -> Figure:
         down, across = (1, 2) if width == WIDE else (2, 1)
-        figure, (gemm, epilogue) = canvas(down * (0.7 + 0.2 * len(rows)), down, across, width, sharey=True)
-        for position, row in enumerate(rows):
-            colour, start = FAMILY_COLOURS[row.family], 0.0
-            gemm.plot(time_in(row, "gemm"), position, "o", color=colour, ms=7)
-            for kernel, ms in own_times(row):
-                if kernel.role == "epilogue":
-                    epilogue.barh(position, 1e3 * ms, left=start, color=colour, edgecolor="white")
-                    start += 1e3 * ms
+        height = down * (0.7 + 0.2 * len(rows))
+        figure, (gemm, epilogue) = new_figure(height=height, width=width, rows=down, columns=across, sharey=True)
+        for place, row in enumerate(rows):
+            gemm.plot(time_in(row, "gemm"), place, "o", color=FAMILY_COLOURS[row.family], ms=7)
+            _stack_epilogue(epilogue, place, row)
         logarithmic(gemm, "x", "the GEMM (ms)")
-        _name_the_lines(gemm, [row.variant for row in rows], width)
+        _name_the_lines(gemm, [row.variant for row in rows], width, len(rows))
         epilogue.set_xlabel("each kernel after it (µs)")
         epilogue.grid(False, axis="y")
         return figure
 
     caption = f"Time by kernel at {case.shape}, from the profiler's trace. An epilogue inside a GEMM counts as GEMM."
-    if not any(kernel.blocks for row in rows for kernel, _ in own_times(row)):
+    ran_on_a_gpu = any(kernel.blocks for row in rows for kernel, _ in own_times(row))
+    if not ran_on_a_gpu:
         caption += " On a CPU the trace has whole operators, and not the loops that torch.compile writes."
-    if aside := [row.variant for row in traced if row not in rows]:
-        caption += f" Set aside, because trace and timing disagree: {listed(aside)}."
-    return drawing.in_both_widths(draw, caption)
+    if set_aside := [row.variant for row in traced if trace_conflict(row)]:
+        caption += f" Set aside, because trace and timing disagree: {listed(set_aside)}."
+    return canvas.in_both_widths(draw, caption)
 
 
 def accuracy(case: CaseTimings, precision: str = "fp32") -> Picture | None:
+    """Draws error against latency. A logarithmic axis has no place for a row without any error."""
     rows = [row for row in case.rows.values() if error(row) > 0]
     if len(rows) < 2:
         return None
-    figure, (axes,) = canvas(3.7)
+    figure, (axes,) = new_figure(height=3.7)
     front = [row for row in pareto_front(case) if error(row) > 0]
-    axes.step([latency(row).median for row in front], list(map(error, front)), "--", where="post", color=QUIET, lw=0.8)
-    for row in sorted(rows, key=lambda row: row.variant == BASELINE):
-        point = latency(row).median, error(row)
+    front_ms = [row.latency.median for row in front]
+    axes.step(front_ms, [error(row) for row in front], "--", where="post", color=QUIET, lw=0.8)
+    for row in sorted(rows, key=lambda row: row.variant == BASELINE):  # eager last, so that nothing covers it
+        point = row.latency.median, error(row)
         axes.plot(*point, "o", ms=6, color=FAMILY_COLOURS[row.family], markerfacecolor=_face(row, precision))
         if row in front or row.variant == BASELINE:
-            offset = (5, -11) if row in front[-1:] else (5, 5)
+            is_most_accurate = bool(front) and row is front[-1]
+            offset = (5, -11) if is_most_accurate else (5, 5)
             axes.annotate(shortened(row.variant, 24), point, offset, textcoords="offset points", in_layout=False)
     logarithmic(axes, "x", "latency (ms)")
     axes.margins(0.12)
     logarithmic(axes, "y", "error against float64")
-    drawing.legend(figure, drawing.family_keys(rows), 3)
+    canvas.legend(figure, canvas.family_keys(rows), columns=3)
     caption = (
         f"Error against latency at {case.shape}. Down and left is better, and the dashed line joins the best choices."
     )
-    return drawing.picture(
-        figure, caption + f" Hollow dots are not {precision}." * any(row.precision != precision for row in rows)
-    )
+    return canvas.picture(figure, caption + _note_on_hollow_dots(rows, precision))
 
 
 def error_map(diagnosis: Diagnosis) -> Picture:
-    figure, (axes,) = canvas(2.3)
-    extent = (0, diagnosis.size[1], diagnosis.size[0], 0)
-    patches, colours = np.array(diagnosis.error_map), sns.color_palette("vlag", as_cmap=True)
-    image = axes.imshow(patches, colours, vmin=-6, vmax=6, aspect="auto", extent=extent, interpolation="none")
+    """Draws where in a wrong output the error is over its limit."""
+    figure, (axes,) = new_figure(height=2.3)
+    rows, columns = diagnosis.size
+    image = axes.imshow(
+        np.array(diagnosis.error_map),
+        cmap=sns.color_palette("vlag", as_cmap=True),
+        vmin=-MAP_DECADES,
+        vmax=MAP_DECADES,
+        aspect="auto",
+        extent=(0, columns, rows, 0),
+        interpolation="none",
+    )
     axes.set(xlabel="column (index)", ylabel="row (index)")
     axes.grid(False)
     bar = figure.colorbar(image, label="error / limit")
     bar.set_ticks([-6, -3, 0, 3, 6], labels=["1e-6", "1e-3", "1", "1e3", "1e6"])
-    return drawing.picture(figure, f"The output on the {diagnosis.trial} input. Red is over the limit.")
+    return canvas.picture(figure, f"The output on the {diagnosis.trial} input. Red is over the limit.")

@@ -5,77 +5,95 @@ from collections.abc import Sequence
 import numpy as np
 import seaborn as sns
 
-from fuselab.analysis.timings import CaseTimings, latency, model_flops, products
+from fuselab.analysis.steps import MANUAL_GEMMS
+from fuselab.analysis.timings import CaseTimings, model_flops, products
 from fuselab.measure.readings import Ceilings
-from fuselab.report.canvas import INK, Picture, canvas, legend, logarithmic, looks, picture
+from fuselab.report.canvas import INK, Picture, legend, logarithmic, looks, new_figure, picture, thinned
 from fuselab.store.records import Row
 
-MOST_CURVES = 3  # for each size that varies
-LADDER = ("manual_naive", "manual_coalesced", "manual_tiled", "manual_registers")
-FOLLOWED = ("eager", "compiled", "fused", *LADDER, "tuned")
-SIZES = ("batch (rows)", "in (features)", "out (features)")
-
-
-def thinned(items: Sequence, most: int) -> list:
-    return [items[i] for i in dict.fromkeys(np.linspace(0, len(items) - 1, most).round().astype(int))] if items else []
+MOST_FIGURES = 3  # for each size that varies
+MOST_TICKS = 4
+ROOF_POINTS = 200
+FOLLOWED = ("eager", "compiled", "fused", *MANUAL_GEMMS, "tuned")
+SIZE_LABELS = {"batch": "batch (rows)", "in_features": "in (features)", "out_features": "out (features)"}
 
 
 def _followed(cases: Sequence[CaseTimings]) -> list[Row]:
-    rows = [row for case in cases for row in case.rows.values() if row.precision == "fp32"]
+    """Chooses the fp32 rows to draw: those of the main variants, or all if none of those was timed."""
+    rows = [row for case in cases for row in case.fp32_rows]
     return [row for row in rows if row.variant in FOLLOWED] or rows
 
 
-def _series(cases: Sequence[CaseTimings], varied: int) -> list[list[CaseTimings]]:
-    """The sets of cases that differ in that one size only."""
-    series: dict[tuple[int, ...], list[CaseTimings]] = {}
+def _pattern(case: CaseTimings, varied: str) -> str:
+    """Writes a case's shape with an n for the size that varies."""
+    return " x ".join("n" if size == varied else str(value) for size, value in case.gemm._asdict().items())
+
+
+def _series(cases: Sequence[CaseTimings], varied: str) -> list[list[CaseTimings]]:
+    """Lists the sets of cases that differ in that one size only."""
+    series: dict[str, list[CaseTimings]] = {}
     for case in cases:
-        series.setdefault(case.gemm[:varied] + case.gemm[varied + 1 :], []).append(case)
+        series.setdefault(_pattern(case, varied), []).append(case)
     return [own for own in series.values() if len(own) > 1 and _followed(own)]
 
 
-def _curves(own: Sequence[CaseTimings], varied: int) -> Picture:
-    figure, (axes,) = canvas(3.7)
-    for variant, look in looks(_followed(own)).items():
-        points = sorted((case.gemm[varied], *latency(case.rows[variant])) for case in own if variant in case.rows)
+def _curves(cases: Sequence[CaseTimings], varied: str) -> Picture:
+    figure, (axes,) = new_figure(height=3.7)
+    for variant, look in looks(_followed(cases)).items():
+        timed = [case for case in cases if variant in case.rows]
+        points = sorted((getattr(case.gemm, varied), *case.rows[variant].latency) for case in timed)
         sizes, medians, lows, highs = zip(*points, strict=True)
         sns.lineplot(x=sizes, y=medians, label=variant, legend=False, ms=6, lw=1, ax=axes, **look)
         axes.fill_between(sizes, lows, highs, color=look["color"], alpha=0.25, lw=0)
     logarithmic(axes, "y", "latency (ms)")
-    logarithmic(axes, "x", SIZES[varied])
-    axes.set_xticks(thinned(sorted({case.gemm[varied] for case in own}), 4))
-    legend(figure, axes.get_legend_handles_labels()[0])
-    shape = " x ".join("n" if i == varied else str(size) for i, size in enumerate(own[0].gemm))
-    return picture(figure, f"Latency at {shape}. A band is the median's 95% interval.")
+    logarithmic(axes, "x", SIZE_LABELS[varied])
+    every_size = sorted({getattr(case.gemm, varied) for case in cases})
+    axes.set_xticks(thinned(every_size, MOST_TICKS))
+    handles, _ = axes.get_legend_handles_labels()
+    legend(figure, handles)
+    return picture(figure, f"Latency at {_pattern(cases[0], varied)}. A band is the median's 95% interval.")
 
 
 def scaling(cases: Sequence[CaseTimings]) -> list[Picture]:
-    """Latency against each of the three sizes."""
-    return [
-        _curves(own, varied) for varied in range(len(SIZES)) for own in thinned(_series(cases, varied), MOST_CURVES)
-    ]
+    """Draws latency against each of the three sizes, where the cases vary it alone."""
+    pictures = []
+    for varied in SIZE_LABELS:
+        pictures += [_curves(own, varied) for own in thinned(_series(cases, varied), MOST_FIGURES)]
+    return pictures
+
+
+def _roofs(rows: Sequence[Row], ceilings: Ceilings) -> dict[str, float]:
+    """Gives the highest rate of fp32 results for each kind of arithmetic that the rows use, by a label for it."""
+    roofs = {"fp32 units": ceilings.flops_per_s["fp32"]}
+    for row in rows:
+        unit = row.work.unit
+        if unit != "fp32" and unit in ceilings.flops_per_s:
+            roofs[f"{unit} tensor cores / {products(row)}"] = ceilings.flops_per_s[unit] / products(row)
+    return roofs
+
+
+def _intensity(row: Row) -> float:
+    return model_flops(row) / row.work.bytes
 
 
 def roofline(cases: Sequence[CaseTimings], ceilings: Ceilings | None) -> Picture | None:
-    if not (ceilings and (rows := _followed(cases))):
+    """Draws each row's rate against its arithmetic intensity, under the device's ceilings."""
+    rows = _followed(cases)
+    if not (ceilings and rows):
         return None
-    figure, (axes,) = canvas(4.2)
-    intensity = {row.key: model_flops(row) / row.work.bytes for row in rows}
-    roofs = {"fp32 units": ceilings.flops_per_s["fp32"]}
-    for row in rows:
-        if row.work.unit != "fp32" and row.work.unit in ceilings.flops_per_s:
-            roofs[f"{row.work.unit} tensor cores / {products(row)}"] = ceilings.flops_per_s[row.work.unit] / products(
-                row
-            )
-    span = np.geomspace(min(intensity.values()) / 2, max(intensity.values()) * 2, 200)
-    for (name, rate), dashes in zip(roofs.items(), ("-", "--"), strict=False):
-        axes.plot(span, np.minimum(rate, span * ceilings.bytes_per_s) / 1e12, dashes, color=INK, lw=1, label=name)
+    figure, (axes,) = new_figure(height=4.2)
+    span = np.geomspace(min(map(_intensity, rows)) / 2, max(map(_intensity, rows)) * 2, ROOF_POINTS)
+    for (label, rate), dashes in zip(_roofs(rows, ceilings).items(), ("-", "--"), strict=False):
+        roof_tflops = np.minimum(rate, span * ceilings.bytes_per_s) / 1e12
+        axes.plot(span, roof_tflops, dashes, color=INK, lw=1, label=label)
     for variant, look in looks(rows).items():
         own = [row for row in rows if row.variant == variant]
-        rates = [model_flops(row) / latency(row).median / 1e9 for row in own]
-        x = [intensity[row.key] for row in own]
-        sns.scatterplot(x=x, y=rates, s=24, lw=0, label=variant, legend=False, ax=axes, **look)
+        intensities = [_intensity(row) for row in own]
+        tflops = [model_flops(row) / row.latency.median / 1e9 for row in own]
+        sns.scatterplot(x=intensities, y=tflops, s=24, lw=0, label=variant, legend=False, ax=axes, **look)
     logarithmic(axes, "x", "arithmetic intensity (FLOP a byte)")
     logarithmic(axes, "y", "fp32 results (TFLOP/s)")
-    legend(figure, axes.get_legend_handles_labels()[0])
+    handles, _ = axes.get_legend_handles_labels()
+    legend(figure, handles)
     caption = "Roofline from measured ceilings, a dot a shape. Bytes count the operands and each pass over the output."
     return picture(figure, caption)

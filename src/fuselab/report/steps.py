@@ -2,96 +2,138 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fuselab.analysis.steps import Step
-from fuselab.analysis.timings import CaseTimings, duration, latency
-from fuselab.report.canvas import (
-    FAMILY_COLOURS,
-    INK,
-    NARROW,
-    QUIET,
-    WIDE,
-    Picture,
-    in_both_widths,
-    logarithmic,
-    shortened,
-)
-from fuselab.spec.terms import BASELINE
+from fuselab.analysis.timings import CaseTimings
+from fuselab.report import canvas
+from fuselab.report.canvas import FAMILY_COLOURS, INK, NARROW, QUIET, WIDE, Picture, shortened
+from fuselab.report.notation import duration, times
+from fuselab.report.wording import on_steps
+from fuselab.store.records import Machine
+from fuselab.store.speedups import Effect
 
-# In inches: the plot's edges, a step's height, and the room above and below the plot.
-LAYOUTS = {WIDE: (2.35, 6.2, 0.43, 0.52, 0.45), NARROW: (0.1, 3.8, 0.56, 0.66, 0.45)}
+
+class _Layout(NamedTuple):
+    """Where the plot lies in the figure, in inches."""
+
+    left: float
+    right: float
+    step_height: float
+    above: float
+    below: float
+
+
+LAYOUTS = {
+    WIDE: _Layout(left=2.35, right=6.2, step_height=0.43, above=0.52, below=0.45),
+    NARROW: _Layout(left=0.1, right=3.8, step_height=0.56, above=0.66, below=0.45),
+}
+LEFT_EDGE, RIGHT_EDGE = 0, 1  # of the plot, in its own coordinates
 SHORTEST_ARROW = 0.035  # of the axis; a shorter one would be all head
+LEAST_SPAN = 4  # the margins beside the times are as wide as if those spanned at least this factor
 
 
-def _arrow(axes: Axes, place: float, before: float, after: float, colour: str) -> None:
-    start, end = (axes.transLimits.transform(axes.transScale.transform((ms, 0)))[0] for ms in (before, after))
-    head = "-|>" if abs(end - start) > SHORTEST_ARROW else "-"
+def _share_of_axis(axes: Axes, ms: float) -> float:
+    return float(axes.transLimits.transform(axes.transScale.transform((ms, 0)))[0])
+
+
+def _arrow(axes: Axes, place: int, *, before_ms: float, after_ms: float, colour: str) -> None:
+    """Draws the arrow from the last step's time to this one's, and the line down to its start."""
+    length = abs(_share_of_axis(axes, after_ms) - _share_of_axis(axes, before_ms))
+    head = "-|>" if length > SHORTEST_ARROW else "-"
     look = {"arrowstyle": head, "color": colour, "lw": 2.2, "shrinkA": 0, "shrinkB": 4, "mutation_scale": 13}
-    axes.annotate("", (after, place), (before, place), arrowprops=look)
-    axes.plot([before, before], [place - 1, place], color="#C4CAD1", lw=0.8, zorder=1)
+    axes.annotate("", xy=(after_ms, place), xytext=(before_ms, place), arrowprops=look)
+    axes.plot([before_ms, before_ms], [place - 1, place], color="#C4CAD1", lw=0.8, zorder=1)
 
 
-def _label(axes: Axes, place: int, step: Step, wide: bool) -> None:
-    """On a phone the words go above the arrow, and otherwise in columns at both sides of the plot."""
+def _write_gain(axes: Axes, place: int, gain: Effect, left_of_ms: float) -> None:
+    """Writes a clear gain in bold, and one within the noise in brackets."""
+    look: dict[str, Any]
+    if gain.is_clear:
+        text, look = times(gain), {"weight": "bold", "color": INK}
+    else:
+        text, look = f"({times(gain)})", {"weight": "normal", "color": QUIET}
+    axes.annotate(
+        text, (left_of_ms, place), (-8, 0), textcoords="offset points", ha="right", va="center", size=10, **look
+    )
 
-    def write(text: str, edge: int, across: float, up: float, **look: Any) -> None:
-        where = axes.get_yaxis_transform()
-        axes.annotate(
-            text, (edge, place), (across, up), where, "offset points", va="center", annotation_clip=False, **look
-        )
 
-    took = duration(latency(step.row).median)
-    if wide:
-        write(step.change, 0, -164, 5.5, size=10)
-        write(step.row.variant, 0, -164, -6.5, size=8.5, color=QUIET)
-        write(took, 1, 56, 0, size=10, ha="right")
-        write(step.evidence, 1, 72, 0, color=QUIET)
+def _label(axes: Axes, place: int, step: Step, change: str, *, is_wide: bool) -> None:
+    """Writes a step's words: in columns at both sides of the plot, or on a phone above the arrow."""
+
+    def write(text: str, edge: int, offset: tuple[float, float], **look: Any) -> None:
+        """`offset` is in points, to the right and up."""
+        along_y = axes.get_yaxis_transform()
+        axes.annotate(text, (edge, place), offset, along_y, "offset points", va="center", annotation_clip=False, **look)
+
+    took = duration(step.row.latency.median)
+    if is_wide:
+        write(change, LEFT_EDGE, offset=(-164, 5.5), size=10)
+        write(step.row.variant, LEFT_EDGE, offset=(-164, -6.5), size=8.5, color=QUIET)
+        write(took, RIGHT_EDGE, offset=(56, 0), size=10, ha="right")
+        write(on_steps.evidence(step.evidence), RIGHT_EDGE, offset=(72, 0), color=QUIET)
     else:
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
-        write(step.change, 0, 0, 14, size=9.5, bbox=backing)
-        write(took, 1, 0, 14, size=9.5, ha="right", bbox=backing)
+        write(change, LEFT_EDGE, offset=(0, 14), size=9.5, bbox=backing)
+        write(took, RIGHT_EDGE, offset=(0, 14), size=9.5, ha="right", bbox=backing)
 
 
-def _draw(steps: Sequence[Step], case: CaseTimings, machine: str, width: float) -> Figure:
-    (left, right, pitch, above, below), wide = LAYOUTS[width], width == WIDE
-    height = above + pitch * len(steps) + below
+def _empty_plot(steps: Sequence[Step], case: CaseTimings, width: float) -> tuple[Figure, Axes]:
+    """Makes the figure, with an axis that takes in the steps' times and eager's."""
+    layout = LAYOUTS[width]
+    plot_height = layout.step_height * len(steps)
+    height = layout.above + plot_height + layout.below
     figure = Figure(figsize=(width, height))
-    axes = figure.add_axes((left / width, below / height, (right - left) / width, pitch * len(steps) / height))
-    times = [latency(step.row).median for step in steps]
-    eager = [latency(case.rows[BASELINE]).median] if BASELINE in case.rows else []
-    low, high = min(times + eager), max(times + eager)
-    span = max(high / low, 4)
-    axes.set(xlim=(low / span**0.2, high * span**0.04), ylim=(len(steps) - 0.5, -0.5 if wide else -0.65), yticks=[])
-    logarithmic(axes, "x", "latency (ms), on a log scale")
+    plot_width = layout.right - layout.left
+    axes = figure.add_axes((layout.left / width, layout.below / height, plot_width / width, plot_height / height))
+
+    times_ms = [step.row.latency.median for step in steps]
+    if case.eager:
+        times_ms.append(case.eager.latency.median)
+    low, high = min(times_ms), max(times_ms)
+    span = max(high / low, LEAST_SPAN)
+    top = -0.5 if width == WIDE else -0.65
+    axes.set(xlim=(low / span**0.2, high * span**0.04), ylim=(len(steps) - 0.5, top), yticks=[])
+    canvas.logarithmic(axes, "x", "latency (ms), on a log scale")
     axes.spines.left.set_visible(False)
-    for ms in eager:
-        axes.axvline(ms, color=QUIET, lw=0.8, dashes=(3, 3), zorder=1)
-        axes.text(
-            ms, 1.01, f"PyTorch eager, {duration(ms)}", transform=axes.get_xaxis_transform(), ha="center", color=QUIET
-        )
-    for place, (step, ms) in enumerate(zip(steps, times, strict=True)):
+    return figure, axes
+
+
+def _mark_eager(axes: Axes, ms: float) -> None:
+    axes.axvline(ms, color=QUIET, lw=0.8, dashes=(3, 3), zorder=1)
+    label = f"PyTorch eager, {duration(ms)}"
+    axes.text(ms, 1.01, label, transform=axes.get_xaxis_transform(), ha="center", color=QUIET)
+
+
+def _draw(steps: Sequence[Step], case: CaseTimings, machine: Machine, width: float) -> Figure:
+    figure, axes = _empty_plot(steps, case, width)
+    is_wide = width == WIDE
+    if case.eager:
+        _mark_eager(axes, case.eager.latency.median)
+    for place, step in enumerate(steps):
+        ms = step.row.latency.median
         colour = FAMILY_COLOURS[step.row.family]
         axes.plot(ms, place, "o", color=colour, ms=8, zorder=4)
-        _label(axes, place, step, wide)
+        _label(axes, place, step, on_steps.change(step, case, machine), is_wide=is_wide)
         if step.gain:
-            _arrow(axes, place, times[place - 1], ms, colour)
-            real, anchor = bool(step.gain.compared_with()), (min(ms, times[place - 1]), place)
-            look: dict[str, Any] = {"weight": "bold" if real else "normal", "color": INK if real else QUIET, "size": 10}
-            text = step.gain.times if real else f"({step.gain.times})"
-            axes.annotate(text, anchor, (-8, 0), textcoords="offset points", ha="right", va="center", **look)
-    parts = f"{shortened(case.workload, 24)} at {shortened(str(case.shape), 28)}", f"{shortened(machine, 40)}, fp32"
-    figure.text(0.07 / width, 1 - 0.05 / height, (", on " if wide else "\n").join(parts), va="top", weight="bold")
+            before_ms = steps[place - 1].row.latency.median
+            _arrow(axes, place, before_ms=before_ms, after_ms=ms, colour=colour)
+            _write_gain(axes, place, step.gain, left_of_ms=min(ms, before_ms))
+    what = f"{shortened(case.workload, 24)} at {shortened(str(case.shape), 28)}"
+    separator = ", on " if is_wide else "\n"
+    title = f"{what}{separator}{shortened(machine.name, 40)}, fp32"
+    figure.text(0.07 / width, 1 - 0.05 / figure.get_figheight(), title, va="top", weight="bold")
     return figure
 
 
-def figure(steps: Sequence[Step], case: CaseTimings, machine: str) -> Picture | None:
+def figure(steps: Sequence[Step], case: CaseTimings, machine: Machine) -> Picture | None:
+    """Draws the steps, if there are at least two."""
     if len(steps) < 2:
         return None
     caption = "Each arrow is one step, with its speed-up over the step above. The epilogue is what follows the GEMM."
-    if any(step.gain and not step.gain.compared_with() for step in steps):
+    if any(step.gain and not step.gain.is_clear for step in steps):
         caption += " A speed-up in brackets is within the noise."
-    return in_both_widths(partial(_draw, steps, case, machine), caption)
+    return canvas.in_both_widths(partial(_draw, steps, case, machine), caption)

@@ -1,103 +1,192 @@
 """What a sweep's report says and shows."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 
-from fuselab.analysis import explain, kernels, models, overview, steps, sustained, timings, winners
-from fuselab.analysis.claims import claims
+from fuselab.analysis import claims, fusion, gaps, models, overview, steps, sustained, timings, tuned, winners
 from fuselab.analysis.timings import CaseTimings
-from fuselab.report import figures, grids, sizes
+from fuselab.report import failures, figures, glossary, sizes, tables
 from fuselab.report import steps as steps_figure
 from fuselab.report.canvas import Picture
+from fuselab.report.wording import on_claims, on_fusion, on_gaps, on_models, on_overview, on_tuned, on_winners
+from fuselab.report.wording.on_gaps import Opening
+from fuselab.spec.shapes import Shape
 from fuselab.store.records import Row, Sweep
+from fuselab.store.speedups import Effect, speedup
 
 MOST_MODELS_DRAWN = 3  # with more, one figure shows them all, and each model has its text and tables only
 
 
-def _has_gemm(case: CaseTimings) -> bool:
-    return bool(case.shape.flops) and all(row.work.flops for row in case.rows.values())
+@dataclass(frozen=True, kw_only=True)
+class _WorkloadPart:
+    """What topics.html shows of one workload that has timed rows."""
+
+    name: str
+    focus: CaseTimings  # the case that is explained
+    # At that case:
+    headline: list[str]
+    by_speed: list[tuple[Row, Effect | None]]  # each row with its speed-up
+    breakdowns: list[gaps.Breakdown]
+    gemm_share: str
+    kernels: list[tables.KernelLine]
+    ladder: list[steps.Rung]
+    tuned: list[str]
+    on_front: str
+    # Across its shapes:
+    sustained: dict[Shape, list[sustained.Line]]
+    predictions: list[fusion.Prediction]
+    on_fusion: list[str]
+    across_sizes: list[str]
+    ranking: list[dict[Any, Any]]
+    speedups: tables.Grid | None
+    errors: tables.Grid | None
+    maps: list[tables.Grid]
+    # Its figures, if they are drawn:
+    steps: Picture | None = None
+    time_by_kernel: Picture | None = None
+    roofline: Picture | None = None
+    accuracy: Picture | None = None
+    scaling: list[Picture] = field(default_factory=list)
 
 
 def _by_speed(case: CaseTimings) -> list[Row]:
-    """fp32 first."""
-    return sorted(case.rows.values(), key=lambda row: (row.precision != "fp32", timings.latency(row).median))
+    """Sorts a case's rows from the fastest down, those in fp32 first."""
+    return sorted(case.rows.values(), key=lambda row: (row.precision != "fp32", row.latency.median))
 
 
-def _steps(sweep: Sweep, focus: CaseTimings) -> Picture | None:
-    found = steps.steps(sweep, focus) if _has_gemm(focus) else []
-    return steps_figure.figure(found, focus, sweep.manifest.machine.name)
+def _with_gemm(cases: Sequence[CaseTimings]) -> list[CaseTimings]:
+    return [case for case in cases if case.has_gemm]
 
 
-def _workload(sweep: Sweep, own: Sequence[CaseTimings], rows: pd.DataFrame, drawn: bool) -> dict[str, Any]:
-    """The findings and figures of one workload that has timed rows. Most need it to have a GEMM."""
-    ceilings, gpu = sweep.evidence.ceilings, sweep.manifest.machine.capability is not None
-    cases = list(filter(_has_gemm, own))
-    focus = timings.focus(cases or own)
+def _predictions(sweep: Sweep, cases: Sequence[CaseTimings]) -> list[fusion.Prediction]:
+    on_gpu = sweep.manifest.machine.is_gpu
+    found = (fusion.prediction(case, sweep.evidence.ceilings, on_gpu=on_gpu) for case in cases)
+    return [prediction for prediction in found if prediction]
+
+
+def _part_of(sweep: Sweep, cases: Sequence[CaseTimings], table: pd.DataFrame) -> _WorkloadPart:
+    """Makes the text and the tables from one workload's cases. Most of them need a case to have a GEMM."""
+    with_gemm = _with_gemm(cases)
+    if_several = with_gemm if len(with_gemm) > 1 else []
+    focus = timings.focus(with_gemm or cases)
     assert focus is not None
-    predictions = [found for case in cases if (found := explain.prediction(case, ceilings, gpu))]
-    several = cases if cases[1:] else []
-    return {
-        "name": focus.workload,
-        "focus": focus,
-        "headline": winners.headline(focus),
-        "by_speed": [(row, timings.latency(row), timings.over_eager(row, focus)) for row in _by_speed(focus)],
-        "sustained": {case.shape: lines for case in cases if (lines := sustained.lines(case))},
-        "breakdowns": explain.breakdowns(focus),
-        "gemm_share": explain.on_gemm_share(focus),
-        "kernels": kernels.of_rows(sweep, focus.rows.values()),
-        "ladder": explain.ladder(sweep, focus),
-        "tuned": explain.tuned(sweep, focus) if cases else [],
-        "predictions": predictions,
-        "on_fusion": [explain.on_fusion(cases), explain.on_predictions(predictions)],
-        "across_sizes": [winners.overall(own), *winners.manual_wins(several)],
-        "ranking": overview.ranking(rows[rows.disturbed.isna()]).to_dict("records") if own[1:] else [],
-        "on_front": winners.on_front(focus),
-        "speedups": grids.speedups(own),
-        "errors": grids.errors(own),
-        "maps": grids.maps(several),
-        "steps": drawn and _steps(sweep, focus),
-        "time_by_kernel": drawn and figures.time_by_kernel(focus),
-        "roofline": drawn and sizes.roofline(cases, ceilings),
-        "scaling": sizes.scaling(cases) if drawn else [],
-        "accuracy": drawn and figures.accuracy(focus),
-    }
+    predictions = _predictions(sweep, with_gemm)
+    sustained_lines = {case.shape: sustained.lines(case) for case in with_gemm}
+    return _WorkloadPart(
+        name=focus.workload,
+        focus=focus,
+        headline=on_winners.headline(winners.winner_of(focus)),
+        by_speed=[(row, speedup(row, focus.eager)) for row in _by_speed(focus)],
+        breakdowns=gaps.breakdowns(focus),
+        gemm_share=on_fusion.bound(fusion.bound(focus)),
+        kernels=tables.kernel_lines(sweep, focus.rows.values()),
+        ladder=steps.ladder(sweep, focus),
+        tuned=on_tuned.against_library(tuned.against_library(sweep, focus)) if with_gemm else [],
+        on_front=on_winners.pareto_front(winners.pareto_front(focus)),
+        sustained={shape: lines for shape, lines in sustained_lines.items() if lines},
+        predictions=predictions,
+        on_fusion=[on_fusion.gains(fusion.gains(with_gemm)), on_fusion.predictions(predictions)],
+        across_sizes=[
+            on_winners.overall(winners.overall(cases)),
+            on_winners.wins_over_library(winners.wins_over_library("manual_gemm", if_several)),
+            on_winners.wins_over_library(winners.wins_over_library("tuned", if_several)),
+        ],
+        ranking=overview.ranking(table[table.workload == focus.workload]).to_dict("records") if len(cases) > 1 else [],
+        speedups=tables.speedups(cases),
+        errors=tables.errors(cases),
+        maps=tables.maps(if_several),
+    )
+
+
+def _with_figures(part: _WorkloadPart, sweep: Sweep, cases: Sequence[CaseTimings]) -> _WorkloadPart:
+    focus = part.focus
+    its_steps = steps.steps(sweep, focus) if focus.has_gemm else []
+    return replace(
+        part,
+        steps=steps_figure.figure(its_steps, focus, sweep.manifest.machine),
+        time_by_kernel=figures.time_by_kernel(focus),
+        roofline=sizes.roofline(_with_gemm(cases), sweep.evidence.ceilings),
+        accuracy=figures.accuracy(focus),
+        scaling=sizes.scaling(_with_gemm(cases)),
+    )
+
+
+def _parts(sweep: Sweep, cases: Sequence[CaseTimings], table: pd.DataFrame, *, drawn: bool) -> list[_WorkloadPart]:
+    """Makes a part for each workload that was timed. The first answers the report's question, if any can."""
+    parts = []
+    for name in sweep.manifest.workloads:
+        own = [case for case in cases if case.workload == name]
+        if own:
+            part = _part_of(sweep, own, table)
+            parts.append(_with_figures(part, sweep, own) if drawn else part)
+    return sorted(parts, key=lambda part: not part.breakdowns)
+
+
+def opening(sweep: Sweep, case: CaseTimings | None) -> Opening:
+    """Asks and answers why the winner of that case wins.
+
+    Without the four rows that split the gap it says who won, and without a case which rows are correct.
+    """
+    if not case:
+        correct = sum(row.verdict.status == "correct" for row in sweep.rows)
+        why = "Every timing was disturbed." if any(row.timing for row in sweep.rows) else "Nothing was timed."
+        return Opening("Which variants are right?", [f"{correct} of {len(sweep.rows)} rows are correct.", why])
+    breakdowns = gaps.breakdowns(case)
+    if not breakdowns:
+        return Opening("Which variant is fastest?", on_winners.headline(winners.winner_of(case)))
+    question, answer = on_gaps.opening(breakdowns[0], sweep.manifest.machine)
+    lead = tuned.against_pytorch(sweep, case)
+    last = on_tuned.against_pytorch(lead) if lead else "All of these compute in fp32."
+    return Opening(question, [*answer, last])
+
+
+def _first_screen(
+    sweep: Sweep, parts: Sequence[_WorkloadPart], standings: Sequence[models.Standing]
+) -> tuple[Opening, Picture | None]:
+    """Gives the opening and the main figure: of all the models if they have standings, or else of the first part."""
+    machine = sweep.manifest.machine.name
+    if standings:
+        count = len(sweep.manifest.workloads)
+        of_models = Opening(f"How much faster can these {count} models run?", on_models.across(standings, count))
+        return of_models, figures.across_models(standings, machine)
+    if not parts:
+        return opening(sweep, None), None
+    first = parts[0]
+    if first.breakdowns and first.steps:
+        return opening(sweep, first.focus), first.steps
+    return opening(sweep, first.focus), figures.latencies(_by_speed(first.focus), first.focus, machine)
 
 
 def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
-    manifest, cases, outlines = sweep.manifest, timings.cases(sweep), sweep.evidence.outlines
-    many, machine = len(manifest.workloads) > MOST_MODELS_DRAWN, manifest.machine.name
-    workloads = [
-        _workload(sweep, own, table[table.workload == name], drawn=not many)
-        for name in manifest.workloads
-        if (own := [case for case in cases if case.workload == name])
-    ]
-    workloads.sort(key=lambda one: not one["breakdowns"])  # the first answers the report's question, if any can
-    focuses = [one["focus"] for one in workloads]
+    """Gives the variables of sweep.html."""
+    manifest = sweep.manifest
+    outlines = sweep.evidence.outlines
+    cases = timings.cases(sweep)
+    many = len(manifest.workloads) > MOST_MODELS_DRAWN
+    parts = _parts(sweep, cases, table, drawn=not many)
     standings = models.standings(cases) if many else []
-    main: Picture | None
-    if standings:
-        question = f"How much faster can these {len(manifest.workloads)} models run?"
-        answer, main = models.across(standings, len(manifest.workloads)), figures.across_models(standings, machine)
-    else:
-        question, answer = steps.opening(sweep, focuses)
-        main = workloads[0]["steps"] if workloads and workloads[0]["breakdowns"] else None
-        if workloads and not main:
-            main = figures.latencies(_by_speed(focuses[0]), focuses[0], machine)
+    (question, answer), main = _first_screen(sweep, parts, standings)
+    constants = {name: outline.constant for name, outline in outlines.items() if outline.constant is not None}
+    failed = failures.shown(sweep)
     return {
         "question": question,
         "answer": answer,
         "main": main,
+        "unexpected": [on_overview.surprise(surprise) for surprise in overview.surprises(sweep)],
+        "library": on_claims.library(manifest.machine),
         "many": many,
-        "workloads": workloads,
+        "workloads": parts,
         "standings": standings,
-        "on_gaps": models.on_gaps(focuses),
-        "traced": {name: models.on_steps(outline) for name, outline in outlines.items()},
-        "constants": {name: text for name, outline in outlines.items() if (text := models.on_constant(outline))},
+        "on_gaps": on_models.gaps(models.gaps_over([part.focus for part in parts])),
+        "traced": {name: on_models.steps(outline) for name, outline in outlines.items()},
+        "constants": {name: on_models.constant_output(value) for name, value in constants.items()},
+        "failures": failed,
+        "definitions": glossary.definitions(failure.row for failure in failed),
         "verdicts": {
-            name: grids.verdicts([row for row in sweep.rows if row.workload == name]) for name in manifest.workloads
+            name: tables.verdicts([row for row in sweep.rows if row.workload == name]) for name in manifest.workloads
         },
-        "claims": claims(sweep, list(filter(_has_gemm, cases))),
-        "findings": overview.findings(table, manifest),
+        "claims": [on_claims.worded(found, manifest.machine) for found in claims.claims(sweep, _with_gemm(cases))],
     }

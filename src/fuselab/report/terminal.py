@@ -4,162 +4,236 @@ import math
 import shlex
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
-from fuselab.analysis import bench, overview
-from fuselab.analysis.regressions import Changes
-from fuselab.analysis.timings import digits, duration
+from fuselab.analysis import bench, overview, scores, sustained
+from fuselab.analysis.regressions import Change, Changes
+from fuselab.report.notation import counted, digits, duration
+from fuselab.report.wording import on_bench, on_regressions
 from fuselab.spec.errors import without_password
 from fuselab.store import results
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Manifest, Row
 
-TOP, MOST_FINDINGS, MOST_LISTED = 5, 10, 30
+MOST_RANKED = 5  # variants of one workload
+MOST_IN_FULL = 5  # workloads. With more, each gets one line
+MOST_IN_BRIEF = 10
+MOST_CAUSES = 5
+MOST_FINDINGS = 10
+MOST_LISTED = 30
+INDENT = " " * 6  # of a cause
+WRAPPER = textwrap.TextWrapper(114, initial_indent=INDENT, subsequent_indent=INDENT, break_long_words=False)
+
+Line = dict[Any, Any]  # of a table, by column
 
 
-def _statuses(rows: pd.DataFrame) -> str:
-    return ", ".join(f"{count} {status}" for status, count in rows.status.value_counts().items())
+def _statuses(table: pd.DataFrame) -> str:
+    return ", ".join(f"{count} {status}" for status, count in table.status.value_counts().items())
 
 
-def _first(lines: Sequence[str], where: str, most: int = MOST_LISTED) -> list[str]:
-    more = len(lines) - most
-    return [*lines[:most], *[f"  ... and {more:,} more {where}"] * (more > 0)]
+def _cut_short(lines: Sequence[str], rest: str, most: int = MOST_LISTED) -> list[str]:
+    """Keeps the first lines, and counts the others in one that ends in `rest`."""
+    shown = list(lines[:most])
+    if len(lines) > most:
+        shown.append(f"  ... and {len(lines) - most:,} more {rest}")
+    return shown
 
 
-def _fastest(workload: str, rows: pd.DataFrame, briefly: bool) -> list[str]:
-    ranked = overview.ranking(rows[rows.disturbed.isna()])
-    best = ranked[ranked.precision == "fp32"].head(1 if briefly else TOP)
-    if best.empty:
-        return []
-    against = "speed-up over eager" if best.speedup.notna().any() else "time as a multiple of the fastest"
-    lines = [] if briefly else [f"\n{workload}: the fastest in fp32, by mean {against}"]
-    for rank, entry in enumerate(best.to_dict("records"), 1):
-        ratio = entry["behind"] if math.isnan(entry["speedup"]) else entry["speedup"]
-        record = workload if briefly else f"fastest at {entry['wins']} of {entry['shapes']} shapes"
-        lines.append(f"  {'' if briefly else f'{rank}. '}{entry['variant']:<26}{ratio:6.2f}x   {record}")
-    return lines
+def _fastest(table: pd.DataFrame, most: int) -> list[Line]:
+    """Takes the first fp32 variants from one workload's ranking."""
+    ranked = overview.ranking(table)
+    return ranked[ranked.precision == "fp32"].head(most).to_dict("records")
 
 
-def _sustained(rows: pd.DataFrame) -> Iterator[str]:
-    held = rows[rows.sustained_ms.notna() & rows.disturbed.isna() & (rows.precision == "fp32")]
-    for shape, at_shape in held.sort_values("sustained_ms").groupby("shape", sort=False):
-        fastest = {row["family"]: row for row in at_shape.drop_duplicates("family").to_dict("records")}
-        if (tuned := fastest.get("tuned")) and (baseline := fastest.get("baseline")):
-            gain = digits(baseline["sustained_ms"] / tuned["sustained_ms"])
-            yield f"  Under sustained load at {shape}, {tuned['variant']} is {gain}x as fast as {baseline['variant']}."
+def _name_and_ratio(entry: Line) -> str:
+    ratio = entry["behind"] if math.isnan(entry["speedup"]) else entry["speedup"]
+    return f"{entry['variant']:<26}{ratio:6.2f}x"
+
+
+def _why_only_baselines(table: pd.DataFrame) -> list[str]:
+    """Lists the causes for which all of one workload's variants were skipped but the baselines, if they were."""
+    is_skipped = table.status == "skipped"
+    is_ours = table.family != "baseline"
+    if is_skipped[is_ours].all() and not is_skipped.all():
+        return list(table.cause[is_ours].unique())
+    return []
+
+
+def _workload_in_full(workload: str, table: pd.DataFrame) -> list[str]:
+    lines = []
+    if fastest := _fastest(table, MOST_RANKED):
+        has_speedups = not all(math.isnan(entry["speedup"]) for entry in fastest)
+        measure = "speed-up over eager" if has_speedups else "time as a multiple of the fastest"
+        lines.append(f"\n{workload}: the fastest in fp32, by mean {measure}")
+    for rank, entry in enumerate(fastest, 1):
+        lines.append(f"  {rank}. {_name_and_ratio(entry)}   fastest at {entry['wins']} of {entry['shapes']} shapes")
+    for lead in sustained.tuned_leads(table):
+        speed = f"{lead.tuned} is {digits(lead.speedup)}x as fast as {lead.baseline}"
+        lines.append(f"  Under sustained load at {lead.shape}, {speed}.")
+    return lines + [INDENT + cause for cause in _why_only_baselines(table)]
+
+
+def _workloads_in_brief(tables: dict[str, pd.DataFrame]) -> list[str]:
+    winners = []
+    causes: Counter[str] = Counter()
+    for workload, table in tables.items():
+        winners += [f"  {_name_and_ratio(entry)}   {workload}" for entry in _fastest(table, most=1)]
+        causes.update(_why_only_baselines(table))
+    lines = []
+    if winners:
+        lines.append("\nThe fastest fp32 variant of each workload, with its mean speed-up")
+        lines += _cut_short(winners, "in the report", MOST_IN_BRIEF)
+    by_cause = [f"  In {counted(count, 'workload')}: {cause}" for cause, count in causes.most_common()]
+    return lines + _cut_short(by_cause, "such causes", MOST_CAUSES)
 
 
 def of_variants(table: pd.DataFrame, findings: Sequence[str]) -> str:
-    briefly, lines = table.workload.nunique() > TOP, []
-    baselines_only: Counter[str] = Counter()  # workloads, by the cause
-    for workload, rows in table.groupby("workload", sort=False):
-        lines += [*_fastest(str(workload), rows, briefly), *(() if briefly else _sustained(rows))]
-        if (ours := rows[rows.family != "baseline"]).status.eq("skipped").all() and not rows.status.eq("skipped").all():
-            baselines_only.update(causes := list(ours.cause.unique()))
-            lines += [f"      {cause}" for cause in causes if not briefly]
-    if briefly:
-        title = ["\nThe fastest fp32 variant of each workload, with its mean speed-up"] * bool(lines)
-        counted = [f"  In {bench.counted(count, 'workload')}: {cause}" for cause, count in baselines_only.most_common()]
-        lines = [*title, *_first(lines, "in the report", MOST_FINDINGS), *_first(counted, "such causes", TOP)]
+    """Sums up a sweep: each workload's fastest variants, the rows' statuses, and what went wrong."""
+    by_workload = {str(workload): own for workload, own in table.groupby("workload", sort=False)}
+    if len(by_workload) > MOST_IN_FULL:
+        lines = _workloads_in_brief(by_workload)
+    else:
+        lines = [line for workload, own in by_workload.items() for line in _workload_in_full(workload, own)]
 
     lines.append("")
-    for kind, rows in (("Sound", table[table.family != "faulty"]), ("Faulty", table[table.family == "faulty"])):
-        if len(rows):
-            lines.append(f"{kind} variants' rows: {_statuses(rows)}")
-    if len(disturbed := table.disturbed.dropna()):
-        lines.append(f"{bench.counted(len(disturbed), 'disturbed timing')}, left out above. {disturbed.iloc[0]}")
+    is_faulty = table.family == "faulty"
+    for kind, own in (("Sound", table[~is_faulty]), ("Faulty", table[is_faulty])):
+        if len(own):
+            lines.append(f"{kind} variants' rows: {_statuses(own)}")
+    disturbed = table.disturbed.dropna()
+    if len(disturbed):
+        lines.append(f"{counted(len(disturbed), 'disturbed timing')}, left out above. {disturbed.iloc[0]}")
     lines += [f"FINDING: {text}" for text in findings[:MOST_FINDINGS]]
     if len(findings) > MOST_FINDINGS:
         lines.append(f"... and {len(findings) - MOST_FINDINGS} more findings in the report")
     return "\n".join(lines)
 
 
-def of_candidates(table: pd.DataFrame, records: Sequence[Row]) -> str:
-    """At each size, the correct ones from the fastest down, and then the others with their causes."""
-    lines, width = [], table.variant.str.len().max()
-    wrapper = textwrap.TextWrapper(114, initial_indent=" " * 6, subsequent_indent=" " * 6, break_long_words=False)
-    doubts = [list(row.timing.doubts) if row.timing else [] for row in records]
-    for notes, record in zip(doubts, records, strict=True):
-        if record.verdict.caught_build:
-            notes.append(results.caught_build_note(record))
-    table = table.assign(
-        doubts=[" ".join(notes) for notes in doubts], speedup=table.speedup.where(table.disturbed.isna())
-    )
-    for shape, rows in table.groupby("shape", sort=False):
-        lines += [
-            f"\n{rows.workload.iloc[0]} at {shape}",
-            f"  {'':<{width}}  {'verdict':<15}{'KernelBench':<11}{'latency':>10}{'speed-up':>10}",
-        ]
-        fastest_first = rows.sort_values("speedup", ascending=False, kind="stable")
-        for row in (
-            fastest_first.astype({"disturbed": object, "kernelbench": object})
-            .fillna({"kernelbench": "", "disturbed": ""})
-            .to_dict("records")
-        ):
-            line = f"  {row['variant']:<{width}}  {row['status']:<15}{row['kernelbench']:<11}"
-            if not math.isnan(row["latency_ms"]):
-                speedup = (
-                    "disturbed" * bool(row["disturbed"]) if math.isnan(row["speedup"]) else digits(row["speedup"]) + "x"
-                )
-                line += f"{duration(row['latency_ms']):>10}{speedup:>10}"
-            if row["family"] != "candidate":
-                line += "  (for comparison)"
-            elif row["own_kernel"] == "no":
-                line += "  no kernel of its own"
-            lines += [
-                line.rstrip(),
-                *wrapper.wrap(" ".join(filter(None, (row["cause"], row["disturbed"], row["doubts"])))),
-            ]
+def _warnings(row: Row) -> str:
+    """Joins a row's cause, and whatever casts doubt on its speed-up."""
+    sentences = [row.verdict.cause]
+    if row.timing:
+        sentences += [row.timing.disturbed, *row.timing.doubts]
+    if row.verdict.caught_build:
+        sentences.append(results.caught_build_note(row))
+    return " ".join(filter(None, sentences))
+
+
+def _speed_columns(line: Line) -> str:
+    if math.isnan(line["latency_ms"]):
+        return ""
+    if pd.notna(line["disturbed"]):
+        speedup = "disturbed"
+    else:
+        speedup = "" if math.isnan(line["speedup"]) else f"{digits(line['speedup'])}x"
+    return f"{duration(line['latency_ms']):>10}{speedup:>10}"
+
+
+def _verdict_line(line: Line, name_width: int) -> str:
+    kernelbench: str = line["kernelbench"] if pd.notna(line["kernelbench"]) else ""
+    text = f"  {line['variant']:<{name_width}}  {line['status']:<15}{kernelbench:<11}{_speed_columns(line)}"
+    if line["family"] != "candidate":
+        text += "  (for comparison)"
+    elif line["own_kernel"] == "no":
+        text += "  no kernel of its own"
+    return text.rstrip()
+
+
+def of_candidates(table: pd.DataFrame, rows: Sequence[Row]) -> str:
+    """Lists a check's rows: at each size, the correct ones from the fastest down, and then the others."""
+    name_width = table.variant.str.len().max()
+    table = table.assign(warnings=[_warnings(row) for row in rows], speedup=table.speedup.where(table.disturbed.isna()))
+    lines = []
+    for shape, own in table.groupby("shape", sort=False):
+        lines.append(f"\n{own.workload.iloc[0]} at {shape}")
+        lines.append(f"  {'':<{name_width}}  {'verdict':<15}{'KernelBench':<11}{'latency':>10}{'speed-up':>10}")
+        for line in own.sort_values("speedup", ascending=False, kind="stable").to_dict("records"):
+            lines.append(_verdict_line(line, name_width))
+            lines += WRAPPER.wrap(line["warnings"])
     lines.append("")
     if table.speedup.notna().any():
         lines.append("Each speed-up is over an eager that was interleaved with that row.")
-    if len(candidates := table[table.family == "candidate"]):
+    candidates = table[table.family == "candidate"]
+    if len(candidates):
         lines.append(f"Candidates' rows: {_statuses(candidates)}")
     return "\n".join(lines)
 
 
-def of_scores(scores: pd.DataFrame) -> str:
-    """Of the pass@k, only the largest that all the runs have."""
-    complete = scores.filter(like="pass_at_").dropna(axis=1).columns
-    hidden = [name for name in scores.filter(like="pass_at_") if name not in complete[1:][-1:]]
-    shown = scores.drop(columns=hidden).dropna(axis=1, how="all")
-    own = shown.filter(like="own_fast_").columns  # they are last in the file, and belong beside fast_p
-    others = list(shown.columns.drop(own))
-    place = 1 + others.index(shown.filter(regex="^fast_").columns[-1])
-    shown = shown[[*others[:place], *own, *others[place:]]]
+def of_scores(table: pd.DataFrame) -> str:
+    """Lays out a bench's scores. Of the pass@k it shows the largest that all the runs have, unless that is pass@1."""
+    every_pass_at = list(table.filter(like="pass_at_"))
+    complete = [name for name in every_pass_at if table[name].notna().all()]
+    kept = complete[-1] if len(complete) > 1 else None
+    shown = table.drop(columns=[name for name in every_pass_at if name != kept]).dropna(axis=1, how="all")
+    # own_fast_p are last in the file, and belong after fast_p.
+    own_fast = list(shown.filter(like="own_fast_"))
+    others = [name for name in shown if name not in own_fast]
+    last_fast = shown.filter(regex="^fast_").columns[-1]
+    place = others.index(last_fast) + 1
+    shown = shown[[*others[:place], *own_fast, *others[place:]]]
     return shown.to_string(index=False, float_format="{:.3f}".format, na_rep="")
 
 
+def _section(title: str, lines: Sequence[str]) -> list[str]:
+    """Puts a title over some lines, if there are any."""
+    return [f"\n{title}", *lines] if lines else []
+
+
 def of_bench(table: pd.DataFrame, manifest: Manifest) -> str:
-    assert manifest.bench is not None
-    found = bench.scored(table, manifest)
-    lines = ["", of_scores(found.scores), "", *bench.headline(found), *bench.caveats(found.attempts)]
-    if len(kinds := bench.failures_by_kind(found.attempts).sum(axis=1)):
-        lines.append(f"Failures by kind: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}")
+    """Sums up a bench: its scores, the kinds of its failures, and what could not be judged."""
+    found = scores.scored(table, manifest)
+    lines = ["", of_scores(found.scores), "", *on_bench.headline(found), *on_bench.caveats(found.attempts)]
+    if failures := bench.total_failures_by_kind(found.attempts):
+        counts = ", ".join(f"{count} {kind}" for kind, count in failures.items())
+        lines.append(f"Failures by kind: {counts}")
     undecidable = [f"  {line['workload']}: {line['cause']}" for line in bench.undecidable(table).to_dict("records")]
-    left_out = [f"  {text}" for text in manifest.bench.without_a_row]
-    for title, listed in (("Problems that could not be judged", undecidable), ("Files that were left out", left_out)):
-        lines += [f"\n{title}", *_first(listed, "in the report")] if listed else []
+    lines += _section("Problems that could not be judged", _cut_short(undecidable, "in the report"))
+    left_out = [f"  {text}" for text in on_bench.left_out(manifest.its_bench)]
+    lines += _section("Files that were left out", _cut_short(left_out, "in the report"))
     return "\n".join(lines)
 
 
-def where_to_look(folder: SweepFolder, overrides: Sequence[str], failure: str | None, unfinished: bool) -> str:
-    """`failure` is why MLflow does not have the whole sweep."""
+def where_to_look(folder: SweepFolder, overrides: Sequence[str], failure: str | None, *, unfinished: bool) -> str:
+    """Says where the report and the MLflow runs are. `failure` is why MLflow does not have the whole sweep."""
     store = shlex.join(without_password(text) for text in overrides if text.startswith("tracking."))
     path = shlex.quote(str(folder.path))
+    lines = [f"\nReport: {folder.report}"]
     if failure:
-        tracking = f"{failure}.\nNo finished row is lost. To log them: {f'fuselab log {path} {store}'.strip()}"
+        lines.append(f"MLflow: {failure}.")
+        lines.append(f"No finished row is lost. To log them: fuselab log {path} {store}".rstrip())
+    elif store:
+        lines.append(f"MLflow: make ui ARGS={shlex.quote(store)}, or fuselab ui {store}")
     else:
-        tracking = f"make ui ARGS={shlex.quote(store)}, or fuselab ui {store}" if store else "make ui, or fuselab ui"
-    rest = f"\nTo measure the missing rows, give the same command with out={path}" if unfinished else ""
-    return f"\nReport: {folder.report}\nMLflow: {tracking}{rest}"
+        lines.append("MLflow: make ui, or fuselab ui")
+    if unfinished:
+        lines.append(f"To measure the missing rows, give the same command with out={path}")
+    return "\n".join(lines)
 
 
-def of_comparison(found: Changes, environment: Sequence[str], threshold: float, brief: bool = False) -> str:
-    """`brief` is for benches, which may have thousands of rows."""
-    width = max((len(change.key) for change in (*found.rows, *found.groups)), default=0)
+def _conclusion(found: Changes) -> str:
+    if regressions := sum(change.regression for change in found.rows):
+        return f"Regressions: {regressions}"
+    unclear = sum(change.outcome == "unclear" for change in found.rows)
+    return f"No regression found. Unclear: {unclear}" if unclear else "No regression."
+
+
+def of_comparison(found: Changes, environment: Sequence[str], threshold: float, *, brief: bool = False) -> str:
+    """Lists what changed between two sweeps. `brief` is for benches, which may have thousands of rows."""
+    key_width = max((len(change.key) for change in (*found.rows, *found.groups)), default=0)
+
+    def shortened(lines: list[str]) -> list[str]:
+        return _cut_short(lines, "with --json") if brief else lines
+
+    def listing(changes: Sequence[Change], outcomes: Sequence[str]) -> list[str]:
+        chosen = [change for outcome in outcomes for change in changes if change.outcome == outcome]
+        if brief:  # so that no regression is cut off for the sake of another change
+            chosen.sort(key=lambda change: not change.regression)
+        lines = [f"  {one.key:<{key_width}}  {one.outcome:<8}  {on_regressions.detail(one.basis)}" for one in chosen]
+        return shortened(lines)
+
     lines = [f"Each time is taken as a ratio to its own run's eager. The threshold is {100 * threshold:g}%."]
     if found.noise > 1 + threshold:
         lines.append(
@@ -167,19 +241,9 @@ def of_comparison(found: Changes, environment: Sequence[str], threshold: float, 
             "The intervals allow for that; more shapes narrow those of a variant's rows together."
         )
     speeds = ("slower", "faster") if brief else ("slower", "faster", "unclear", "same", "baseline")
-    for title, changes, kinds in (
-        ("Speed", found.rows, speeds),
-        ("Each variant's rows together", found.groups, speeds),
-        ("Changed verdicts", found.rows, ("verdict",)),
-        ("In one folder only", found.rows, ("gone", "new")),
-    ):
-        chosen = [c for kind in kinds for c in changes if c.outcome == kind]
-        chosen.sort(key=lambda change: brief and not change.regression)
-        if listed := [f"  {c.key:<{width}}  {c.outcome:<8}  {c.detail}" for c in chosen]:
-            lines += [f"\n{title}", *(_first(listed, "with --json") if brief else listed)]
-    listed = [f"  {text}" for text in environment or ["none"]]
-    lines += ["\nDifferences in environment", *(_first(listed, "with --json") if brief else listed)]
-    regressions = sum(change.regression for change in found.rows)
-    unclear = sum(change.outcome == "unclear" for change in found.rows)
-    passed = f"No regression found. Unclear: {unclear}" if unclear else "No regression."
-    return "\n".join([*lines, f"\nRegressions: {regressions}" if regressions else f"\n{passed}"])
+    lines += _section("Speed", listing(found.rows, speeds))
+    lines += _section("Each variant's rows together", listing(found.groups, speeds))
+    lines += _section("Changed verdicts", listing(found.rows, ["verdict"]))
+    lines += _section("In one folder only", listing(found.rows, ["gone", "new"]))
+    lines += _section("Differences in environment", shortened([f"  {text}" for text in environment or ["none"]]))
+    return "\n".join([*lines, "", _conclusion(found)])

@@ -1,11 +1,15 @@
-"""Keeps a user's commands and jobs from timing on one device at once. The locks end with their process."""
+"""Keeps a user's commands and jobs from timing on one device at once. The locks end with their process.
+
+Each device has a claim, by which commands spread over the devices. A GPU also has a turn, which is held while anything
+runs on it, and the CPU has a lock that is held during each timing.
+"""
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -18,64 +22,95 @@ from fuselab.store.records import Machine
 from fuselab.tasks import remote
 from fuselab.verdicts import wording
 
+T = TypeVar("T")
 POLL_S = 0.2
+
+Hold = Callable[[], AbstractContextManager[object]]
+LockNames = Mapping[str, str]  # by device
 
 
 class Reservation(NamedTuple):
+    """A device, and what must be held to use it. Either may be held already, for the whole command."""
+
     machine: Machine
-    alone: Callable[[], AbstractContextManager[object]]  # to be held during a timing
-    turn: Callable[[], AbstractContextManager[object]] = nullcontext  # while anything runs on the device
+    alone: Hold  # during a timing
+    turn: Hold  # while anything runs on the device
 
 
-def _first_free(identities: dict[str, str], held: ExitStack, *, wait: bool) -> str:
-    """If none is free and it need not wait, any of them."""
-    waited = False
-    while True:
-        for device, identity in identities.items():
-            with suppress(Timeout):
-                held.enter_context(FileLock(lock_file(identity)).acquire(blocking=False))
-                return device
-        if not wait:
-            return list(identities)[os.getpid() % len(identities)]
-        if not waited:
-            print(f"Waiting for {' or '.join(identities)}, which another fuselab is using", flush=True)
-        waited = True
+def _lock_a_free_one(locks: LockNames, held: ExitStack) -> str | None:
+    """Takes the first lock that is free into `held`, and returns its device."""
+    for device, name in locks.items():
+        with suppress(Timeout):
+            held.enter_context(FileLock(lock_file(name)).acquire(blocking=False))
+            return device
+    return None
+
+
+def _wait_for_one(locks: LockNames, held: ExitStack) -> str:
+    """Takes the first lock that becomes free into `held`, and returns its device."""
+    device = _lock_a_free_one(locks, held)
+    if not device:
+        print(f"Waiting for {' or '.join(locks)}, which another fuselab is using", flush=True)
+    while not device:
         time.sleep(POLL_S)
+        device = _lock_a_free_one(locks, held)
+    return device
+
+
+def _claim(identities: LockNames, held: ExitStack, *, is_job: bool, in_turns: bool) -> str:
+    """Chooses one of the devices, and claims it if that is needed and possible."""
+    if is_job:
+        return _wait_for_one(identities, held)
+    if "cpu" in identities:
+        return "cpu"
+    if not in_turns:
+        return _wait_for_one(identities, held)
+    devices = list(identities)
+    return _lock_a_free_one(identities, held) or devices[os.getpid() % len(devices)]
 
 
 @contextmanager
 def _turn(pool: Pool, device: str, identity: str) -> Iterator[None]:
+    """Holds a GPU's turn, and leaves no worker on it afterwards."""
     with ExitStack() as held:
-        _first_free({device: f"{identity}.turn"}, held, wait=True)
+        _wait_for_one({device: f"{identity}.turn"}, held)
         try:
             yield
         finally:
             pool.reach(Moment.TURN_ENDED)
 
 
-@contextmanager
-def reserve(pool: Pool, wanted: str, *, whole_cpu: bool, in_turns: bool = False) -> Iterator[Reservation]:
-    """Locks a GPU, or with `whole_cpu` the CPU, for the whole run. Otherwise the CPU is locked only for each timing.
+def _ask(pool: Pool, wanted: str, task: Callable[[str], T], device: str) -> T:
+    """Asks a worker about a device, and refuses `device=wanted` if that fails."""
+    try:
+        return pool.call(WorkerId(Role.MACHINE), task, device)
+    except Failure as failure:
+        raise UsageError(f"device={wanted} cannot be used. {wording.of_ending(failure.ending)}") from None
 
-    With `in_turns` a GPU is locked only for each `turn`, so that another command can use it while this one builds.
-    A job, which asks for the `whole_cpu`, still waits for a GPU that no other job has, or all would build at once.
+
+@contextmanager
+def reserve(pool: Pool, wanted: str, *, is_job: bool = False, in_turns: bool = False) -> Iterator[Reservation]:
+    """Reserves a device that fits `device=wanted`.
+
+    A GPU is held for the whole command. With `in_turns` it is held only for each `turn`, so that another command can
+    use it while this one builds. The CPU is held only for each timing. But a job always waits for a device that no
+    other job has claimed, or all of them would build at once.
     """
     with ExitStack() as held:
-        try:
-            identities = pool.call(WorkerId(Role.MACHINE), remote.machine.devices, wanted)
-            shared_cpu, wait = "cpu" in identities and not whole_cpu, whole_cpu or not in_turns
-            device = "cpu" if shared_cpu else _first_free(identities, held, wait=wait)
-            turn: Callable[[], AbstractContextManager[object]] = nullcontext
-            if device != "cpu" and in_turns:
-                turn = partial(_turn, pool, device, identities[device])
-            elif device != "cpu":
-                held.enter_context(_turn(pool, device, identities[device]))
-            with turn():
-                machine = pool.call(WorkerId(Role.MACHINE), remote.machine.describe, device)
-        except Failure as failure:
-            raise UsageError(f"device={wanted} cannot be used. {wording.of_ending(failure.ending)}") from None
+        identities = _ask(pool, wanted, remote.machine.devices, wanted)
+        device = _claim(identities, held, is_job=is_job, in_turns=in_turns)
+        identity = identities[device]
+        alone: Hold = nullcontext
+        turn: Hold = nullcontext
+        if device == "cpu":
+            alone = partial(FileLock, lock_file(f"{identity}.timing"))
+        elif in_turns:
+            turn = partial(_turn, pool, device, identity)
+        else:
+            held.enter_context(_turn(pool, device, identity))
+        with turn():
+            machine = _ask(pool, wanted, remote.machine.describe, device)
         pool.reach(Moment.STAGE_ENDED)
         if device == "cpu":  # or a candidate could work on a GPU that someone else is timing on
             pool.environment["CUDA_VISIBLE_DEVICES"] = ""
-        timing = lock_file(f"{identities[device]}.timing")
-        yield Reservation(machine, lambda: FileLock(timing) if device == "cpu" else nullcontext(), turn)
+        yield Reservation(machine, alone=alone, turn=turn)

@@ -44,7 +44,8 @@ def with_outlines(
     pool: Pool, plans: Sequence[CasePlan], machine: Machine, progress: Progress
 ) -> tuple[list[CasePlan], dict[str, Outline]]:
     """Returns the plans that follow from the outlines, and each workload's outline at its last shape."""
-    budget, cases = MemoryBudget(machine), wanted(plans)
+    budget = MemoryBudget(machine)
+    cases = wanted(plans)
 
     def outline(case: Case) -> Outline | Ending:
         try:
@@ -53,7 +54,8 @@ def with_outlines(
         except Failure as failure:
             return failure.ending
 
-    found, workers = {}, max((workers_for(case, machine) for case in cases), default=1)
+    found = {}
+    workers = max((workers_for(case, machine) for case in cases), default=1)
     for case, result in pool.each(outline, cases, workers):
         found[case] = result
         progress.say(f"tracing {len(found)}/{len(cases)}")

@@ -103,7 +103,8 @@ def _on_the_device(
     _run_all(pool, steps, workers + len(libraries) // 2, progress)
 
     progress.say("measuring the device's ceilings")
-    ceilings, has_own = None, "sound" in libraries and "sound" not in unbuilt
+    ceilings = None
+    has_own = "sound" in libraries and "sound" not in unbuilt
     try:
         ceilings = pool.call(WorkerId(Role.TRUTH), timing.measure_ceilings, plans[0].case, with_own_kernel=has_own)
     except Failure as failure:
@@ -126,7 +127,8 @@ def _without_holding_a_gpu(pool: Pool, plans: Sequence[CasePlan], machine: Machi
     On a CPU each variant is called once. A GPU may be another command's meanwhile, so there a candidate is only
     imported and constructed. What builds on its first call does so while it is judged, which is in parallel too.
     """
-    on_gpu, failures = machine.capability is not None, {}
+    on_gpu = machine.is_gpu
+    failures = {}
     has_one_workload = len({planned.case.workload.name for planned in plans}) == 1
 
     def build(case: Case, variant: Variant) -> None:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from fuselab.build import KERNELS
 from fuselab.plan.experiment import Experiment
 from fuselab.plan.request import Selection
-from fuselab.spec.config import NOT_RECORDED, parse
+from fuselab.spec.config import NOT_RECORDED
+from fuselab.spec.overrides import parse
 from fuselab.spec.workloads import BuiltInWorkload
 from fuselab.store.records import Machine, Manifest
 from fuselab.variants.facts import declaration
@@ -117,12 +118,14 @@ def _conditions(made: Manifest) -> dict[str, object]:
 
 
 def changed_conditions(old: Manifest, new: Manifest) -> list[ChangedCondition]:
+    """Lists the conditions that differ, including those that only one of the two has."""
     was, now = _conditions(old), _conditions(new)
     names = [name for name in was | now if was.get(name) != now.get(name)]
     return [ChangedCondition(name, was.get(name, "missing"), now.get(name, "missing")) for name in names]
 
 
 def changed_sources(old: Manifest, new: Manifest) -> list[ChangedSource]:
+    """Lists the files that differ. One that only one of the two has is no difference."""
     return [ChangedSource(key) for key, checksum in old.sources.items() if new.sources.get(key, checksum) != checksum]
 
 

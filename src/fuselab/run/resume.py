@@ -1,36 +1,60 @@
 """Opens a sweep folder for writing: a new one, or one whose rows were made under the same conditions."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from fuselab.run import outdated, provenance
+from fuselab.run import merging, outdated, provenance
 from fuselab.spec.errors import UsageError
 from fuselab.store.folder import Damaged, SweepFolder
-from fuselab.store.records import Bench, Evidence, Manifest
+from fuselab.store.records import Evidence, Manifest, Row
 
-# A job that was pre-empted may come back on another host, so its processor and its driver may change.
-MUST_STAY = (
-    *("command", "device", "threads", "seed", "precision", "mode", "timing"),
-    *("torch", "triton", "cuda", "nvcc", "c++"),
-)
+# The conditions that forbid a resume if they change. A job that was pre-empted may come back on another host, so the
+# processor and the driver are not among them.
+SETTINGS_THAT_MUST_STAY = ("command", "device", "threads", "seed", "precision", "mode", "timing")
+TOOLS_THAT_MUST_STAY = ("torch", "triton", "cuda", "nvcc", "c++")
+MUST_STAY = SETTINGS_THAT_MUST_STAY + TOOLS_THAT_MUST_STAY
+FIRST_COMMANDS_FIELDS = ("id", "started", "machine", "git")  # of the manifest; a resume leaves them as they are
 MOST_LISTED = 5
 OUTDATED = ".outdated"
 
 
-def _refusal(folder: SweepFolder, reasons: list[str]) -> UsageError:
-    more = f"; and {len(reasons) - MOST_LISTED} more" if reasons[MOST_LISTED:] else ""
-    return UsageError(f"cannot resume {folder.path}: {'; '.join(reasons[:MOST_LISTED])}{more}. Choose another out=")
+@dataclass(frozen=True, kw_only=True)
+class _Recorded:
+    """What a resume needs to know of a row in the folder."""
 
-
-class _Found(NamedTuple):
     path: Path
     workload: str
     variant: str
-    faulted: bool  # the machine failed, so it holds no verdict
-    untimed: bool  # it is correct, and was judged with timed=false
-    failed_candidate: bool  # another mapping of its weights could make it right
+    machine_fault: bool  # so it holds no verdict
+    lacks_its_timing: bool  # it is correct, and was judged with timed=false
+    is_failed_candidate: bool  # another mapping of its weights could make it right
+
+    @classmethod
+    def of(cls, row: Row, path: Path) -> "_Recorded":
+        is_correct = row.verdict.status == "correct"
+        return cls(
+            path=path,
+            workload=row.workload,
+            variant=row.variant,
+            machine_fault=row.verdict.machine_fault,
+            lacks_its_timing=is_correct and row.family != "faulty" and not row.timing,
+            is_failed_candidate=row.family == "candidate" and not is_correct,
+        )
+
+    def is_finished(self, *, timed: bool) -> bool:
+        return not (self.machine_fault or (timed and self.lacks_its_timing))
+
+
+Rows = Mapping[str, _Recorded]  # by their keys
+
+
+def _refusal(folder: SweepFolder, reasons: list[str]) -> UsageError:
+    listed = "; ".join(reasons[:MOST_LISTED])
+    if len(reasons) > MOST_LISTED:
+        listed += f"; and {len(reasons) - MOST_LISTED} more"
+    return UsageError(f"cannot resume {folder.path}: {listed}. Choose another out=")
 
 
 @contextmanager
@@ -42,142 +66,133 @@ def _renamed_if_damaged(path: Path) -> Iterator[None]:
         path.replace(f"{path}.damaged")
 
 
-def _rows_in(folder: SweepFolder, manifest: Manifest) -> dict[str, _Found]:
-    """By key. A damaged record is renamed, and so is measured again."""
-    found = {}
+def _read_rows(folder: SweepFolder, manifest: Manifest) -> Rows:
+    """Reads every record. A damaged one is renamed, and so is measured again."""
     for kind, path in folder.extras.items():
         with _renamed_if_damaged(path):
             folder.extra(kind)
+    rows = {}
     for path in folder.row_files():
         with _renamed_if_damaged(path):
             row = folder.read_row(path, manifest)
-            untimed = row.verdict.status == "correct" and row.family != "faulty" and not row.timing
-            failed_candidate = row.family == "candidate" and row.verdict.status != "correct"
-            faulted = row.verdict.machine_fault
-            found[row.key] = _Found(path, row.workload, row.variant, faulted, untimed, failed_candidate)
-    return found
+            rows[row.key] = _Recorded.of(row, path)
+    return rows
 
 
-def _changes(old: Manifest, new: Manifest, rows: Collection[_Found]) -> list[str]:
-    """The differences that forbid a resume. A user's file may have changed if no verdict that stays rests on it."""
-    judged = [row for row in rows if not row.faulted]
-    roles = {f"candidate {name}" for name in old.variants.keys() - {row.variant for row in judged}}
-    roles |= {f"problem {name}" for name in old.workloads.keys() - {row.workload for row in judged}}
-    free = {key for role in roles for key in provenance.keys_of(role)}
-    conditions = [change for change in provenance.changed_conditions(old, new) if change.name in MUST_STAY]
-    sources = [change for change in provenance.changed_sources(old, new) if change.key not in free]
-    return [str(change) for change in (*conditions, *sources)]
-
-
-def _outdated(old: Manifest, new: Manifest, rows: Mapping[str, _Found], deleted: Collection[str]) -> dict[str, str]:
-    """By key, the rows that no longer hold, each with the reason."""
+def _outdated_rows(old: Manifest, new: Manifest, rows: Rows, deleted: Collection[str]) -> dict[str, str]:
+    """Finds the rows that no longer hold. Gives each one's key with what to say of its variant."""
     changed = outdated.changed_candidates(old, new)
-    remapped = old.config.get("mapping") != new.config.get("mapping")
+    has_new_mapping = old.config.get("mapping") != new.config.get("mapping")
     reasons = {}
     for key, row in rows.items():
         if row.variant in deleted:
             reasons[key] = "was deleted, and leaves the scores"
         elif row.variant in changed:
             reasons[key] = "has changed, and is measured again"
-        elif remapped and row.failed_candidate and row.variant in new.variants:
+        elif has_new_mapping and row.is_failed_candidate and row.variant in new.variants:
             reasons[key] = "is measured again with the new mapping"
     return reasons
 
 
-def _set_aside(rows: Mapping[str, _Found], reasons: Mapping[str, str]) -> None:
-    """Renames those rows' records, and says so."""
+def _forbidden_changes(old: Manifest, new: Manifest, rows: Rows) -> list[str]:
+    """Words the differences that forbid a resume. A user's file may change if none of these verdicts rests on it."""
+    judged = [row for row in rows.values() if not row.machine_fault]
+    free_roles = [f"candidate {name}" for name in old.variants.keys() - {row.variant for row in judged}]
+    free_roles += [f"problem {name}" for name in old.workloads.keys() - {row.workload for row in judged}]
+    free_keys = {key for role in free_roles for key in provenance.keys_of(role)}
+    conditions = [change for change in provenance.changed_conditions(old, new) if change.name in MUST_STAY]
+    sources = [change for change in provenance.changed_sources(old, new) if change.key not in free_keys]
+    return [str(change) for change in (*conditions, *sources)]
+
+
+def _stays_unnamed(row: _Recorded, new: Manifest) -> bool:
+    """True for a row that stays in the folder although the new command does not name its variant or its problem."""
+    match new.command:
+        case "sweep":
+            return False
+        case "check":
+            return row.variant not in new.variants
+        case "bench":
+            return row.variant not in new.variants or row.workload not in new.workloads
+
+
+def _unplanned(new: Manifest, rows: Rows, planned: Collection[str]) -> Rows:
+    """Finds the rows that the new command should have planned, and has not."""
+    unplanned = {key: row for key, row in rows.items() if key not in planned and not _stays_unnamed(row, new)}
+    if new.command != "bench":
+        return unplanned
+    # A job of a bench plans only its own problems.
+    own_problems = {key.partition("/")[0] for key in planned}
+    return {key: row for key, row in unplanned.items() if row.workload in own_problems}
+
+
+def _set_aside(rows: Rows, reasons: Mapping[str, str]) -> None:
+    """Renames the records of the rows that have a reason, and says so."""
+    if not reasons:
+        return
     for key in reasons:
         rows[key].path.replace(f"{rows[key].path}{OUTDATED}")
     lines = list(dict.fromkeys(f"{rows[key].variant} {reason}." for key, reason in reasons.items()))
     for line in lines[:MOST_LISTED]:
         print(line, flush=True)
-    if lines[MOST_LISTED:]:
+    if len(lines) > MOST_LISTED:
         print(f"... and {len(lines) - MOST_LISTED:,} more.", flush=True)
-    if lines:
-        print(f"The earlier records are kept as *.json{OUTDATED}.", flush=True)
+    print(f"The earlier records are kept as *.json{OUTDATED}.", flush=True)
 
 
-def _both_benches(old: Bench, new: Bench) -> Bench:
-    merged = {key: getattr(old, key) | getattr(new, key) for key in ("runs", "attempts", "whole_levels")}
-    problems = dict(sorted((old.problems | new.problems).items(), key=lambda item: item[1]))
-    left_out = (*(text for text in old.left_out if text.partition("/")[0] not in new.runs), *new.left_out)
-    return new.model_copy(update={**merged, "problems": problems, "left_out": left_out})
+def _manifest_to_save(old: Manifest, new: Manifest, rows: Rows, deleted: Sequence[str]) -> Manifest:
+    kept = [(row.workload, row.variant) for row in rows.values() if _stays_unnamed(row, new)]
+    merged = merging.with_kept_rows(old, new, kept) if kept else new
+    update = {field: getattr(old, field) for field in FIRST_COMMANDS_FIELDS}
+    if merged.command == "bench":
+        update["bench"] = merged.its_bench.model_copy(update={"deleted": tuple(deleted)})
+    return merged.model_copy(update=update)
 
 
-def _added_to(old: Manifest, new: Manifest, kept: Collection[_Found]) -> Manifest:
-    """`kept` are the rows of the candidates and problems that the new command does not name."""
-    names = {row.variant for row in kept} - new.variants.keys()
-    paths = [declared.path for name, declared in old.variants.items() if name in names and declared.path]
-    renewed = {key for name in new.variants for key in provenance.keys_of(f"candidate {name}")}
-    update = {
-        "variants": {name: v for name, v in old.variants.items() if name in names or name in new.variants}
-        | new.variants,
-        "sources": {role: checksum for role, checksum in old.sources.items() if role not in renewed} | new.sources,
-        "planned_rows": new.planned_rows + len(kept),
-        "files": new.files and tuple(dict.fromkeys((new.files[0], *paths, *new.files[1:]))),
-    }
-    if old.bench and new.bench:
-        attempts = {name: attempt for name, attempt in old.bench.attempts.items() if name in names}
-        problems = {row.workload: old.bench.problems[row.workload] for row in kept}
-        runs = {run: path for run, path in old.bench.runs.items() if run in {a.run for a in attempts.values()}}
-        earlier = old.bench.model_copy(update={"attempts": attempts, "problems": problems, "runs": runs})
-        bench, ranges = _both_benches(earlier, new.bench), [made.config["problems"] for made in (old, new)]
-        update |= {
-            "bench": bench,
-            "workloads": {name: (old.workloads | new.workloads)[name] for name in bench.problems},
-            "workload_paths": {name: (old.workload_paths | new.workload_paths)[name] for name in bench.problems},
-            "config": new.config | {"problems": list(dict.fromkeys(ranges[0] + ranges[1])) if all(ranges) else None},
-        }
-    return new.model_copy(update=update)
+def _resume(folder: SweepFolder, new: Manifest, planned: Collection[str]) -> set[str]:
+    old = folder.read_manifest()
+    every_row = _read_rows(folder, old)
+    deleted = outdated.deleted_attempts(old, new)
+    reasons = _outdated_rows(old, new, every_row, set(deleted))
+    rows = {key: row for key, row in every_row.items() if key not in reasons}
+
+    if changes := _forbidden_changes(old, new, rows):
+        raise _refusal(folder, changes)
+    unplanned = _unplanned(new, rows, planned)
+    if left_out := sorted(key for key, row in unplanned.items() if not row.machine_fault):
+        raise _refusal(folder, [f"this command leaves out its row {key}" for key in left_out])
+
+    # These hold no verdict. A problem that could not be set up has such rows, at sizes that were not yet known.
+    for row in unplanned.values():
+        row.path.unlink()
+    _set_aside(every_row, reasons)  # before the manifest is saved, which would vouch for them
+    manifest = _manifest_to_save(old, new, rows, deleted)
+    if manifest != old:
+        folder.save(manifest)
+    return {key for key, row in rows.items() if row.is_finished(timed=new.config["timed"])}
 
 
 def open_for_writing(folder: SweepFolder, manifest: Manifest, planned: Collection[str]) -> set[str]:
-    """Saves the manifest, and returns the keys of the finished rows.
+    """Saves the manifest, and returns the keys of the finished rows. `planned` are the keys of the command's rows.
 
     The plan may have grown. It may leave out whole candidates, baselines beside them and problems, but no other row.
     The rows of a candidate that has changed are not finished, and those of a deleted attempt are set aside.
     """
     with folder.shared_lock():
-        if not folder.manifest.exists():
-            folder.save(manifest)
-            return set()
-        old = folder.read_manifest()
-        every_row, deleted = _rows_in(folder, old), outdated.deleted_attempts(old, manifest)
-        reasons = _outdated(old, manifest, every_row, set(deleted))
-        rows = {key: row for key, row in every_row.items() if key not in reasons}
-        if changed := _changes(old, manifest, rows.values()):
-            raise _refusal(folder, changed)
-        # A job of a bench plans only its own problems.
-        workloads = {key.partition("/")[0] for key in planned} if manifest.bench else old.workloads
-        adds = manifest.command in ("check", "bench")
-        kept = {
-            key: row
-            for key, row in rows.items()
-            if adds
-            and (row.variant not in manifest.variants or (manifest.bench and row.workload not in manifest.workloads))
-        }
-        unplanned = [
-            key for key, row in rows.items() if row.workload in workloads and key not in planned and key not in kept
-        ]
-        if left_out := sorted(key for key in unplanned if not rows[key].faulted):
-            raise _refusal(folder, [f"this command leaves out its row {key}" for key in left_out])
-        for key in unplanned:  # such as those of a problem that could not be set up, whose sizes were not known
-            rows[key].path.unlink()
-        _set_aside(every_row, reasons)  # before the manifest is saved, which would vouch for them
-        manifest = _added_to(old, manifest, kept.values()) if kept else manifest
-        if manifest.bench:
-            bench = manifest.bench.model_copy(update={"deleted": tuple(deleted)})
-            manifest = manifest.model_copy(update={"bench": bench})
-        manifest = manifest.model_copy(update={key: getattr(old, key) for key in ("id", "started", "machine", "git")})
-        if manifest != old:
-            folder.save(manifest)
-        return {key for key, row in rows.items() if not (row.faulted or (row.untimed and manifest.config["timed"]))}
+        if folder.manifest.exists():
+            return _resume(folder, manifest, planned)
+        folder.save(manifest)
+        return set()
 
 
 def add_evidence(folder: SweepFolder, new: Evidence) -> None:
-    """The first ceilings stay, since the rows that are there were measured beside them."""
+    """Adds to the folder's evidence. The first ceilings stay, since the earlier rows were measured beside them."""
     with folder.shared_lock():
         old = folder.extra(Evidence)
-        if new != Evidence():
-            merged = {"resources": old.resources | new.resources, "outlines": old.outlines | new.outlines}
-            folder.save(new.model_copy(update={"ceilings": old.ceilings or new.ceilings, **merged}))
+        merged = Evidence(
+            ceilings=old.ceilings or new.ceilings,
+            resources=old.resources | new.resources,
+            outlines=old.outlines | new.outlines,
+            notes=new.notes,
+        )
+        folder.save(merged)

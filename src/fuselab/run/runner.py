@@ -30,6 +30,7 @@ RAN = ("correct", "wrong", "crashed", "invalid", "unjudged")  # KernelBench's te
 
 
 def suggests_a_bad_access(findings: Sequence[found.Finding]) -> bool:
+    """True if compute-sanitizer may find a place for what went wrong."""
     return bool(fold.first(endings.DeviceError, findings) or fold.first(found.StrayWrite, findings))
 
 
@@ -144,7 +145,9 @@ class CaseRunner:
 
     def _judge(self, case: Case, variant: Variant, truths: Truths) -> Dossier:
         """Takes one variant through every stage but the timing."""
-        dossier, worker, wrong = Dossier(case, variant), WorkerId(Role.JUDGE, variant.name), None
+        dossier = Dossier(case, variant)
+        worker = WorkerId(Role.JUDGE, variant.name)
+        wrong = None
         try:
             dossier.findings, wrong = self.pool.call(worker, remote.judging.judge, case, variant, truths.found)
         except Failure as failure:

@@ -17,11 +17,17 @@ from fuselab.run.timer import Timer
 from fuselab.run.truths import TruthStore
 from fuselab.runtime.process import Limits
 from fuselab.runtime.roles import Moment
+from fuselab.spec.cases import Case
 from fuselab.store.records import Evidence, Row
 from fuselab.tasks import remote
 
 BUILDS_A_CORE = 4  # about this many candidates are built for each core, then judged, and then the next
 TRIM_EVERY = 10  # batches; trimming the cache reads all its folders
+
+
+def _must_stay_apart(case: Case, other: Case) -> bool:
+    """True if no process may serve both."""
+    return case.method.isolates_workloads and case.workload != other.workload
 
 
 class Session:
@@ -32,13 +38,15 @@ class Session:
     """
 
     def __init__(self, experiment: Experiment, *, is_job: bool = False, keeps_truths: bool = False) -> None:
-        self.experiment, self._is_job, self._keeps_truths = experiment, is_job, keeps_truths
+        self.experiment = experiment
+        self._is_job = is_job
+        self._keeps_truths = keeps_truths
 
     def __enter__(self) -> Self:
         config, in_turns = self.experiment.config, self.experiment.method.shares_device
         with ExitStack() as stack:
             self._pool = stack.enter_context(remote.new_pool(Limits(config.timeout_s, config.build_timeout_s)))
-            reserved = devices.reserve(self._pool, config.device, whole_cpu=self._is_job, in_turns=in_turns)
+            reserved = devices.reserve(self._pool, config.device, is_job=self._is_job, in_turns=in_turns)
             self._device = stack.enter_context(reserved)
             self._held = stack.pop_all()
         self.machine = self._device.machine
@@ -98,14 +106,11 @@ class Session:
         runner = CaseRunner(pool, config, machine, progress, self._truths, self._timer, prepared.failures)
         with self._device.turn() if any(planned.variants for planned in cases) else nullcontext():
             for planned, following in itertools.zip_longest(cases, cases[1:]):
-                case = planned.case
-                ends_workload = (
-                    following and case.method.isolates_workloads and following.case.workload != case.workload
-                )
-                with closing(runner.rows(planned, is_last=bool(ends_workload or not following))) as rows:
+                needs_new_workers = following is not None and _must_stay_apart(planned.case, following.case)
+                with closing(runner.rows(planned, is_last=needs_new_workers or following is None)) as rows:
                     for row in rows:
                         save(row)
                         progress.add(row)
                 progress.end_case()
-                if ends_workload:
+                if needs_new_workers:
                     pool.reach(Moment.WORKLOAD_ENDED)

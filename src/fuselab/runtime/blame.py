@@ -10,13 +10,14 @@ from pathlib import Path
 from fuselab.build.cache import cache_folder
 from fuselab.runtime import diagnostics, host
 from fuselab.runtime.heartbeat import Activity
-from fuselab.runtime.serving import Raised
+from fuselab.runtime.serving import SHOWN_CHARACTERS, Raised
 from fuselab.spec.errors import UsageError
 from fuselab.text import TERMINAL_CODE
 from fuselab.verdicts import endings
 
 GRACE_S = 1.0  # if a signal is meant for the whole command, the main process gets it in this time, and records nothing
 DETAIL_CHARACTERS = 3000
+MESSAGE_END_CHARACTERS = 1500  # of a failed build in which no compiler names an error
 # In the messages of torch, CUDA, Triton, ninja and the compilers.
 OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|MemoryError|can't allocate memory|bad_alloc|ALLOC_FAILED")
 BAD_ADDRESS = re.compile(r"illegal memory access|global/shared address space|misaligned address")
@@ -98,7 +99,8 @@ class LastState:
         if ending := self._machines_part(error, message, summary) or self._lack(error, message, summary):
             return self.failure(ending)
         if self.activity == Activity.BUILD:
-            detail = diagnostics.first_errors(message, error.source) or f"{error.traceback}\n{message[1000:][-1500:]}"
+            rest = message[SHOWN_CHARACTERS:][-MESSAGE_END_CHARACTERS:]  # the traceback has the message's start
+            detail = diagnostics.first_errors(message, error.source) or f"{error.traceback}\n{rest}"
             kind = endings.CompilerRefused if "ninja" in message else endings.BuildFailed
             return Failure(kind(summary, detail=detail), self.variant)
         if BAD_ADDRESS.search(summary):

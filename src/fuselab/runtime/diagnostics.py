@@ -1,62 +1,108 @@
 """Picks from a compiler's or a dead worker's output the lines that the author of a kernel needs."""
 
 import re
+from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from fuselab.runtime.serving import is_users
 from fuselab.spec.files import Source
 from fuselab.text import plain
 
-MOST_ERRORS, MOST_EXCERPT_LINES, LINE_CHARACTERS = 5, 3, 300
+MOST_ERRORS = 5
+MOST_EXCERPT_LINES = 3
+LINE_CHARACTERS = 300
+EXCERPT_CHARACTERS = 100  # of each line
+CONTEXT_LINES = 20  # on either side of a line that is looked for
 # gcc and clang write file:line:column, and nvcc file(line).
 ERROR = re.compile(r"(?P<name>[\w.-]{1,99})[:(](?P<line>\d+)\S* (fatal )?error.*")
-FATAL_FRAME = re.compile(r'  File "(.*)", line \d+ in .*\n')
+TRITON_PLACE = re.compile(r"at \d+:\d+:$")
+FATAL_FRAME = re.compile(r'  File "(?P<file>.*)", line \d+ in .*\n')
 
 
 def summary(message: str) -> str:
-    """A compiler's first error if there is one, else the first line. Triton gives a place first and the error last."""
-    found, lines = ERROR.search(message), message.strip().splitlines()
-    text = found[0] if found else f"{lines[0]} {lines[-1]}" if re.search(r"at \d+:\d+:$", lines[0]) else lines[0]
-    return " ".join(plain(text[:LINE_CHARACTERS]).split()).rstrip(".")
+    """Sums up a message in one line: a compiler's first error if there is one, and otherwise its first line."""
+    lines = message.strip().splitlines()
+    if error := ERROR.search(message):
+        text = error[0]
+    elif TRITON_PLACE.search(lines[0]):  # Triton gives a place first, and the error last
+        text = f"{lines[0]} {lines[-1]}"
+    else:
+        text = lines[0]
+    words = plain(text[:LINE_CHARACTERS]).split()
+    return " ".join(words).rstrip(".")
 
 
 def line_in(source: Source, generated: Path, number: int) -> int | None:
-    """The line of a Python file that holds, in a string, that line of a file which was generated from it."""
+    """Finds the line of a Python file that holds, in a string, that line of a file which was generated from it."""
     if not generated.is_file():
         return None
-    theirs, own = generated.read_text(errors="replace").split("\n"), source.text.split("\n")
-    if not 0 < number <= len(theirs) or not theirs[number - 1].strip():
+    generated_lines = generated.read_text(errors="replace").split("\n")
+    own_lines = source.text.split("\n")
+    wanted = number - 1
+    if not 0 <= wanted < len(generated_lines) or not generated_lines[wanted].strip():
         return None
 
-    def matches(place: int, step: int) -> bool:
-        inside = 0 <= place + step < len(own) and 0 <= number - 1 + step < len(theirs)
-        return inside and theirs[number - 1 + step].strip() in own[place + step]
+    def matches(place: int, offset: int) -> bool:
+        is_in_both = 0 <= place + offset < len(own_lines) and 0 <= wanted + offset < len(generated_lines)
+        return is_in_both and generated_lines[wanted + offset].strip() in own_lines[place + offset]
 
     # The same text may stand in two kernels, so the lines around it decide.
-    scores = {place: sum(matches(place, n) for n in range(-20, 21)) for place in range(len(own)) if matches(place, 0)}
-    best = [place for place, score in scores.items() if score == max(scores.values())]
+    offsets = range(-CONTEXT_LINES, CONTEXT_LINES + 1)
+    places = [place for place in range(len(own_lines)) if matches(place, offset=0)]
+    scores = {place: sum(matches(place, offset) for offset in offsets) for place in places}
+    best = [place for place in places if scores[place] == max(scores.values())]
     return best[0] + 1 if len(best) == 1 else None
 
 
-def first_errors(output: str, source: Source | None) -> str:
-    """Each with the compiler's excerpt of the code, and its line in the user's file where that can be told."""
-    lines, errors = output.splitlines(), {}
+class _CompilerError(NamedTuple):
+    text: str
+    file: Path
+    line: int
+    excerpt: list[str]  # the indented lines in which the compiler shows the code
+
+
+def _errors_in(lines: Sequence[str]) -> list[_CompilerError]:
+    """Lists a compiler's errors, each once."""
+    errors = {}
     for place, line in enumerate(lines):
         if found := ERROR.search(line):
-            following = "\n".join(lines[place + 1 : place + 1 + MOST_EXCERPT_LINES])
-            excerpt = re.split(r"(?m)^(?![ \t])", following)[0].splitlines()
-            errors[found[0]] = Path(line[: found.end("name")]), int(found["line"]), excerpt
+            following = lines[place + 1 : place + 1 + MOST_EXCERPT_LINES]
+            excerpt = list(takewhile(lambda text: text.startswith((" ", "\t")), following))
+            errors[found[0]] = _CompilerError(found[0], Path(line[: found.end("name")]), int(found["line"]), excerpt)
+    return list(errors.values())
+
+
+def _place_in(source: Source | None, error: _CompilerError) -> str:
+    if not source:
+        return ""
+    number = line_in(source, error.file, error.line)
+    return f" [line {number} of {Path(source.path).name}]" if number else ""
+
+
+def first_errors(output: str, source: Source | None) -> str:
+    """Lists a build's first errors, each with its excerpt, and with its line in the user's file if that can be told."""
+    lines = output.splitlines()
+    errors = _errors_in(lines)
+    if not errors:
+        return ""
     shown = []
-    for text, (file, number, excerpt) in list(errors.items())[:MOST_ERRORS]:
-        own = source and line_in(source, file, number)
-        where = f" [line {own} of {Path(source.path).name}]" if source and own else ""
-        shown += [text[:LINE_CHARACTERS] + where, *(line[: LINE_CHARACTERS // 3] for line in excerpt)]
+    for error in errors[:MOST_ERRORS]:
+        shown.append(error.text[:LINE_CHARACTERS] + _place_in(source, error))
+        shown += [line[:EXCERPT_CHARACTERS] for line in error.excerpt]
     if len(errors) > MOST_ERRORS:
         shown.append(f"... and {len(errors) - MOST_ERRORS:,} more")
-    return "\n".join(shown + [line for line in lines if line.startswith("ninja: build stopped")][:1]) if shown else ""
+    stops = [line for line in lines if line.startswith("ninja: build stopped")]
+    return "\n".join([*shown, *stops[:1]])
+
+
+def _only_if_users(frame: re.Match[str]) -> str:
+    # <string> is the program that starts the fork server.
+    return frame[0] if is_users(frame["file"]) and frame["file"] != "<string>" else ""
 
 
 def without_library_frames(output: str) -> str:
-    """Of the stack that faulthandler prints when a process dies of a signal, only the user's own frames."""
+    """Keeps only the user's own frames of the stack that faulthandler prints when a process dies of a signal."""
     output = re.sub(r"\nExtension modules: .*\n", "", output)
-    return FATAL_FRAME.sub(lambda frame: frame[0] * (is_users(frame[1]) and frame[1] != "<string>"), output)
+    return FATAL_FRAME.sub(_only_if_users, output)

@@ -27,8 +27,11 @@ import psutil
 
 from fuselab.runtime import serving
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36  # as in prctl(2)
-MOST_DESCRIPTORS, MOST_REQUEST_BYTES = 8, 2**13
+PR_SET_PDEATHSIG = 1  # these two are as in prctl(2)
+PR_SET_CHILD_SUBREAPER = 36
+MOST_DESCRIPTORS = 8
+MOST_REQUEST_BYTES = 2**13
+WAKE_UP_BYTES = 4096  # that are read at once. Each stands for a signal
 # The server and its workers leave Ctrl-C and SIGTERM to the main process. A scheduler sends them to every process, and
 # a worker that died of one would be recorded as a crash.
 BOOTSTRAP = f"""
@@ -42,11 +45,22 @@ _Server(control).run(preload)
 
 
 def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+    unused = ctypes.c_ulong(0)
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), unused, unused, unused)
+
+
+def _exit_code(stop: SystemExit) -> int:
+    """Gives the status with which Python would exit."""
+    if isinstance(stop.code, int):
+        return stop.code % 256
+    return 0 if stop.code is None else 1
 
 
 class _Server:
-    """Each worker has a `line` to the main process, which shuts it to end the worker, and gets the exit code on it."""
+    """The server's own side.
+
+    For each worker it has a `line` to the main process, which shuts it to end the worker and gets the exit code on it.
+    """
 
     def __init__(self, control: int) -> None:
         self.control = socket.socket(fileno=control)
@@ -56,6 +70,7 @@ class _Server:
         self.scratches: set[Path] = set()
 
     def run(self, preload: Sequence[str]) -> NoReturn:
+        """Imports those modules, and then serves until the main process is gone."""
         for name in preload:
             with contextlib.suppress(ImportError):  # the first task that needs it reports the error
                 importlib.import_module(name)
@@ -70,24 +85,31 @@ class _Server:
             key, _ = self.selector.select()[0]
             if key.fileobj is self.control:
                 self._take_request()
-            elif key.fileobj is self.woken:
-                self.woken.recv(4096)
+            elif key.fileobj is self.woken:  # a child has ended
+                self.woken.recv(WAKE_UP_BYTES)
                 self._reap()
-            else:
+            else:  # the main process has shut a worker's line
                 self.selector.unregister(key.fileobj)
                 os.kill(key.data, signal.SIGKILL)
 
+    def _shut_down(self) -> NoReturn:
+        """Kills every child, and removes the pools' folders."""
+        self.lines.clear()
+        self._end_strays()
+        for folder in self.scratches:
+            shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
     def _take_request(self) -> None:
+        """Forks a worker. A request is its pool's folder, with its line and the descriptors for `serving.serve`."""
         scratch, descriptors, _, _ = socket.recv_fds(self.control, MOST_REQUEST_BYTES, MOST_DESCRIPTORS)
         if not scratch:  # the main process is done, or dead
-            self.lines.clear()
-            self._end_strays()
-            for folder in self.scratches:
-                shutil.rmtree(folder, ignore_errors=True)
-            os._exit(0)
-        self.scratches = {*filter(Path.exists, self.scratches), Path(os.fsdecode(scratch))}
+            self._shut_down()
+        self.scratches = {folder for folder in self.scratches if folder.exists()}
+        self.scratches.add(Path(os.fsdecode(scratch)))
         line, *given = descriptors
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if pid == 0:
             self._become_worker(line, given)
         for descriptor in given:
             os.close(descriptor)
@@ -95,6 +117,7 @@ class _Server:
         self.selector.register(self.lines[pid], selectors.EVENT_READ, pid)
 
     def _become_worker(self, line: int, given: Sequence[int]) -> NoReturn:
+        """Drops all that belongs to the server, and serves as a worker, in a process group of its own."""
         code = 1
         try:
             signal.set_wakeup_fd(-1)
@@ -107,13 +130,14 @@ class _Server:
             _prctl(PR_SET_CHILD_SUBREAPER, 1)  # its orphans are not strays while it lives
             serving.serve(*given)
         except SystemExit as stop:
-            code = stop.code % 256 if isinstance(stop.code, int) else int(stop.code is not None)
+            code = _exit_code(stop)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(code)
 
     def _reap(self) -> None:
+        """Kills whatever each ended worker left behind, and then sends its exit code."""
         for pid in list(self.lines):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if not ended:
@@ -137,6 +161,7 @@ class _Server:
 
 
 def search_path() -> list[str]:
+    """Returns `sys.path` in a form that holds in any working folder."""
     return [str(Path(entry).absolute()) for entry in sys.path]
 
 
@@ -144,7 +169,9 @@ class ForkServer:
     """The main process's handle on a server. Any thread may use it."""
 
     def __init__(self, preload: Sequence[str]) -> None:
-        self.preload, self.users, self._lock = preload, 0, threading.Lock()
+        self.preload = preload
+        self.users = 0
+        self._lock = threading.Lock()
         self._start()
 
     def _start(self) -> None:
@@ -166,16 +193,18 @@ class ForkServer:
         """
         line, theirs = socket.socketpair()
         with self._lock, theirs:
-            request = [os.fsencode(scratch)], [theirs.fileno(), *descriptors]
+            message = [os.fsencode(scratch)]
+            passed = [theirs.fileno(), *descriptors]
             try:
-                socket.send_fds(self._control, *request)
+                socket.send_fds(self._control, message, passed)
             except ConnectionError:  # something killed the server
                 self.close()
                 self._start()
-                socket.send_fds(self._control, *request)
+                socket.send_fds(self._control, message, passed)
         return line
 
     def close(self) -> None:
+        """Ends the server, and waits until it has cleared up."""
         self._control.close()
         if not self.users:  # it has nothing to clear up, and may still be importing
             self._process.kill()
@@ -189,9 +218,12 @@ os.register_at_fork(after_in_child=_servers.clear)
 
 @contextlib.contextmanager
 def shared(preload: Sequence[str]) -> Iterator[ForkServer]:
-    """A server that has those modules imported. It stays afterwards, so that the next pool starts at once."""
+    """Gives a server that has those modules imported. It stays afterwards, so that the next pool starts at once."""
+    key = tuple(preload)
     with _servers_lock:
-        server = _servers[tuple(preload)] = _servers.get(tuple(preload)) or ForkServer(preload)
+        if key not in _servers:
+            _servers[key] = ForkServer(preload)
+        server = _servers[key]
         server.users += 1
     try:
         yield server
@@ -204,5 +236,6 @@ def shared(preload: Sequence[str]) -> Iterator[ForkServer]:
 def stop() -> None:
     """Ends the servers that no pool is using. Any other ends by itself once this process is gone."""
     with _servers_lock:
-        for preload in [preload for preload, server in _servers.items() if not server.users]:
-            _servers.pop(preload).close()
+        unused = [key for key, server in _servers.items() if not server.users]
+        for key in unused:
+            _servers.pop(key).close()

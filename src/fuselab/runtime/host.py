@@ -19,6 +19,7 @@ LEAST_FREE_BYTES = 2**26  # a compiler that found the disk full has removed its 
 
 
 def why_unwritable(folder: Path) -> str | None:
+    """Tries to write a file in the folder, and returns the reason if that fails or the disk is nearly full."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as probe:
@@ -29,16 +30,18 @@ def why_unwritable(folder: Path) -> str | None:
 
 
 def _runs(command: str, environment: Mapping[str, str]) -> bool:
+    """True if a program answers `--version` in a worker's environment."""
     path = os.pathsep.join([*os.get_exec_path(environment), sysconfig.get_path("scripts")])
     try:
         arguments = [*shlex.split(command), "--version"]
-        return not subprocess.run(arguments, env={**environment, "PATH": path}, capture_output=True).returncode
+        done = subprocess.run(arguments, env={**environment, "PATH": path}, capture_output=True)
     except OSError:
         return False
+    return done.returncode == 0
 
 
 def missing_tool(message: str, environment: Mapping[str, str]) -> str | None:
-    """What a failed build needed, and this machine lacks."""
+    """Names what a failed build needed and this machine lacks, if the message points to such a thing."""
     compiler = environment.get("CXX", "c++")
     if "ninja" in message.lower() and not _runs("ninja", environment):
         return "ninja"

@@ -21,16 +21,19 @@ R = TypeVar("R")
 
 
 class Pool:
-    """Leaving its `with` block, for whatever reason, ends every worker and removes `scratch`."""
+    """Runs tasks in workers. Leaving its `with` block, for whatever reason, ends them all and removes `scratch`."""
 
     def __init__(self, limits: Limits, set_up: Callable[[], None], preload: Sequence[str]) -> None:
         """Each new worker has the modules of `preload` imported, and first calls `set_up`."""
-        self.limits, self.set_up, self.preload = limits, set_up, preload
+        self.limits = limits
+        self.set_up = set_up
+        self.preload = preload
         self.max_idle = 2
         self.environment = dict(os.environ)  # of the workers that start from now on
         self._idle: dict[WorkerId, Worker] = {}
         self._busy: set[Worker] = set()
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -95,9 +98,9 @@ class Pool:
         """Ends the idle workers that `roles.RETIRED_AT` retires at that moment, or just the one that it concerns."""
         self._retire(lambda who: who.role in RETIRED_AT[moment] and concerning in (None, who))
 
-    def each(self, work: Callable[[T], R], items: Iterable[T], jobs: int) -> Generator[tuple[T, R]]:
-        """Runs `work`, which calls workers, on `jobs` items at a time, and yields results as they come."""
-        with ThreadPoolExecutor(jobs) as threads:
+    def each(self, work: Callable[[T], R], items: Iterable[T], at_once: int) -> Generator[tuple[T, R]]:
+        """Runs `work`, which calls workers, on `at_once` items at a time, and yields results as they come."""
+        with ThreadPoolExecutor(at_once) as threads:
             try:
                 futures = {threads.submit(work, item): item for item in items}
                 for future in as_completed(futures):

@@ -9,6 +9,11 @@ from fuselab.spec.workloads import Outline, Workload
 from fuselab.verdicts import Precision
 
 
+def row_key(workload: str, shape: Shape | str, variant: str) -> str:
+    """Names a row within its sweep. It is also the path of its record."""
+    return f"{workload}/{shape}/{variant}"
+
+
 @dataclass(frozen=True)
 class Case:
     """A workload at a shape, and how to measure it. Any process can make the same tensors from it."""
@@ -30,5 +35,5 @@ class Case:
         return self.method.policy_for(self.workload)
 
     def key_of(self, variant: str) -> str:
-        """The key of a variant's row in this case."""
-        return f"{self.workload.name}/{self.shape}/{variant}"
+        """Returns the key of a variant's row in this case."""
+        return row_key(self.workload.name, self.shape, variant)

@@ -1,6 +1,5 @@
 """Turns Hydra overrides into a checked Config. The defaults, and what each key means, are in conf/."""
 
-import os
 import re
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,27 +10,27 @@ from typing import Annotated, Any, Literal
 import pydantic
 from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
-from fuselab.spec.errors import UsageError, unknown, without_password
+from fuselab.spec.errors import UsageError, unknown
+from fuselab.spec.overrides import as_typed, parse
 from fuselab.spec.shapes import Gemm
 from fuselab.verdicts import Precision
 
 MAX_SIZE = 2**30  # kernels count along one dimension in 32 bits
 ONLY_FOR_CHECK = ("sizes", "precision", "mode", "mapping", "shrink")
-# They change no result, and a tracking URI may hold a password.
+# These keys change no result, and a tracking URI may hold a password.
 NOT_RECORDED = {"out", "tracking", "threshold", "cache_gib"}
-TEXTS, NAMES = ("out", "tracking.uri", "tracking.experiment"), ("variants", "workloads")  # of keys; never numbers
 LOCAL_STORE = "sqlite:///mlflow.db"
+URI_START = re.compile(r"[\w+.-]+:|databricks|\$|$")  # a scheme, MLflow's one bare name, an interpolation, or nothing
 _HYDRA = threading.Lock()
 
 
 def _listed(value: Any) -> Any:
+    """Takes one value for a list of one."""
     return value if isinstance(value, list) else [value]
 
 
@@ -83,27 +82,37 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class _Group(pydantic.BaseModel):
+    """A group of keys, which refuses any other."""
+
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
 class Shapes(_Group):
+    """The shapes that a sweep starts from, by back end."""
+
     cpu: list[CheckedShape] = Field(min_length=1)
     cuda: list[CheckedShape] = Field(min_length=1)
 
 
 class Timing(_Group):
+    """How long each variant is timed."""
+
     precision: float = Field(gt=0, lt=1)
     budget_s: Seconds
     max_call_s: Seconds
 
 
 class Tracking(_Group):
+    """Where the rows are logged in MLflow."""
+
     uri: Annotated[str, BeforeValidator(lambda uri: uri or LOCAL_STORE)]  # MLflow says which others it can use
     experiment: str = Field(min_length=1)
     port: int = Field(ge=1, le=65535)
 
 
 class Config(_Group):
+    """Every setting of a command."""
+
     workloads: Names
     variants: Names
     batch: Sizes | None
@@ -134,23 +143,34 @@ class Config(_Group):
 
 @contextmanager
 def own_hydra(job_name: str = "app") -> Iterator[None]:
-    """Hydra has one global state, which a program that uses `Judge` may have initialised for itself."""
+    """Initialises Hydra for the block. It has one global state, which a program that uses `Judge` gets back."""
     with _HYDRA:
-        state = GlobalHydra.instance()
-        theirs, state.hydra = state.hydra, None
+        programs_own = GlobalHydra.instance().hydra
+        GlobalHydra.instance().hydra = None
         try:
             with initialize_config_module("fuselab.conf", job_name=job_name, version_base="1.3"):
                 yield
         finally:
-            GlobalHydra.instance().hydra = theirs
+            GlobalHydra.instance().hydra = programs_own
+
+
+@contextmanager
+def hydras_errors_as_usage() -> Iterator[None]:
+    """Turns an error of Hydra's within the block into a UsageError with its first line."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UsageError(str(error).splitlines()[0]) from None
 
 
 def experiments() -> list[str]:
+    """Lists the values of `experiment=`."""
     names = (file.name for file in files("fuselab.conf.experiment").iterdir())
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 
 def _keys(group: type[_Group], prefix: str = "") -> Iterator[str]:
+    """Yields a group's keys, those of inner groups with a dot."""
     for name, field in group.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, _Group):
             yield from _keys(field.annotation, f"{prefix}{name}.")
@@ -158,101 +178,67 @@ def _keys(group: type[_Group], prefix: str = "") -> Iterator[str]:
             yield prefix + name
 
 
-def _parsed(text: str) -> Override | None:
-    try:
-        return OverridesParser.create().parse_overrides([text])[0]
-    except HydraException:
-        return None
+def _for_hydra(text: str, size_names: Collection[str] | None) -> str:
+    """Checks one override, and rewrites it as Hydra needs it.
 
-
-def quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
-
-
-def _written(value: Any) -> str:
-    """Writes a Python value in Hydra's grammar."""
-    if isinstance(value, str | os.PathLike):
-        return quoted(os.fspath(value).replace("${", "\\${"))
-    if isinstance(value, Sequence):
-        return f"[{','.join(map(_written, value))}]"
-    return "null" if value is None else str(value)
-
-
-def as_overrides(keywords: Mapping[str, Any], prefix: str = "") -> list[str]:
-    """Writes keyword arguments as overrides. A dict stands for a group."""
-    overrides = []
-    for key, value in keywords.items():
-        if isinstance(value, Mapping):
-            overrides += as_overrides(value, f"{prefix}{key}.")
-        else:
-            overrides.append(f"{prefix}{key}={_written(value)}")
-    return overrides
-
-
-def _as_typed(text: str) -> str:
-    """Quotes a path or a name in which Hydra would find a number (1.10), several values (a,b) or an error."""
-    key, equals, value = text.partition("=")
-    if key.lstrip("+") in NAMES and not re.search(r"""['"()\\$]""", value):
-        return key + equals + re.sub(r"[^\[\],\s]([^\[\],]*[^\[\],\s])?", lambda name: quoted(name[0]), value)
-    if key.lstrip("+") not in TEXTS or not equals:
-        return text
-    found = _parsed(text)
-    is_text = found and not found.is_sweep_override() and isinstance(found.value(), str | None)
-    return text if is_text else f"{key}={quoted(value)}"
-
-
-def parse(text: str) -> Override:
-    if not (override := _parsed(_as_typed(text))):
-        hint = "write key=value, and put a value with special characters in quotes: \"variants='a(1)'\""
-        raise UsageError(f"cannot read the override {without_password(text)!r}: {hint}")
-    return override
-
-
-def paths_and_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """A word with = in it is an override, unless a file has that name."""
-    overrides = {word for word in words if "=" in word and not os.path.lexists(word)}
-    return [word for word in words if word not in overrides], [word for word in words if word in overrides]
-
-
-def _checked(text: str, size_names: Collection[str] | None) -> str:
-    """Hydra answers a misspelt key by suggesting `+key=`, which would then be accepted and ignored."""
-    override, keys = parse(text), ["experiment", *(key for key in _keys(Config) if key != "sizes")]
+    Hydra itself answers a misspelt key by suggesting `+key=`, which would then be accepted and ignored.
+    """
+    override = parse(text)
     key = override.key_or_group
     if override.is_sweep_override():
         raise UsageError(f"{text}: write several values as a list, such as {key}=[a,b], or make jobs of them with -m")
     if size_names is None and key.partition(".")[0] in ONLY_FOR_CHECK:
         raise UsageError(f"{key} is an override of `fuselab check` only, and of `fuselab bench`")
-    if key not in keys:
-        if (name := key.removeprefix("sizes.")) not in (size_names or ()) or override.is_delete():
-            raise unknown("key", name, [*keys, *(size_names or ())])
-        return f"++sizes.{name}={text.partition('=')[2]}"
+
+    known_keys = ["experiment", *(known for known in _keys(Config) if known != "sizes")]
+    if key not in known_keys:  # it can only be a size in a user's file
+        name = key.removeprefix("sizes.")
+        sizes = size_names or ()
+        if name not in sizes or override.is_delete():
+            raise unknown("key", name, [*known_keys, *sizes])
+        _, _, value = text.partition("=")
+        return f"++sizes.{name}={value}"
+
     if key == "experiment" and override.value() not in experiments():
         raise unknown("experiment", str(override.value()), experiments())
-    if key == "tracking.uri" and not re.match(r"[\w+.-]+:|databricks|\$|$", str(override.value() or "")):
+    if key == "tracking.uri" and not URI_START.match(str(override.value() or "")):
         raise UsageError(f"{text}: MLflow needs a URI, such as {LOCAL_STORE} or http://HOST:PORT")
-    return _as_typed(text)
+    return as_typed(text)
+
+
+def _start_from_recorded(composed: DictConfig, recorded: Mapping[str, Any], overridden: Sequence[str]) -> None:
+    """Puts a sweep's recorded values in place of the defaults, but for the keys that were overridden."""
+    if "experiment" in overridden:
+        raise UsageError("a repeat has the shapes that were recorded; change them with batch= and the like")
+    given = {key: OmegaConf.select(composed, key) for key in overridden}
+    composed.merge_with({key: value for key, value in recorded.items() if key != "sizes"})
+    sizes = {f"sizes.{name}": values for name, values in recorded.get("sizes", {}).items()}
+    for key, value in (sizes | given).items():
+        OmegaConf.update(composed, key, value, force_add=True)
+
+
+def _validated(values: object) -> Config:
+    try:
+        return Config.model_validate(values)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(part for part in first["loc"][:2] if isinstance(part, str))  # less any place in a list
+        value = "" if first["type"] == "missing" else f"={first['input']}"
+        raise UsageError(f"{key}{value}: {first['msg'].removeprefix('Value error, ')}") from None
 
 
 def load(
     overrides: Sequence[str], size_names: Collection[str] | None = None, recorded: Mapping[str, Any] | None = None
 ) -> Config:
-    """`size_names` are a reference file's top-level names. `recorded` is a sweep's config, in place of the defaults."""
-    texts = [_checked(text, size_names) for text in overrides]
-    try:
+    """Applies overrides to the defaults, or to the config that a sweep `recorded`, and checks the result.
+
+    `size_names` are the top-level names of the user's files, which an override may set. None means that there is none.
+    """
+    texts = [_for_hydra(text, size_names) for text in overrides]
+    with hydras_errors_as_usage():
         with own_hydra():
             composed = compose("config", texts)
         if recorded:
-            given = {key: OmegaConf.select(composed, key) for key in (parse(text).key_or_group for text in texts)}
-            if "experiment" in given:
-                raise UsageError("a repeat has the shapes that were recorded; change them with batch= and the like")
-            composed.merge_with({key: value for key, value in recorded.items() if key != "sizes"})
-            for key, value in ({f"sizes.{name}": v for name, v in recorded.get("sizes", {}).items()} | given).items():
-                OmegaConf.update(composed, key, value, force_add=True)
-        return Config.model_validate(OmegaConf.to_container(composed, resolve=True))
-    except (HydraException, OmegaConfBaseException) as error:
-        raise UsageError(str(error).splitlines()[0]) from None
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(part for part in first["loc"][:2] if isinstance(part, str))
-        value = "" if first["type"] == "missing" else f"={first['input']}"
-        raise UsageError(f"{key}{value}: {first['msg'].removeprefix('Value error, ')}") from None
+            _start_from_recorded(composed, recorded, [parse(text).key_or_group for text in texts])
+        values = OmegaConf.to_container(composed, resolve=True)
+    return _validated(values)

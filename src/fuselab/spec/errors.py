@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 INTERRUPTED = 130  # the exit status after Ctrl-C or SIGTERM
+SECRET_IN_QUERY = re.compile(r"(?i)([?&;]\w*(?:password|passwd|pwd|token|secret)=)[^&;\s'\"]+")
+PASSWORD_BEFORE_HOST = re.compile(r"(://[^/:\s]*):\S*@")
 
 
 class UsageError(Exception):
@@ -12,6 +14,7 @@ class UsageError(Exception):
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
+    """Makes the error for a name that is none of the choices, with the nearest of them as a hint."""
     choices = list(choices)
     if not choices:
         return UsageError(f"unknown {kind} '{name}'; there is none to choose from")
@@ -20,5 +23,6 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
 
 
 def without_password(text: str) -> str:
-    text = re.sub(r"(?i)([?&;]\w*(?:password|passwd|pwd|token|secret)=)[^&;\s'\"]+", r"\1***", text)
-    return re.sub(r"(://[^/:\s]*):\S*@", r"\1:***@", text)
+    """Hides the secrets of any URI in a text."""
+    text = SECRET_IN_QUERY.sub(r"\1***", text)
+    return PASSWORD_BEFORE_HOST.sub(r"\1:***@", text)

@@ -10,7 +10,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class LazyFunction:
-    """It can be pickled, and imports its module when it is called."""
+    """Stands for a function. It can be pickled, and imports the function's module when it is called."""
 
     name: str
 
@@ -20,6 +20,8 @@ class LazyFunction:
 
 @dataclass(frozen=True)
 class LazyModule:
+    """Stands for a module, and gives a LazyFunction for each attribute."""
+
     name: str
 
     def __getattr__(self, function: str) -> LazyFunction:

@@ -7,6 +7,10 @@ Size = int | tuple[int, ...]
 Assignments = tuple[tuple[str, Size], ...]  # values for top-level names of a workload's file
 
 
+def _written(size: Size) -> str:
+    return "x".join(map(str, size)) if isinstance(size, tuple) else str(size)
+
+
 class Gemm(NamedTuple):
     """The M, K and N of a Linear layer."""
 
@@ -15,7 +19,7 @@ class Gemm(NamedTuple):
     out_features: int
 
     def __str__(self) -> str:
-        return "x".join(map(str, self))
+        return _written(self)
 
     @property
     def flops(self) -> int:
@@ -24,6 +28,8 @@ class Gemm(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of one case."""
+
     batch: int | None = None  # these three where the workload has such a size
     in_features: int | None = None
     out_features: int | None = None
@@ -32,25 +38,27 @@ class Shape:
 
     @classmethod
     def of_gemm(cls, batch: int, in_features: int, out_features: int) -> "Shape":
-        return cls(batch, in_features, out_features, (batch + out_features) * in_features + batch * out_features)
+        """Makes the shape of a workload that has one GEMM and no other size."""
+        operands = (batch + out_features) * in_features
+        return cls(batch, in_features, out_features, elements=operands + batch * out_features)
 
     @property
     def gemm(self) -> Gemm:
+        """Its three sizes, which it must have."""
         assert self.batch and self.in_features and self.out_features
         return Gemm(self.batch, self.in_features, self.out_features)
 
     @property
     def flops(self) -> int:
-        """Of its GEMM; 0 if it is not known to have one."""
-        return 2 * (self.batch or 0) * (self.in_features or 0) * (self.out_features or 0)
+        """The operations of its GEMM; 0 if it is not known to have one."""
+        return self.gemm.flops if self.batch and self.in_features and self.out_features else 0
 
     def __str__(self) -> str:
         if self.chosen is None:
             return str(self.gemm)
-        texts = ((name, "x".join(map(str, size)) if isinstance(size, tuple) else size) for name, size in self.chosen)
-        return ",".join(f"{name}={text}" for name, text in texts) or "default sizes"
+        return ",".join(f"{name}={_written(size)}" for name, size in self.chosen) or "default sizes"
 
     @property
     def order(self) -> tuple[object, ...]:
-        """From small to large."""
+        """A key that sorts shapes from small to large."""
         return (self.flops, self.gemm, "") if self.chosen is None else (self.elements, (), str(self))

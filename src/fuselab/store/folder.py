@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,11 +12,12 @@ from filelock import FileLock, Timeout
 
 from fuselab.spec.errors import UsageError
 from fuselab.store import format_1
-from fuselab.store.records import FORMAT, Counters, Evidence, Manifest, Record, Row, Runs, Sweep
+from fuselab.store.records import FORMAT, Counters, Evidence, Manifest, MlflowRuns, Record, Row, Sweep
 from fuselab.text import digest, printable
 
 R = TypeVar("R", bound=Record)
 LONGEST_NAME = 240  # bytes; a file system allows 255
+DIGEST_BYTES = 20  # room for the checksum at the end of a name that was cut
 REMEDY = "; resume the sweep, or delete that file"
 UPGRADES: dict[type[Record], Callable[[dict[str, Any]], dict[str, Any]]] = {
     Manifest: format_1.manifest,
@@ -34,10 +35,13 @@ class Damaged(UsageError):
 
 
 class _Versioned(Record):
+    """The one field that the manifest has in every format."""
+
     format: int
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    """Writes a file under another name and then renames it, so that no reader sees a part of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".part-", dir=path.parent) as folder:
         unfinished = Path(folder, "unfinished")
@@ -60,23 +64,43 @@ def _upgraded(kind: type[Record], fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_record(kind: type[R], path: Path) -> R:
+    """Reads a record that this release or an earlier one wrote. It raises Damaged for a file that is none."""
     try:
         fields = _FIELDS.validate_json(path.read_bytes())
         return kind.model_validate(_upgraded(kind, fields))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        remedy = "" if kind in (Manifest, _Versioned) else REMEDY
-        raise Damaged(f"{path} is damaged: {' '.join([*map(str, first['loc']), first['msg']])}", remedy) from None
+        flaw = " ".join([*map(str, first["loc"]), first["msg"]])
+        remedy = "" if kind in (Manifest, _Versioned) else REMEDY  # no resume can mend a manifest
+        raise Damaged(f"{path} is damaged: {flaw}", remedy) from None
+
+
+def _is_planned(row: Row, manifest: Manifest) -> bool:
+    """True if the manifest declares the row's workload and its variant."""
+    if manifest.command != "bench":
+        return row.workload in manifest.workloads and row.variant in manifest.variants
+    bench = manifest.its_bench
+    return row.workload in bench.problems and (row.variant in manifest.variants or row.variant in bench.attempts)
+
+
+def _in_order(rows: Iterable[Row], manifest: Manifest) -> list[Row]:
+    """Sorts rows by workload, then by size, and then in the order in which the variants were listed."""
+    workloads = {name: place for place, name in enumerate(manifest.workloads)}
+    variants = {name: place for place, name in enumerate(manifest.variants)}
+    return sorted(
+        rows, key=lambda row: (workloads.get(row.workload, -1), row.shape.order, variants.get(row.variant, -1))
+    )
 
 
 class SweepFolder:
+    """The paths of a sweep's records and views, and the reading and writing of the records."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.manifest = self.path / "sweep.json"
         self.records = self.path / "records"
         self.evidence = self.path / "evidence.json"
         self.counters = self.path / "counters.json"
-        self.runs = self.path / "mlflow.json"
         self.traces = self.path / "traces"
         self.jobs = self.path / ".jobs"
         self.csv = self.path / "results.csv"
@@ -84,16 +108,25 @@ class SweepFolder:
         self.eval_results = self.path / "runs"  # as in KernelBench's own checkout
         self.figure = self.path / "figure.svg"
         self.report = self.path / "report.html"
-        self.extras: dict[type[Record], Path] = {Evidence: self.evidence, Counters: self.counters, Runs: self.runs}
+        # The records of which a folder has one at most.
+        self.extras: dict[type[Record], Path] = {
+            Evidence: self.evidence,
+            Counters: self.counters,
+            MlflowRuns: self.path / "mlflow.json",
+        }
 
     @property
     def label(self) -> str:
+        """The folder's own name, safe to print."""
         return printable(self.path.resolve().name)
 
     def require_usable(self) -> None:
+        """Refuses a path that is neither free, nor empty but for hidden files, nor a sweep folder that can be read."""
         if self.manifest.is_file():
             self.read_manifest()
-        elif self.path.exists() and not (self.path.is_dir() and not any(self.path.glob("[!.]*"))):
+            return
+        is_empty = self.path.is_dir() and not any(self.path.glob("[!.]*"))
+        if self.path.exists() and not is_empty:
             raise UsageError(f"out={self.path} exists, and is neither a sweep folder nor empty; choose another")
 
     @contextmanager
@@ -107,61 +140,70 @@ class SweepFolder:
             yield
 
     def shared_lock(self) -> FileLock:
-        """Hold it while reading and then changing a file that all the jobs of a sweep share."""
+        """Returns the lock to hold while reading and then changing a file that all the jobs of a sweep share."""
         return FileLock(self.path / ".turn")
 
     def trace_of(self, *parts: object) -> Path:
+        """Returns the path of the trace that those parts name. A name that is too long ends in a checksum instead."""
         name = "-".join(map(str, parts))
         if len(name.encode()) > LONGEST_NAME:
-            name = f"{name.encode()[: LONGEST_NAME - 20].decode(errors='ignore')}-{digest(name)}"
+            start = name.encode()[: LONGEST_NAME - DIGEST_BYTES].decode(errors="ignore")
+            name = f"{start}-{digest(name)}"
         return self.traces / f"{name}.json.gz"
 
-    def save(self, record: Manifest | Evidence | Counters | Runs) -> None:
-        write_atomically(
-            self.extras.get(type(record), self.manifest), record.model_dump_json(by_alias=True, indent=1) + "\n"
-        )
+    def _path_of(self, row: Row) -> Path:
+        return self.records / f"{row.key}.json"
+
+    def save(self, record: Manifest | Evidence | Counters | MlflowRuns) -> None:
+        """Writes the manifest or one of the extras, in place of any earlier one."""
+        path = self.manifest if isinstance(record, Manifest) else self.extras[type(record)]
+        write_atomically(path, record.model_dump_json(by_alias=True, indent=1) + "\n")
 
     def add(self, row: Row) -> None:
-        write_atomically(
-            self.records / f"{row.key}.json", row.model_dump_json(by_alias=True, exclude_defaults=True) + "\n"
-        )
+        """Writes a row's record, in place of any earlier one."""
+        write_atomically(self._path_of(row), row.model_dump_json(by_alias=True, exclude_defaults=True) + "\n")
 
     def row_files(self) -> list[Path]:
+        """Lists the rows' records, in no order."""
         return list(self.records.glob("*/*/[!.]*.json"))
 
     def read_row(self, path: Path, manifest: Manifest) -> Row:
-        """A copy of another record would be counted twice, and one from another folder has no declaration here."""
-        row, bench = read_record(Row, path), manifest.bench
-        if path != (own := self.records / f"{row.key}.json") and own.exists() and not own.samefile(path):
+        """Reads a row's record.
+
+        It refuses a copy of another, which would be counted twice, and one that the manifest does not declare.
+        """
+        row = read_record(Row, path)
+        own_path = self._path_of(row)
+        if path != own_path and own_path.exists() and not own_path.samefile(path):
             raise Damaged(f"{path} is a copy of the row {row.key}")
-        has_variant = row.variant in manifest.variants or (bench and row.variant in bench.attempts)
-        if not (has_variant and row.workload in (bench.problems if bench else manifest.workloads)):
+        if not _is_planned(row, manifest):
             raise Damaged(f"{path} holds the row {row.key}, which {self.manifest} does not plan")
         return row
 
     def read_manifest(self) -> Manifest:
+        """Reads the manifest. It refuses a folder that has none, or that a later format was written to."""
         if not self.manifest.is_file():
             raise UsageError(f"{self.path} is not a sweep folder: it has no {self.manifest.name}")
-        if (found := read_record(_Versioned, self.manifest).format) > FORMAT:
-            raise UsageError(f"{self.path} has format {found}, and this fuselab reads up to {FORMAT}; upgrade it")
+        version = read_record(_Versioned, self.manifest).format
+        if version > FORMAT:
+            raise UsageError(f"{self.path} has format {version}, and this fuselab reads up to {FORMAT}; upgrade it")
         return read_record(Manifest, self.manifest)
 
     def extra(self, kind: type[R]) -> R:
-        return read_record(kind, self.extras[kind]) if self.extras[kind].exists() else kind()
+        """Reads one of the extras. It is empty if the folder has no such file."""
+        path = self.extras[kind]
+        return read_record(kind, path) if path.exists() else kind()
 
     def read(self) -> Sweep:
-        """Rows come by workload, then by size, then in the order in which the variants were listed.
-
-        A bench's rows are brief, since it may have thousands.
-        """
+        """Reads all the records. A bench's rows are made brief, since it may have thousands."""
         manifest = self.read_manifest()
-        records = (self.read_row(path, manifest) for path in self.row_files())
-        rows = [row.brief() if manifest.bench else row for row in records]
-        workloads, variants = _positions(manifest.workloads), _positions(manifest.variants)
-        rows.sort(key=lambda row: (workloads.get(row.workload, -1), row.shape.order, variants.get(row.variant, -1)))
-        evidence, counters, runs = self.extra(Evidence), self.extra(Counters), self.extra(Runs)
-        return Sweep(manifest=manifest, rows=rows, evidence=evidence, counters=counters, runs=runs)
-
-
-def _positions(names: Mapping[str, Any]) -> dict[str, int]:
-    return {name: position for position, name in enumerate(names)}
+        rows: Iterable[Row] = (self.read_row(path, manifest) for path in self.row_files())
+        if manifest.command == "bench":
+            rows = map(Row.brief, rows)
+        return Sweep(
+            manifest=manifest,
+            rows=_in_order(rows, manifest),
+            evidence=self.extra(Evidence),
+            counters=self.extra(Counters),
+            mlflow_runs=self.extra(MlflowRuns),
+        )

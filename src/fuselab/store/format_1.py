@@ -14,12 +14,19 @@ DOUBT = "Its "  # how 9b4e10f began a timing's note that casts doubt on the spee
 Fields = dict[str, Any]
 
 
+def _command(fields: Fields) -> str:
+    if fields.get("bench"):
+        return "bench"
+    return "check" if fields.get("files") else "sweep"
+
+
 def manifest(fields: Fields) -> Fields:
     """Adds the command, and moves users' paths out of the fields for a formula and an idea."""
     if "command" in fields:
         return fields
-    command = "bench" if fields.get("bench") else "check" if fields.get("files") else "sweep"
-    workloads, variants = fields.get("workloads", {}), dict(fields.get("variants", {}))
+    command = _command(fields)
+    workloads = fields.get("workloads", {})
+    variants = dict(fields.get("variants", {}))
     are_users = command != "sweep" or bool(fields.get("models"))
     for name, declared in variants.items():
         if command != "sweep" and declared["idea"].startswith("/"):

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import pydantic
 
 from fuselab.measure.readings import Ceilings, Sustained
+from fuselab.measure.statistics import Estimate, estimate
+from fuselab.spec.cases import row_key
 from fuselab.spec.shapes import Gemm, Shape
 from fuselab.spec.terms import Command, Family
 from fuselab.spec.workloads import Outline
@@ -13,19 +15,22 @@ from fuselab.store import format_1
 from fuselab.verdicts import Precision, Verdict
 
 FORMAT = 1
-
-
-def _shape_from(value: Any) -> Any:
-    return Shape.of_gemm(*_GEMM.validate_python(value)) if isinstance(value, list | tuple) else value
-
+KernelRole = Literal["gemm", "epilogue"]  # an epilogue inside a GEMM counts as GEMM
 
 _GEMM = pydantic.TypeAdapter(Gemm)
+
+
+def _read_shape(stored: Any) -> Any:
+    is_three_sizes = isinstance(stored, list | tuple)
+    return Shape.of_gemm(*_GEMM.validate_python(stored)) if is_three_sizes else stored
+
+
+def _written_shape(shape: Shape, as_fields: pydantic.SerializerFunctionWrapHandler) -> Any:
+    return shape.gemm if shape.chosen is None else as_fields(shape)
+
+
 # A shape that was set as a GEMM's sizes is stored as the list of those three.
-StoredShape = Annotated[
-    Shape,
-    pydantic.BeforeValidator(_shape_from),
-    pydantic.WrapSerializer(lambda shape, as_fields: shape.gemm if shape.chosen is None else as_fields(shape)),
-]
+StoredShape = Annotated[Shape, pydantic.BeforeValidator(_read_shape), pydantic.WrapSerializer(_written_shape)]
 
 
 def _stored_name(name: str) -> str:
@@ -33,12 +38,16 @@ def _stored_name(name: str) -> str:
 
 
 class Record(pydantic.BaseModel):
+    """An immutable value that is stored as JSON. An infinite number is stored as a string."""
+
     model_config = pydantic.ConfigDict(
         frozen=True, ser_json_inf_nan="strings", alias_generator=_stored_name, populate_by_name=True
     )
 
 
 class Machine(Record):
+    """The device that a sweep ran on, its host, and the versions of the tools there."""
+
     device: str
     name: str
     capability: int | None
@@ -53,8 +62,14 @@ class Machine(Record):
     def back_end(self) -> str:
         return self.device.partition(":")[0]
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.capability is not None
+
 
 class Declaration(Record):
+    """What a report needs to know of a variant, whichever version of fuselab builds that report."""
+
     idea: str  # of a built-in variant
     path: str = ""  # of a candidate's file
     builds_on: str | None
@@ -63,33 +78,56 @@ class Declaration(Record):
 
 
 class ProblemNumber(NamedTuple):
+    """The place of a problem in KernelBench."""
+
     level: int
     number: int
 
 
 class Attempt(Record):
+    """One run's sample for one problem."""
+
     run: str
     workload: str
     sample: int
 
 
+class AttemptPlace(NamedTuple):
+    """The run and the numbers that an attempt goes by."""
+
+    run: str
+    level: int
+    problem: int
+    sample: int
+
+
 class Bench(Record):
+    """The problems, runs and attempts of a bench."""
+
     folder: str  # of the problems
     runs: dict[str, str]  # name: folder
     problems: dict[str, ProblemNumber]  # by workload: those that are attempted
     attempts: dict[str, Attempt]  # by variant
     whole_levels: dict[int, int] = {}  # with problems=all, how many problems each level has
-    left_out: tuple[str, ...] = ()  # a sentence for each file that has no row
+    left_out: tuple[str, ...] = ()  # `RUN/FILE: why`, for each file that has no row
     deleted: tuple[str, ...] = ()  # the attempts that had rows, until their files were deleted
 
-    @property
-    def without_a_row(self) -> list[str]:
-        """A sentence for each file that is not in the scores."""
-        paths = ("/".join(name.rsplit(".", 1)) for name in self.deleted)
-        return [*self.left_out, *(f"{path}: its file was deleted, so its row was set aside." for path in paths)]
+    def place_of(self, variant: str) -> AttemptPlace:
+        """Looks up the attempt that is the variant of that name."""
+        attempt = self.attempts[variant]
+        level, number = self.problems[attempt.workload]
+        return AttemptPlace(attempt.run, level=level, problem=number, sample=attempt.sample)
+
+
+def run_and_stem(variant: str) -> tuple[str, str]:
+    """Splits the name of an attempt's variant into its run's name and its file's stem."""
+    run, _, stem = variant.rpartition(".")
+    return run, stem
 
 
 class Manifest(Record):
+    """What a folder's sweep is to measure, and under which conditions."""
+
     format: int = FORMAT
     id: str
     command: Command
@@ -107,8 +145,16 @@ class Manifest(Record):
     sources: dict[str, str] = {}  # the SHA-256 of each kernel source and each of those files
     git: dict[str, str] = {}  # the commit of fuselab's checkout and of the working folder, with -dirty if edited
 
+    @property
+    def its_bench(self) -> Bench:
+        """`bench`, for code that has made sure of the command."""
+        assert self.bench is not None
+        return self.bench
+
 
 class Timing(Record):
+    """The samples of one row's timing, and the conditions that they were taken under."""
+
     samples_ms: tuple[float, ...] = pydantic.Field(min_length=1)
     calls_a_sample: int = 1  # a sample is a trimmed mean of this many, each flushed and timed apart
     baseline_ms: tuple[float, ...] = ()  # the samples of the eager that was interleaved with it, round by round
@@ -123,10 +169,12 @@ class Timing(Record):
 
 
 class KernelTime(Record):
+    """One kernel in the profiler's trace of a call. On a CPU it is an operator."""
+
     name: str
     start_ms: float  # from the call's first kernel; a kernel may start while the one before it still runs
     duration_ms: float
-    role: Literal["gemm", "epilogue"]  # an epilogue inside a GEMM counts as GEMM
+    role: KernelRole
     blocks: int | None = None  # these three on a GPU only
     registers: int | None = None
     shared_bytes: int | None = None
@@ -148,6 +196,8 @@ class Work(Record):
 
 
 class Row(Record):
+    """One variant in one case: its verdict, and what was measured of it."""
+
     workload: str
     shape: StoredShape
     variant: str
@@ -162,13 +212,19 @@ class Row(Record):
 
     @property
     def key(self) -> str:
-        return f"{self.workload}/{self.shape}/{self.variant}"
+        return row_key(self.workload, self.shape, self.variant)
+
+    @property
+    def latency(self) -> Estimate:
+        """The median time in ms, with its interval, of a row that has a timing."""
+        assert self.timing is not None
+        return estimate(self.timing.samples_ms)
 
     def brief(self) -> "Row":
-        """Without the evidence that neither the table nor a bench's report shows."""
-        checks = tuple(filter(None, [self.verdict.shown_check]))
-        verdict = replace(self.verdict, checks=checks, diagnosis=None)
-        footprint = self.footprint and self.footprint.model_copy(update={"kernels": ()})
+        """Drops the evidence that neither the table nor a bench's report shows."""
+        shown = self.verdict.shown_check
+        verdict = replace(self.verdict, checks=(shown,) if shown else (), diagnosis=None)
+        footprint = self.footprint.model_copy(update={"kernels": ()}) if self.footprint else None
         return self.model_copy(update={"verdict": verdict, "footprint": footprint})
 
 
@@ -181,6 +237,8 @@ class Resources(Record):
 
 
 class Evidence(Record):
+    """What was measured or found once for all the rows."""
+
     ceilings: Ceilings | None = None
     resources: dict[str, Resources] = {}  # by kernel name
     outlines: dict[str, Outline] = {}  # of users' models, by workload: the one at its largest shape
@@ -188,6 +246,8 @@ class Evidence(Record):
 
 
 class KernelCounters(Record):
+    """What Nsight Compute counted in one kernel of a row."""
+
     workload: str
     shape: StoredShape
     variant: str
@@ -196,11 +256,13 @@ class KernelCounters(Record):
 
 
 class Counters(Record):
+    """All that `fuselab profile` has collected."""
+
     kernels: tuple[KernelCounters, ...] = ()
 
 
-class Runs(Record):
-    """Where the rows were last logged."""
+class MlflowRuns(Record):
+    """The MLflow runs that the rows were last logged as."""
 
     address: str = ""  # of the web interface
     experiment: str = ""
@@ -208,8 +270,10 @@ class Runs(Record):
 
 
 class Sweep(Record):
+    """All the records of one folder."""
+
     manifest: Manifest
     rows: list[Row]
     evidence: Evidence = Evidence()
     counters: Counters = Counters()
-    runs: Runs = Runs()
+    mlflow_runs: MlflowRuns = MlflowRuns()

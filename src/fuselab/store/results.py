@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from fuselab.measure.statistics import estimate
 from fuselab.spec.shapes import Gemm
 from fuselab.spec.terms import BASELINE
-from fuselab.store.folder import SweepFolder, write_atomically
-from fuselab.store.records import Bench, Row, Sweep
+from fuselab.store.folder import write_atomically
+from fuselab.store.records import Manifest, Row, Sweep
+from fuselab.store.speedups import speedup
 
 SIZES = list(Gemm._fields)
 NUMBERS = ["level", "problem", "sample"]  # in a bench
@@ -27,18 +27,22 @@ COLUMNS = [
 # fmt: on
 USERS_TEXT = ["workload", "variant", "cause", "notes", "run"]
 COUNTS = [*SIZES, *NUMBERS, "peak_memory_bytes", "samples"]
+NUMERIC = [*SIZES, *NUMBERS, *MEASURES, *SUSTAINED]
+
+Line = dict[str, Any]  # by column
 
 
 def _kernelbench(row: Row) -> str | None:
-    """A candidate that does not build or run fails there too."""
-    passes = row.verdict.passes_allclose
-    tried = row.verdict.status not in ("skipped", "unjudged", "invalid") and not row.verdict.machine_fault
-    if passes is None and row.family == "candidate" and tried:
-        passes = False
-    return None if passes is None else "pass" if passes else "fail"
+    """Gives the verdict of KernelBench's test. A candidate that does not build or run fails there too."""
+    verdict = row.verdict
+    if verdict.passes_allclose is not None:
+        return "pass" if verdict.passes_allclose else "fail"
+    was_tried = verdict.status not in ("skipped", "unjudged", "invalid") and not verdict.machine_fault
+    return "fail" if row.family == "candidate" and was_tried else None
 
 
 def caught_build_note(row: Row) -> str:
+    """Words the failed build that a candidate caught."""
     return f"A build failed, and it caught the error: {row.verdict.caught_build}."
 
 
@@ -52,73 +56,102 @@ def notes_on_its_kernels(row: Row) -> list[str]:
     return notes
 
 
-def _flatten(row: Row) -> dict[str, Any]:
-    verdict, timing = row.verdict, row.timing
-    own_kernel = row.own_kernel
-    flat = row.model_dump(include={"workload", "variant", "family", "precision"})
-    flat |= {size: getattr(row.shape, size) for size in SIZES} | {"shape": str(row.shape)}
-    flat |= {"status": verdict.status, "cause": verdict.cause, "meets": verdict.meets, "kernelbench": _kernelbench(row)}
-    flat["cause_kind"] = verdict.kind
-    flat["own_kernel"] = None if own_kernel is None else "yes" if own_kernel else "no"
-    notes = [*notes_on_its_kernels(row), *verdict.notes, *((*timing.notes, *timing.doubts) if timing else ())]
-    if timing and timing.disturbed:
-        flat["disturbed"] = timing.disturbed
-        notes.insert(0, f"Its timing was disturbed. {timing.disturbed}")
-    flat["notes"] = " ".join(notes)
+def _notes(row: Row) -> str:
+    notes = [*notes_on_its_kernels(row), *row.verdict.notes]
+    if row.timing:
+        notes += [*row.timing.notes, *row.timing.doubts]
+    if row.timing and row.timing.disturbed:
+        notes.insert(0, f"Its timing was disturbed. {row.timing.disturbed}")
+    return " ".join(notes)
+
+
+def _identity_columns(row: Row, manifest: Manifest) -> Line:
+    line: Line = {
+        "workload": row.workload,
+        "variant": row.variant,
+        "device": row.device or manifest.machine.device,
+        "family": row.family,
+        "precision": row.precision,
+        "shape": str(row.shape),
+    }
+    line |= {size: getattr(row.shape, size) for size in SIZES}
+    if manifest.command == "bench":
+        bench = manifest.its_bench
+        line["level"], line["problem"] = bench.problems[row.workload]
+        if attempt := bench.attempts.get(row.variant):
+            line |= {"run": attempt.run, "sample": attempt.sample}
+    return line
+
+
+def _verdict_columns(row: Row) -> Line:
+    verdict = row.verdict
+    line: Line = {
+        "status": verdict.status,
+        "cause": verdict.cause,
+        "cause_kind": verdict.kind,
+        "meets": verdict.meets,
+        "kernelbench": _kernelbench(row),
+        "own_kernel": {True: "yes", False: "no", None: None}[row.own_kernel],
+        "notes": _notes(row),
+    }
     if check := verdict.shown_check:
-        flat |= {"rel_error": check.error.norm, "max_abs_error": check.max_abs_error}
-    if timing:
-        flat |= dict(zip(("latency_ms", "latency_low_ms", "latency_high_ms"), estimate(timing.samples_ms), strict=True))
-        flat |= {"launch_ms": timing.launch_ms, "samples": len(timing.samples_ms)}
-        flat["throttled"] = None if timing.throttled is None else ", ".join(timing.throttled) or "no"
-    if timing and (held := timing.sustained):
-        flat |= dict(zip(SUSTAINED, (held.median_ms, held.clock_mhz, held.power_w), strict=True))
+        line |= {"rel_error": check.error.norm, "max_abs_error": check.max_abs_error}
+    return line
+
+
+def _measured_columns(row: Row, eager: Row | None) -> Line:
+    line: Line = {}
     if row.footprint:
-        flat["peak_memory_bytes"] = row.footprint.peak_bytes
-    return flat
-
-
-def _place(row: Row, bench: Bench | None) -> dict[str, Any]:
-    if not bench:
-        return {}
-    attempt, (level, problem) = bench.attempts.get(row.variant), bench.problems[row.workload]
-    return {"level": level, "problem": problem} | ({"run": attempt.run, "sample": attempt.sample} if attempt else {})
+        line["peak_memory_bytes"] = row.footprint.peak_bytes
+    timing = row.timing
+    if not timing:
+        return line
+    line["latency_ms"], line["latency_low_ms"], line["latency_high_ms"] = row.latency
+    line |= {"launch_ms": timing.launch_ms, "samples": len(timing.samples_ms)}
+    if effect := speedup(row, eager):
+        line["speedup"] = effect.value
+    if timing.throttled is not None:
+        line["throttled"] = ", ".join(timing.throttled) or "no"
+    if timing.disturbed:
+        line["disturbed"] = timing.disturbed
+    if held := timing.sustained:
+        line["sustained_ms"] = held.median_ms
+        line["sustained_clock_mhz"] = held.clock_mhz
+        line["sustained_power_w"] = held.power_w
+    return line
 
 
 def table(sweep: Sweep) -> pd.DataFrame:
-    """One line a row, in the rows' order. A speed-up is over the eager that was interleaved with the row, if any."""
-    device, bench = sweep.manifest.machine.device, sweep.manifest.bench
-    lines: list[dict[str, Any]] = [
-        _flatten(row) | {"device": row.device or device} | _place(row, bench) for row in sweep.rows
-    ]
-    eager = {(line["workload"], line["shape"]): line.get("latency_ms") for line in lines if line["variant"] == BASELINE}
-    for row, line in zip(sweep.rows, lines, strict=True):
-        if row.timing:
-            paired = row.timing.baseline_ms
-            if reference := estimate(paired).median if paired else eager.get((line["workload"], line["shape"])):
-                line["speedup"] = reference / line["latency_ms"]
-    return pd.DataFrame(lines, columns=COLUMNS).astype(dict.fromkeys(SIZES + NUMBERS + MEASURES + SUSTAINED, float))
+    """Makes the flat table, with one line for each row, in the rows' order."""
+    eagers = {(row.workload, str(row.shape)): row for row in sweep.rows if row.variant == BASELINE}
+    lines = []
+    for row in sweep.rows:
+        eager = eagers.get((row.workload, str(row.shape)))
+        lines.append(_identity_columns(row, sweep.manifest) | _verdict_columns(row) | _measured_columns(row, eager))
+    return pd.DataFrame(lines, columns=COLUMNS).astype(dict.fromkeys(NUMERIC, float))
 
 
-def _with_counts(lines: pd.DataFrame) -> pd.DataFrame:
+def _with_whole_counts(lines: pd.DataFrame) -> pd.DataFrame:
+    """Makes the counts integers. They are floats until here, so that a missing one can be NaN."""
     return lines.astype({name: "Int64" for name in COUNTS if name in lines})
 
 
-def write_table(path: Path, lines: pd.DataFrame) -> None:
-    lines = _with_counts(lines)
-    for name in lines.columns.intersection(USERS_TEXT):  # a spreadsheet would run text that starts as a formula does
+def write_csv(path: Path, lines: pd.DataFrame) -> None:
+    """Writes a table as CSV. Users' text that a spreadsheet would run as a formula gets a quote before it."""
+    lines = _with_whole_counts(lines)
+    for name in lines.columns.intersection(USERS_TEXT):
         lines[name] = lines[name].replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
     write_atomically(path, lines.to_csv(index=False, float_format="%.6g"))
 
 
-def write_csv(folder: SweepFolder, lines: pd.DataFrame) -> None:
-    write_table(folder.csv, lines)
+def _json_value(value: Any) -> Any:
+    return None if pd.isna(value) or value in ("", math.inf) else value
 
 
 def for_json(lines: pd.DataFrame) -> list[dict[Any, Any]]:
-    """Keyed as the CSV. What is empty there is None, and so is an infinite error, for which JSON has no number."""
+    """Turns a table into dicts that are keyed as the CSV.
 
-    def plain(value: Any) -> Any:
-        return None if pd.isna(value) or value in ("", math.inf) else value
-
-    return [{key: plain(value) for key, value in line.items()} for line in _with_counts(lines).to_dict("records")]
+    What is empty there is None, and so is an infinite error, for which JSON has no number.
+    """
+    records = _with_whole_counts(lines).to_dict("records")
+    return [{key: _json_value(value) for key, value in record.items()} for record in records]

@@ -1,37 +1,45 @@
-"""What MLflow shows of a sweep: an entry for each row, and one that sums it up. Each becomes a top-level run."""
+"""What MLflow shows of a sweep: an entry for each row, and one that sums it up. Each becomes an MLflow run."""
 
 import colorsys
 import hashlib
 import math
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from fuselab.analysis import bench
-from fuselab.analysis.overview import NO_VERDICT
+from fuselab.analysis import overview, scores
 from fuselab.store import results
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Manifest, Row, Sweep
-from fuselab.variants.registry import VARIANTS
+from fuselab.variants import registry
 
 SUMMARY = "summary"
-DESCRIPTION, COLOUR = "mlflow.note.content", "mlflow.runColor"
+DESCRIPTION = "mlflow.note.content"
+COLOUR = "mlflow.runColor"
 LONGEST_VALUE = 5000  # MLflow's limits on a parameter and a tag are a little above this
+LONGEST_CAUSE = LONGEST_VALUE // 4  # in a description, where the backticks around it may be as long again, twice
+LONGEST_RUN_NAME = 200  # within the name of a metric
+MOST_LISTED = 5
 TAGS = ("status", "cause", "cause_kind", "meets", "kernelbench", "own_kernel", "throttled", "disturbed", "notes", "run")
 PARAMETERS = ("workload", "variant", "family", "precision", "device", "shape")
 ROUNDED = ("rel_error", "max_abs_error")  # or the table would cut off their exponents
 GOLDEN_ANGLE = 0.382  # of a turn; hues this far apart come close again as late as is possible
+LIGHTNESSES = (0.5, 0.32, 0.68)
+SATURATION = 0.8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Entry:
-    key: str
-    digest: str
+    """What one MLflow run is to hold."""
+
+    key: str  # a row's, or SUMMARY
+    digest: str  # it changes when the entry must be logged again
     name: str
     tags: dict[str, str]
     params: dict[str, str]
@@ -44,90 +52,131 @@ def _texts(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _numbers(values: Mapping[str, float]) -> dict[str, float]:
-    """MLflow would store infinity as 1.8e308, and NaN matches no filter."""
+    """Keeps the finite values. MLflow would store infinity as 1.8e308, and NaN matches no filter."""
     finite = {key: value for key, value in values.items() if math.isfinite(value)}
-    return finite | {key: float(f"{finite[key]:.3g}") for key in ROUNDED if key in finite}
+    rounded = {key: float(f"{finite[key]:.3g}") for key in ROUNDED if key in finite}
+    return finite | rounded
 
 
 def _as_name(text: str) -> str:
-    """MLflow allows few characters in the name of a parameter or a metric: c++ is cxx."""
+    """Replaces what MLflow does not allow in the name of a parameter or a metric, so that c++ is cxx."""
     return re.sub(r"[^\w. -]", "x", text)
 
 
 def _as_text(text: str) -> str:
-    """A description is Markdown, and a cause may quote a candidate. In a code span nothing is markup or a link."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {' '.join(text.split())} {fence}"
+    """Puts users' text into a code span, so that nothing in it is markup or a link in a description's Markdown."""
+    most_backticks = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * (most_backticks + 1)
+    one_line = " ".join(text.split())
+    return f"{fence} {one_line} {fence}"
 
 
 def _colour(name: str) -> str:
-    """The built-in variants are spread over the hues. Any other name is given one by its checksum."""
-    place = list(VARIANTS).index(name) if name in VARIANTS else zlib.crc32(name.encode())
-    channels = colorsys.hls_to_rgb(place * GOLDEN_ANGLE % 1, (0.5, 0.32, 0.68)[place % 3], 0.8)
+    """Chooses a colour. A sweep's variants are spread over the hues, and any other name gets one by its checksum."""
+    known = list(registry.swept())
+    place = known.index(name) if name in known else zlib.crc32(name.encode())
+    hue = place * GOLDEN_ANGLE % 1
+    channels = colorsys.hls_to_rgb(hue, LIGHTNESSES[place % len(LIGHTNESSES)], SATURATION)
     return "#" + bytes(round(255 * channel) for channel in channels).hex()
 
 
 def _digest(rows: Sequence[Row]) -> str:
-    """Of what was measured, and not of the whole record, which a later release may write with more fields."""
+    """Checksums what was measured, and not the whole records, which a later release may write with more fields.
+
+    Stores hold these checksums, so the same rows must always give the same one.
+    """
     measured = [(row.key, row.verdict.status, row.verdict.cause, row.timing and row.timing.samples_ms) for row in rows]
     return hashlib.sha256(repr(measured).encode()).hexdigest()[:16]
 
 
+def _of_row(row: Row, line: Mapping[Any, Any]) -> Entry:
+    tags = {key: line[key] for key in TAGS if pd.notna(line[key]) and line[key] != ""}
+    tags["kind"] = "measurement"
+    tags[COLOUR] = _colour(tags.get("run", row.variant))  # in a bench, all of a run's attempts have one colour
+    if row.verdict.cause:
+        tags[DESCRIPTION] = f"{row.verdict.status}: {_as_text(row.verdict.cause[:LONGEST_CAUSE])}"
+    # Sizes are metrics, because parameters sort as text.
+    metrics = {key: line[key] for key in results.NUMERIC}
+    metrics |= {f"sizes.{name}": size for name, size in row.shape.chosen or () if isinstance(size, int)}
+    return Entry(
+        key=row.key,
+        digest=_digest([row]),
+        name=f"{row.variant} {row.workload} {row.shape}",
+        tags=_texts(tags),
+        params=_texts({key: line[key] for key in PARAMETERS}),
+        metrics=_numbers(metrics),
+        failed=overview.has_failed(row),
+    )
+
+
 def of_rows(manifest: Manifest, rows: Sequence[Row]) -> Iterator[Entry]:
-    """Sizes are metrics, because parameters sort as text. In a bench, all of a run's attempts have one colour."""
+    """Makes an entry for each of those rows."""
     lines = results.table(Sweep(manifest=manifest, rows=list(rows))).to_dict("records")
-    for row, line in zip(rows, lines, strict=True):
-        tags = {key: line[key] for key in TAGS if pd.notna(line[key]) and line[key] != ""}
-        tags |= {"kind": "measurement", COLOUR: _colour(tags.get("run", row.variant))}
-        if cause := row.verdict.cause:
-            tags[DESCRIPTION] = f"{row.verdict.status}: {_as_text(cause[: LONGEST_VALUE // 4])}"
-        metrics = {key: line[key] for key in results.SIZES + results.NUMBERS + results.MEASURES + results.SUSTAINED}
-        metrics |= {f"sizes.{name}": size for name, size in row.shape.chosen or () if isinstance(size, int)}
-        name, params = f"{row.variant} {row.workload} {row.shape}", {key: line[key] for key in PARAMETERS}
-        failed = row.verdict.status not in ("correct", *NO_VERDICT)
-        yield Entry(row.key, _digest([row]), name, _texts(tags), _texts(params), _numbers(metrics), failed)
+    return (_of_row(row, line) for row, line in zip(rows, lines, strict=True))
+
+
+def _metric_prefixes(runs: Iterable[str]) -> dict[str, str]:
+    """Names a bench's runs for MLflow.
+
+    Two that differ only in what it forbids are told apart by a number, or one's scores would hide the other's.
+    """
+    prefixes: dict[str, str] = {}
+    for place, run in enumerate(runs, 1):
+        name = _as_name(run)[:LONGEST_RUN_NAME]
+        prefixes[run] = f"{name}-{place}" if name in prefixes.values() else name
+    return prefixes
 
 
 def _scores(sweep: Sweep) -> dict[str, float]:
-    """Two runs whose names differ only in what MLflow forbids get a number, or one's scores would hide the other's."""
-    scores = bench.scored(results.table(sweep), sweep.manifest).scores.set_index(["run", "level"])
-    names: dict[str, str] = {}
-    for place, run in enumerate(scores.index.unique("run"), 1):
-        name = _as_name(run)[:200]
-        names[run] = f"{name}-{place}" if name in names.values() else name
-    return {
-        f"{names[run]}.level{level}.{name}": value
-        for (run, level), line in zip(scores.index, scores.to_dict("records"), strict=True)
-        for name, value in line.items()
-    }
+    """Gives a bench's scores as metrics, such as `first.level1.fast_0`."""
+    prefixes = _metric_prefixes(sweep.manifest.its_bench.runs)
+    metrics: dict[str, float] = {}
+    for line in scores.scored(results.table(sweep), sweep.manifest).scores.to_dict("records"):
+        run = line.pop("run")
+        level = line.pop("level")
+        metrics |= {f"{prefixes[run]}.level{level}.{name}": value for name, value in line.items()}
+    return metrics
+
+
+def _listed(names: Collection[str]) -> str:
+    text = ", ".join(map(_as_text, list(names)[:MOST_LISTED]))
+    return f"{text} and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else text
+
+
+def _what_was_measured(manifest: Manifest) -> str:
+    if manifest.command != "bench":
+        return _listed(manifest.workloads)
+    bench = manifest.its_bench
+    attempts = "1 attempt" if len(bench.attempts) == 1 else f"{len(bench.attempts):,} attempts"
+    return f"{attempts} of {_listed(bench.runs)}"
 
 
 def of_sweep(sweep: Sweep, label: str) -> Entry:
+    """Makes the summary, with the configuration and the machine as its parameters."""
     manifest = sweep.manifest
     nested = {**manifest.config, "machine": manifest.machine.model_dump(), "git": manifest.git}
     params = {_as_name(str(key)): value for key, value in pd.json_normalize(nested).iloc[0].items()}
-    statuses = pd.Series([row.verdict.status for row in sweep.rows]).value_counts()
-    metrics: dict[str, float] = {f"rows_{status}": int(count) for status, count in statuses.items()}
-    metrics |= _scores(sweep) if manifest.bench else {}
-    if manifest.bench:
-        subject = f"{bench.counted(len(manifest.bench.attempts), 'attempt')} of {_listed(manifest.bench.runs)}"
-    else:
-        subject = _listed(manifest.workloads)
-    counts = ", ".join(f"{count:,} {status}" for status, count in statuses.items()) or "none"
+    statuses = Counter(row.verdict.status for row in sweep.rows).most_common()
+    metrics: dict[str, float] = {f"rows_{status}": count for status, count in statuses}
+    if manifest.command == "bench":
+        metrics |= _scores(sweep)
+    counts = ", ".join(f"{count:,} {status}" for status, count in statuses) or "none"
     description = (
-        f"A {manifest.command} of {subject}, on {_as_text(manifest.machine.name)} at "
+        f"A {manifest.command} of {_what_was_measured(manifest)}, on {_as_text(manifest.machine.name)} at "
         f"{manifest.started:%Y-%m-%d %H:%M %Z}. Its rows: {counts}. Open report.html under Artifacts."
     )
-    tags = {"kind": SUMMARY, "command": manifest.command, DESCRIPTION: description}
-    name = f"summary of {manifest.command} {label}, {manifest.started:%Y-%m-%d %H:%M:%S}, {manifest.machine.name}"
-    return Entry(SUMMARY, _digest(sweep.rows), name, _texts(tags), _texts(params), _numbers(metrics))
-
-
-def _listed(names: Mapping[str, object], most: int = 5) -> str:
-    return ", ".join(map(_as_text, list(names)[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
+    return Entry(
+        key=SUMMARY,
+        digest=_digest(sweep.rows),
+        name=f"summary of {manifest.command} {label}, {manifest.started:%Y-%m-%d %H:%M:%S}, {manifest.machine.name}",
+        tags=_texts({"kind": SUMMARY, "command": manifest.command, DESCRIPTION: description}),
+        params=_texts(params),
+        metrics=_numbers(metrics),
+    )
 
 
 def files_of(folder: SweepFolder) -> list[Path]:
-    """The summary's artifacts."""
+    """Lists the summary's artifacts."""
     records = folder.manifest, folder.evidence, folder.counters, folder.traces
-    return [path for path in (*records, folder.csv, folder.report, folder.scores, folder.eval_results) if path.exists()]
+    views = folder.csv, folder.report, folder.scores, folder.eval_results
+    return [path for path in (*records, *views) if path.exists()]

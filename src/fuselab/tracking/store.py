@@ -17,17 +17,23 @@ from fuselab.spec.errors import UsageError, without_password
 
 SQLITE = "sqlite:///"
 HOST = "127.0.0.1"
+LONGEST_CAUSE = 600
+
+
+def is_server(tracking: Tracking) -> bool:
+    """True if the store is a server, which has a web interface of its own."""
+    return tracking.uri.startswith("http")
 
 
 def web_address(tracking: Tracking) -> str:
-    """The store's own if it is a server, else where `fuselab ui` serves it."""
-    if tracking.uri.startswith("http"):
+    """Returns the address of a server without its credentials, or else that at which `fuselab ui` serves the store."""
+    if is_server(tracking):
         return re.sub(r"://[^/]*@", "://", tracking.uri).rstrip("/")
     return f"http://{HOST}:{tracking.port}"
 
 
 def _create(file: Path) -> None:
-    """Under another name, because MLflow's first set-up leaves a store that cannot be opened if it is cut short."""
+    """Makes a local store under another name first. One whose set-up is cut short could never be opened."""
     folder = file.with_name(f"{file.name}.unfinished")
     shutil.rmtree(folder, ignore_errors=True)  # left by a set-up that was killed
     folder.mkdir()
@@ -39,39 +45,49 @@ def _create(file: Path) -> None:
 
 
 def _experiment_id(client: MlflowClient, name: str, artifacts: Path | None) -> str:
+    """Finds the MLflow experiment of that name, or makes it."""
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         try:
             return client.create_experiment(name, artifacts.as_uri() if artifacts else None)
         except MlflowException:
-            if (experiment := client.get_experiment_by_name(name)) is None:  # else another writer was quicker
+            experiment = client.get_experiment_by_name(name)  # another writer may have been quicker
+            if experiment is None:
                 raise
     if experiment.lifecycle_stage == "deleted":
         raise UsageError(f"the MLflow experiment '{name}' is deleted; restore it, or set tracking.experiment=")
     return experiment.experiment_id
 
 
+def _open_local(tracking: Tracking) -> tuple[MlflowClient, str]:
+    """Opens an SQLite store, whose artifacts lie beside it."""
+    path, question_mark, options = tracking.uri.removeprefix(SQLITE).partition("?")
+    if path in ("", ":memory:"):
+        raise ValueError("the runs would be lost; name a file, as in sqlite:///mlflow.db")
+    file = Path(path).absolute()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{file}.lock"):
+        if not file.exists():
+            _create(file)
+        client = MlflowClient(f"{SQLITE}{file}{question_mark}{options}")
+        return client, _experiment_id(client, tracking.experiment, artifacts=file.parent / "mlartifacts")
+
+
+def _open(tracking: Tracking) -> tuple[MlflowClient, str]:
+    if tracking.uri.startswith(SQLITE):
+        return _open_local(tracking)
+    client = MlflowClient(tracking.uri)
+    return client, _experiment_id(client, tracking.experiment, artifacts=None)
+
+
 @contextmanager
 def opened(tracking: Tracking) -> Iterator[tuple[MlflowClient, str]]:
-    """The client and the experiment's id. Whatever goes wrong with the store inside the block is a UsageError."""
+    """Gives a client and the id of the MLflow experiment. Whatever goes wrong inside the block is a UsageError."""
     try:
-        if tracking.uri.startswith(SQLITE):
-            path, mark, options = tracking.uri.removeprefix(SQLITE).partition("?")
-            if path in ("", ":memory:"):
-                raise ValueError("the runs would be lost; name a file, as in sqlite:///mlflow.db")
-            file = Path(path).absolute()
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{file}.lock"):
-                if not file.exists():
-                    _create(file)
-                client = MlflowClient(f"{SQLITE}{file}{mark}{options}")
-                experiment = _experiment_id(client, tracking.experiment, file.parent / "mlartifacts")
-        else:
-            client = MlflowClient(tracking.uri)
-            experiment = _experiment_id(client, tracking.experiment, None)
-        yield client, experiment
+        yield _open(tracking)
     except UsageError:
         raise
     except Exception as error:  # each database driver, artifact store and plugin has errors of its own
-        cause = without_password(str(error)).strip().partition("\n")[0][:600] or type(error).__name__
+        first_line = without_password(str(error)).strip().partition("\n")[0]
+        cause = first_line[:LONGEST_CAUSE] or type(error).__name__
         raise UsageError(f"cannot use MLflow at {without_password(tracking.uri)}: {cause.rstrip('.')}") from None

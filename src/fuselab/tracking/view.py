@@ -8,6 +8,8 @@ from fuselab.spec.config import Tracking
 from fuselab.tracking import store
 
 NAME = "fuselab"
+VIEW_TAG = f"mlflow.sharedViewState.{NAME}"
+KIND_TAG = "mlflow.experimentKind"  # without it, an experiment opens on the page for generative AI
 # In pixels. All up to the precision fit the 763 that a laptop has left while MLflow's assistant is open.
 WIDTHS = {
     "attributes.`Run Name`": 205,
@@ -28,17 +30,18 @@ WIDTHS = {
 
 
 def save(client: MlflowClient, experiment: str) -> None:
-    """As tags of the experiment. One without a kind would open on the page for generative AI."""
+    """Saves the view as a tag of the MLflow experiment, and gives that a kind if it has none."""
     state = {"selectedColumns": list(WIDTHS), "columnOrder": list(WIDTHS), "columnWidths": WIDTHS}
-    present = client.get_experiment(experiment).tags
     view = json.dumps({"name": NAME, "createdAt": 0, "state": json.dumps(state)})
-    if present.get(tag := f"mlflow.sharedViewState.{NAME}") != view:
-        client.set_experiment_tag(experiment, tag, view)
-    if "mlflow.experimentKind" not in present:
-        client.set_experiment_tag(experiment, "mlflow.experimentKind", "custom_model_development")
+    tags = client.get_experiment(experiment).tags
+    if tags.get(VIEW_TAG) != view:
+        client.set_experiment_tag(experiment, VIEW_TAG, view)
+    if KIND_TAG not in tags:
+        client.set_experiment_tag(experiment, KIND_TAG, "custom_model_development")
 
 
 def link(tracking: Tracking) -> str:
+    """Saves the view, and returns the address of the table of MLflow runs with that view."""
     with store.opened(tracking) as (client, experiment):
         save(client, experiment)
     runs = f"{store.web_address(tracking)}/#/experiments/{experiment}/runs"

@@ -1,0 +1,80 @@
+"""Splits the gap between the library's GEMM and a manual one into the GEMM's part and the part of fusion."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fuselab.analysis.timings import CaseTimings, gain
+from fuselab.store.records import Row
+from fuselab.store.speedups import Effect
+
+NAIVE = "manual_naive"
+WITH_AN_UNFUSED_TWIN = (NAIVE, "manual_registers")
+
+
+class Twins(NamedTuple):
+    """One GEMM, with a kernel for each step of its epilogue, and with the epilogue fused."""
+
+    unfused: Row
+    fused: Row
+
+    @property
+    def fusion(self) -> Effect:
+        """The gain from fusing."""
+        return gain(self.fused, self.unfused)
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """The four rows that split a gap. The gap between the two fused ones is exactly `gemm_ms + fusion_ms`."""
+
+    library: Twins
+    manual: Twins
+
+    @property
+    def gap(self) -> Effect:
+        """The library's gain, with both fused."""
+        return gain(self.library.fused, self.manual.fused)
+
+    @property
+    def unfused_gap(self) -> Effect:
+        """The library's gain, with neither fused."""
+        return gain(self.library.unfused, self.manual.unfused)
+
+    @property
+    def gemm_ms(self) -> float:
+        """How much longer the manual GEMM takes, with the same epilogue after it."""
+        return self.manual.unfused.latency.median - self.library.unfused.latency.median
+
+    @property
+    def fusion_ms(self) -> float:
+        """How much more time fusing saves the library than it saves the manual GEMM."""
+        return self.manual.fused.latency.median - self.library.fused.latency.median - self.gemm_ms
+
+    @property
+    def is_in_the_gemm(self) -> bool:
+        """True if the GEMM does at least as much for the winner as fusion does."""
+        side = self.gap.compared_with()
+        return side * self.gemm_ms >= side * self.fusion_ms
+
+
+def twins_in(case: CaseTimings, unfused: str, fused: str) -> Twins | None:
+    """Returns the rows of those two variants, if both were timed."""
+    if unfused in case.rows and fused in case.rows:
+        return Twins(case.rows[unfused], case.rows[fused])
+    return None
+
+
+def library_twins(case: CaseTimings) -> Twins | None:
+    """Returns the two rows with the library's GEMM, if both were timed."""
+    return twins_in(case, unfused="separate", fused="fused")
+
+
+def breakdowns(case: CaseTimings) -> list[Breakdown]:
+    """Splits the gap to each manual GEMM for which the case has all four rows."""
+    library = library_twins(case)
+    found = []
+    for name in WITH_AN_UNFUSED_TWIN:
+        manual = twins_in(case, unfused=f"{name}_unfused", fused=name)
+        if library and manual:
+            found.append(Breakdown(library, manual))
+    return found

@@ -1,0 +1,57 @@
+"""Sentences on a bench: its scores in brief, and what may keep them low."""
+
+import pandas as pd
+
+from fuselab.analysis import bench
+from fuselab.analysis.scores import Scored
+from fuselab.report.notation import counted
+from fuselab.store.records import Bench, run_and_stem
+
+
+def _best_run(found: Scored) -> list[str]:
+    best = bench.best_run(found)
+    runs = found.scores.run.nunique()
+    is_timed = found.scores.fast_1.notna().all()
+    who = f"{best.run}, the best of {runs} runs," if runs > 1 else best.run
+    faster = f" and {best.fast_1:.0%} for those that also beat eager (fast_1)" if is_timed else ""
+    problems = counted(found.problems, "problem")
+    sentences = [f"{who} scores {best.fast_0:.0%} for correct attempts (fast_0){faster}, over {problems}."]
+    if best.without_a_kernel:
+        own_faster = f" and {best.own_fast_1:.0%} (own_fast_1)" if is_timed else ""
+        sentences.append(
+            "Counting only attempts that ran a kernel of their own, "
+            f"it scores {best.own_fast_0:.0%} (own_fast_0){own_faster}."
+        )
+    return sentences
+
+
+def headline(found: Scored) -> list[str]:
+    """Gives the answer in a few sentences, over all levels together."""
+    attempts = found.attempts
+    sentences = _best_run(found)
+    if failures := bench.total_failures_by_kind(attempts):
+        kind, count = next(iter(failures.items()))
+        sentences.append(f"The commonest kind of failure is '{kind}', in {count:,} of {len(attempts):,} attempts.")
+    if missed := len(bench.missed_by_kernelbench(attempts)):
+        sentences.append(f"KernelBench's test passes {counted(missed, 'attempt')} that fuselab does not.")
+    return sentences
+
+
+def caveats(attempts: pd.DataFrame) -> list[str]:
+    """Says why the scores may be lower than the runs deserve."""
+    sentences = []
+    if unjudged := len(bench.without_a_verdict(attempts)):
+        sentences.append(f"{counted(unjudged, 'attempt')} could not be judged, which scores as not correct.")
+    if disturbed := int(attempts.disturbed.sum()):
+        sentences.append(f"{counted(disturbed, 'disturbed timing')}: correct in the scores, but with no speed-up.")
+    if unknown := len(bench.with_an_unknown_kernel(attempts)):
+        sentences.append(f"For {counted(unknown, 'correct attempt')} it is not known whether a kernel of its own ran.")
+    return sentences
+
+
+def left_out(record: Bench) -> list[str]:
+    """Gives a sentence for each file that is not in the scores."""
+    sentences = list(record.left_out)
+    for run, stem in map(run_and_stem, record.deleted):
+        sentences.append(f"{run}/{stem}: its file was deleted, so its row was set aside.")
+    return sentences
