@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fuselab.report.notation import duration
 from fuselab.nn import compiler
+from fuselab.report.notation import duration
 from subjects import Subject
 from wall_clock import median_seconds
 

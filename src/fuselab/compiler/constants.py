@@ -1,10 +1,10 @@
 """Tensors that are filled with one number, which an epilogue has as literals."""
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
 
 from fuselab.compiler.nodes import is_tensor, operator_of, value_of
+from fuselab.pytorch import private
 
 _PLACE_OF_THE_NUMBER = {"full": 1, "full_like": 1, "scalar_tensor": 0}
 
@@ -27,6 +27,6 @@ def cast(graph: Graph) -> None:
         number = number_of(node)
         if number is None or value_of(node).dtype in (torch.float32, torch.float64):
             continue
-        with unset_fake_temporarily():
+        with private.unset_fake_temporarily():
             held = torch.full((), number, dtype=value_of(node).dtype, device="cpu").item()
         node.update_arg(_PLACE_OF_THE_NUMBER[operator_of(node)], held)

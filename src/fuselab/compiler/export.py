@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._inductor.decomposition import select_decomp_table
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.utils import _pytree
 
 from fuselab.compiler import nodes
 from fuselab.compiler.rewrite import Fusion, rewrite
+from fuselab.pytorch import private
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +52,7 @@ class Exported:
     placeholders: list[Node]
     stages: list[Fusion | Stretch]
     results: list[Any]
-    structure: _pytree.TreeSpec  # of the model's output
+    structure: private.TreeSpec  # of the model's output
 
     @property
     def fusions(self) -> list[Fusion]:
@@ -72,7 +71,7 @@ class Exported:
         return [getter(spec.kind, spec.target or "") for spec in specs if spec.kind is not InputKind.USER_INPUT]
 
     def output_of(self, flat: Sequence[Any]) -> Any:
-        return _pytree.tree_unflatten(flat, self.structure)
+        return private.tree_unflatten(flat, self.structure)
 
 
 def _held(model: nn.Module, name: str) -> Any:
@@ -109,15 +108,15 @@ def _inline_numbers(program: torch.export.ExportedProgram, model: nn.Module) -> 
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
     """Those that torch.compile applies, so that one matcher serves both: composite operators', and Inductor's."""
-    composite = {op: rule for op, rule in torch.export.default_decompositions().items() if op._can_decompose()}
-    inductors = {op: rule for op, rule in select_decomp_table().items() if "max_pool" not in str(op)}
+    composite = {op: rule for op, rule in torch.export.default_decompositions().items() if private.is_composite(op)}
+    inductors = {op: rule for op, rule in private.inductor_decompositions().items() if "max_pool" not in str(op)}
     return composite | inductors  # pooling's rule works only inside Inductor, and `reductions` knows it as it is
 
 
 def export(model: nn.Module, inputs: tuple[Any, ...]) -> Exported:
     program = torch.export.export(model, inputs, strict=False).run_decompositions(_decompositions())
     root, graph = program.graph_module, program.graph
-    for check in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+    for check in graph.find_nodes(op="call_function", target=private.aten_assert_metadata):
         graph.erase_node(check)
     _write_back(program)
     _inline_numbers(program, model)

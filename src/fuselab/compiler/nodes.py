@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import detect_fake_mode
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fuselab.compiler import operators
 from fuselab.compiler.program import Type
+from fuselab.pytorch import private
 
 Size = int | torch.SymInt
 TYPES: dict[torch.dtype, Type] = {torch.float32: "float", torch.bool: "bool"}
@@ -26,8 +26,8 @@ _OF_ITS_VALUE = ("val", "tensor_meta", "example_value", "eager_input_vals", "unb
 
 def operator_of(node: Node) -> str:
     """Such as "add" for aten.add.Tensor. Empty for anything but a call of PyTorch's own."""
-    is_aten = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in ("aten", "prims")
-    return node.target._opname if is_aten else ""  # type: ignore[union-attr]
+    is_aten = isinstance(node.target, private.OpOverload) and node.target.namespace in ("aten", "prims")
+    return private.operator_name(node.target) if is_aten else ""
 
 
 def value_of(node: Node) -> Tensor:
@@ -109,6 +109,6 @@ def insert(before: Node, target: Any, *args: Any, like: Node) -> Node:
         node = before.graph.call_function(target, args)
     node.meta = {key: copy.copy(entry) for key, entry in like.meta.items() if key not in _OF_ITS_VALUE}
     inputs = torch.fx.node.map_arg(args, value_of)
-    with detect_fake_mode(inputs) or value_of(like).fake_mode:  # type: ignore[attr-defined]
+    with private.detect_fake_mode(inputs) or value_of(like).fake_mode:  # type: ignore[attr-defined]
         node.meta["val"] = target(*inputs)
     return node

@@ -17,6 +17,7 @@ from torch.fx import Node
 from fuselab.compiler import nodes
 from fuselab.compiler.nodes import operator_of, value_of
 from fuselab.compiler.program import Statistic
+from fuselab.pytorch import private
 
 aten = torch.ops.aten
 WIDEST_CHUNK = 16  # kWidestChunk of kernels/problem.h
@@ -56,12 +57,8 @@ class Reduction:
 
 
 def _arguments(node: Node) -> dict[str, Any]:
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
-    return (
-        {a.name: a.default_value for a in schema}
-        | dict(zip((a.name for a in schema), node.args, strict=False))
-        | node.kwargs
-    )
+    defaults = {argument.name: argument.default_value for argument in private.schema_of(node.target).arguments}
+    return defaults | private.arguments_by_name(node.target, node.args, node.kwargs)
 
 
 def _segment(node: Node, out: int) -> int | None:

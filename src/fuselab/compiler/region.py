@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.fx import Node
 
 from fuselab.compiler import constants, nodes, operators
@@ -13,6 +12,7 @@ from fuselab.compiler.nodes import TYPES, Size, equal, is_tensor, operator_of, s
 from fuselab.compiler.program import Extent, Program, Value, Z
 from fuselab.compiler.scopes import Scopes
 from fuselab.compiler.ties import Ties
+from fuselab.pytorch import private
 
 MOST_VALUES, MOST_OPERANDS, MOST_STORED = 256, 24, 4
 DEEPEST_OPERAND = 16  # steps that are computed again from an operand's own inputs
@@ -35,8 +35,7 @@ def _computes_in_our_types(node: Node) -> bool:
         return source in TYPES or (value_of(node).dtype == torch.float32 and not source.is_complex)
     arguments = torch.fx.node.map_arg((*node.args, *node.kwargs.values()), value_of)
     numbers = [argument for argument in arguments if isinstance(argument, torch.Tensor | int | float | complex)]
-    _, common = elementwise_dtypes(*numbers, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)
-    return common in TYPES
+    return private.promoted_type(*numbers) in TYPES
 
 
 def _jumps(node: Node) -> bool:

@@ -15,6 +15,7 @@ from fuselab.compiler.program import Program, decoded
 from fuselab.compiler.region import Region
 from fuselab.compiler.scopes import Scopes, asks_for_pytorch
 from fuselab.compiler.ties import Ties
+from fuselab.pytorch import private
 
 aten = torch.ops.aten
 
@@ -100,7 +101,7 @@ def _erase_if_unused(node: Node) -> None:
     pending = [node]
     while pending:
         node = pending.pop()
-        if not (node._erased or node.users or node.is_impure()) and node.op == "call_function":
+        if not (private.is_erased(node) or node.users or node.is_impure()) and node.op == "call_function":
             pending += node.all_input_nodes
             node.graph.erase_node(node)
 

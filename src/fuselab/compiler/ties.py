@@ -16,12 +16,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import torch
-from torch._functorch import config as partitioner_config
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fuselab.compiler import nodes, operators
 from fuselab.compiler.nodes import operator_of
+from fuselab.pytorch import private
 
 # These add up many values, so no input's bits survive in the result. Any other operator might pick some of them.
 _SUMS = ("sum", "mean", "var", "var_mean", "prod", "cumsum", "convolution", "avg_pool2d", "_adaptive_avg_pool2d")
@@ -136,7 +136,7 @@ class _Search:
         if not self.trains or lineage.is_gradient:
             return False
         # The backward graph repeats a product only to save memory: in a checkpoint, or under a budget.
-        return not _is_product(node) or "recompute" in node.meta or partitioner_config.activation_memory_budget < 1
+        return not _is_product(node) or "recompute" in node.meta or private.has_activation_budget()
 
 
 class Ties:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuselab.diagnosis import Change, Hypothesis, Kind, operators
 from fuselab.diagnosis.operators import Address, Operation
 from fuselab.judge import steps
 from fuselab.judge.subject import Setup
+from fuselab.pytorch import private
 from fuselab.pytorch.state import state_of
 from fuselab.pytorch.tensors import leaves
 
@@ -77,7 +77,7 @@ class Node:
     @property
     def first(self) -> Operand:
         """Its first operand. For an operator that takes a list, such as cat, that is the first in the list."""
-        return next(value for value in tree_leaves(self.args) if isinstance(value, Operand))
+        return next(value for value in private.tree_leaves(self.args) if isinstance(value, Operand))
 
     @property
     def computes_real_values(self) -> bool:
@@ -173,7 +173,7 @@ class _Recorder:
         node = Node(
             number=self.count,
             addresses=[operation.address],
-            args=tree_map_only(Tensor, self._operand, given),
+            args=private.tree_map_only(Tensor, self._operand, given),
             step=self.step,
             is_view=operation.operator.is_view or operation.name in COPIES,
             live=any(origin.live if isinstance(origin, Node) else origin == INPUT for origin in origins),

@@ -12,6 +12,7 @@ from fuselab.diagnosis import Change, Hypothesis, operators
 from fuselab.diagnosis.operators import Address, Call, Operation
 from fuselab.judge.subject import Results, Setup
 from fuselab.judge.trials import is_continuous
+from fuselab.pytorch import private
 from fuselab.pytorch.state import copy_of, state_of
 from fuselab.pytorch.tensors import cast, leaves, mapped, share_memory
 
@@ -64,7 +65,7 @@ class Original:
         self.model = copy_of(setup.model, torch.float64)
         # Each of the copy's tensors with its right values, and each of its layers' tables with its right entries.
         self.state = list(zip(state_of(self.model).values(), state_of(setup.model).values(), strict=True))
-        tables = (table for layer in self.model.modules() for table in (vars(layer), layer._buffers))
+        tables = (table for layer in self.model.modules() for table in (vars(layer), private.buffer_table(layer)))
         self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = [(table, dict(table)) for table in tables]
 
     def restored(self) -> Setup:
@@ -101,7 +102,7 @@ class _Mutating:
         if not opens and operation.address not in self.changes:
             return operation()
         call = operation.as_call(self.kept, opened=opens)
-        result_count = len(operation.operator._schema.returns)
+        result_count = len(private.schema_of(operation.operator).returns)
         for change in self.changes.get(operation.address, ()):
             call = Call(partial(_changed, change, call, result_count), call.args, self.kept)
         return _as_usual(call(), operation)

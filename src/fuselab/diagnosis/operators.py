@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuselab.diagnosis import bounds
 from fuselab.judge import steps
 from fuselab.judge.subject import Results, Setup
+from fuselab.pytorch import private
 from fuselab.pytorch.tensors import leaves, mapped
 
 aten = torch.ops.aten
@@ -69,7 +68,7 @@ def name_of(operator: Any) -> str:
 @functools.cache
 def _schema(operator: Any) -> tuple[dict[str, Any], int]:
     """The arguments' defaults, and how many may be given by position."""
-    arguments = operator._schema.arguments
+    arguments = private.schema_of(operator).arguments
     return {one.name: one.default_value for one in arguments}, sum(not one.kwarg_only for one in arguments)
 
 
@@ -77,15 +76,15 @@ def _schema(operator: Any) -> tuple[dict[str, Any], int]:
 def _out_of_place(operator: Any) -> Any:
     """The form of an operator that returns a new tensor. For most that is the operator itself."""
     packet = getattr(aten, operator.overloadpacket.__name__.removesuffix("_"), None)
-    return getattr(packet, operator._overloadname, operator)
+    return getattr(packet, private.overload_name(operator), operator)
 
 
 @functools.cache
 def _decomposition(operator: Any) -> Callable[..., Any] | None:
     """The function that computes a fused operator from simpler ones, if it is worth opening."""
     if name_of(operator) == "safe_softmax":  # it differs from softmax only on a row that is masked throughout
-        return lambda x, dim, dtype=None: decomposition_table[aten._softmax.default](x, dim, False)
-    return decomposition_table.get(operator) if FUSED.search(name_of(operator)) else None
+        return lambda x, dim, dtype=None: private.decomposition_table[private.aten_softmax](x, dim, False)
+    return private.decomposition_table.get(operator) if FUSED.search(name_of(operator)) else None
 
 
 def _checked(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +136,7 @@ class Operation:
         return Call(by_name, defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs, kept)
 
 
-class _Dispatching(TorchDispatchMode):
+class _Dispatching(private.TorchDispatchMode):
     """Gives each ATen operator an address, and hands it to `take`."""
 
     def __init__(self, take: Callable[[Operation], Any], within: Address = ()) -> None:
@@ -155,7 +154,7 @@ class _Dispatching(TorchDispatchMode):
         if func.namespace != "aten" or is_counter:  # BatchNorm counts its batches in one mode only
             return func(*args, **kwargs)
         name = name_of(func)
-        if self.within and name in ("var", "var_mean") and func._overloadname != "correction":
+        if self.within and name in ("var", "var_mean") and private.overload_name(func) != "correction":
             with self:  # a decomposition may call an older overload, which a model's call is never dispatched to
                 return func.decompose(*args, **kwargs)
         self.counts[name] += 1

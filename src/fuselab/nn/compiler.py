@@ -10,25 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import config, custom_graph_pass, lowering
-from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from fuselab.build import libraries
 from fuselab.compiler import nodes, rewrite
 from fuselab.compiler.program import Program
 from fuselab.nn import dispatch, fused_gemm, ops, traced
+from fuselab.pytorch import private
 
 HOOK = "post_grad_custom_pre_pass"
-# Before torch 2.13 no pass is told whether its graph is for inference.
-_TAKES_IS_INFERENCE: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
-_Pass: Any = _TAKES_IS_INFERENCE or custom_graph_pass.CustomGraphPass
+_PlainPass, _InferenceAwarePass = private.graph_pass_classes()
+_Pass: Any = _InferenceAwarePass or _PlainPass
 
 for _operator in (rewrite.GEMM.default, rewrite.GEMM.several, ops.linear_fp32):
     # As Inductor would by itself, unless its option implicit_fallbacks is off.
-    lowering.make_fallback(_operator, lowering.constrain_to_fake_tensors, warn=False)
+    private.register_with_inductor(_operator)
 
 
 def _is_faster(product: Node) -> bool:
@@ -40,6 +36,7 @@ def _is_faster(product: Node) -> bool:
 
 def _eagers_rounding_is_asked_for() -> bool:
     """Whether one of Inductor's options wants elementwise steps to round as eager's do, which an epilogue's do not."""
+    config = private.inductor_config()
     numerics = ("division_rounding", "disable_ftz", "use_pytorch_libdevice")
     chosen = [getattr(config.eager_numerics, name, False) for name in numerics]
     return config.emulate_precision_casts or config.fallback_by_default or any(chosen)
@@ -71,6 +68,7 @@ def _move_products(graph: Graph) -> None:
 def _digest_of_sources() -> str:
     folders = (Path(__file__).parent, Path(rewrite.__file__).parent)
     files = [*(file for folder in folders for file in folder.glob("*.py")), *libraries.dispatcher_sources()]
+    files.append(Path(private.__file__))
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
@@ -89,7 +87,7 @@ class _OntoTheTunedGemm(_Pass):
 
     def __call__(self, graph: Graph, is_inference: bool = False) -> None:
         for theirs in self.users_own:
-            if _TAKES_IS_INFERENCE and isinstance(theirs, _TAKES_IS_INFERENCE):
+            if _InferenceAwarePass and isinstance(theirs, _InferenceAwarePass):
                 theirs(graph, is_inference=is_inference)
             else:
                 theirs(graph)
@@ -100,7 +98,7 @@ class _OntoTheTunedGemm(_Pass):
 
         None turns the cache off, as a pass of the user's that has no key does.
         """
-        theirs = [isinstance(one, custom_graph_pass.CustomGraphPass) and one.uuid() for one in self.users_own]
+        theirs = [isinstance(one, _PlainPass) and one.uuid() for one in self.users_own]
         if not all(theirs):
             return None
         large = [traced.ANY_BATCH] * 3
@@ -110,29 +108,30 @@ class _OntoTheTunedGemm(_Pass):
 
 def _pads_in_vain(graph: GraphModule, devices: set[torch.device]) -> bool:
     """Inductor pads a product for cuBLAS's sake, which cuts it off from its epilogue. Only half types still gain."""
-    values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    values = private.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
     has_halves = any(isinstance(v, Tensor) and v.dtype in (torch.float16, torch.bfloat16) for v in values)
     return not has_halves and any(traced.is_faster(device, [traced.ANY_BATCH] * 3) for device in devices)
 
 
 def _compile_outside_autocast(*args: Any, **kwargs: Any) -> Any:
     """A backward graph is compiled at its first call. Inside autocast, its fp32 products would pass for half ones."""
-    with torch._C._DisableAutocast():
-        return compile_fx_inner(*args, **kwargs)
+    with private.without_autocast():
+        return private.compile_one_pass(*args, **kwargs)
 
 
 def backend(
     graph: GraphModule, inputs: list[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """Compiles a graph of Dynamo's. `mode` and `options` are torch.compile's, and mean what they do for Inductor."""
-    settings = torch._TorchCompileInductorWrapper(mode, options, dynamic=None).config  # it checks them as well
+    settings = private.inductor_options_for(mode, options)
     if traced.guarded_setting() != "never":
         devices = {given.device for given in inputs if isinstance(given, Tensor) and given.dtype == torch.float32}
         devices = {device for device in devices if device.type in ("cpu", "cuda")}
         if _pads_in_vain(graph, devices):
             settings.setdefault("shape_padding", False)
-        settings[HOOK] = _OntoTheTunedGemm(devices, settings.get(HOOK, getattr(config, HOOK)))
-    return compile_fx(graph, inputs, _compile_outside_autocast, config_patches=settings)  # type: ignore[return-value]
+        settings[HOOK] = _OntoTheTunedGemm(devices, settings.get(HOOK, getattr(private.inductor_config(), HOOK)))
+    return private.compile_dynamo_graph(graph, inputs, settings, inner=_compile_outside_autocast)
 
 
-backend.reset = reset_cudagraph_trees  # type: ignore[attr-defined]  # torch.compiler.reset calls it, as for Inductor
+# torch.compiler.reset calls it, as it does for Inductor.
+backend.reset = private.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ from torch import Tensor
 from fuselab.compiler import launch, rewrite
 from fuselab.compiler.program import Program, decoded
 from fuselab.nn import dispatch
+from fuselab.pytorch import private
 
 
 @functools.cache
@@ -32,7 +33,7 @@ def _all_results(
     """Runs our GEMM, or PyTorch's where a dynamic size turns out too small for ours or its workspace does not fit."""
     kernel, x_transposed = kernel_for(weight), not x.is_contiguous()
     # A backward graph may be called inside autocast, and its types were fixed when it was compiled.
-    with torch._C._DisableAutocast():
+    with private.without_autocast():
         if dispatch.load().is_faster(x.device, *x.shape, len(weight), x_transposed, kernel == "transposed"):
             try:
                 return built(decoded(program), kernel, x.device)(x, weight, bias, *operands)

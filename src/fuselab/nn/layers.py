@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.jit import is_scripting
 from torch.nn import functional
-from torch.nn.modules import module as hooks
 from torch.nn.utils import parametrize
 
 from fuselab import models
 from fuselab.nn import dispatch, traced
+from fuselab.pytorch import private
 
 M = TypeVar("M", bound=nn.Module)
 _LINEAR_FORWARD, _BATCHNORM_FORWARD = nn.Linear.forward, nn.BatchNorm1d.forward  # some libraries replace them
@@ -30,7 +30,7 @@ class Linear(nn.Linear):
             if nn.Linear.forward is not _LINEAR_FORWARD:
                 return nn.Linear.forward(self, input)
             # Module.__getattr__ is slow. Skipping it, where it would find these, pays for the offer in a small layer.
-            own, shadowed = self._parameters, "weight" in self.__dict__ or "bias" in self.__dict__
+            own, shadowed = private.parameter_table(self), "weight" in self.__dict__ or "bias" in self.__dict__
             if type(self) is Linear and "weight" in own and "bias" in own and not shadowed:
                 weight: Any = own["weight"]
                 bias = own["bias"]
@@ -44,8 +44,8 @@ def _can_be_skipped(layer: nn.Module | None, kind: type[nn.Module]) -> bool:
     """Whether a fused kernel may stand in for a call of this inner layer: nothing wraps, changes or watches it."""
     return (
         type(layer) is kind
-        and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__)
-        and not (hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+        and not private.has_forward_hooks(layer)
+        and "forward" not in layer.__dict__
         and nn.Linear.forward is _LINEAR_FORWARD
         and nn.BatchNorm1d.forward is _BATCHNORM_FORWARD
     )
@@ -81,7 +81,7 @@ class LinearScaleBatchNorm(models.ScaleBatchNorm):
         if not is_scripting():
             gemm, bn = self.gemm, self.bn
             fits = _can_be_skipped(gemm, Linear) and _can_be_skipped(bn, nn.BatchNorm1d) and bn.track_running_stats
-            if fits and "parametrizations" not in self._modules:  # or `scale` might be computed twice
+            if fits and "parametrizations" not in private.child_table(self):  # or `scale` might be computed twice
                 y = (traced if is_compiling() else dispatch.native).scale_batchnorm(
                     x, gemm.weight, gemm.bias, self.scale, bn.weight, bn.bias, bn.running_mean, bn.running_var,
                     bn.num_batches_tracked, bn.momentum, bn.eps, bn.training,

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.flop_counter import register_flop_formula
 
 from fuselab.nn import dispatch
+from fuselab.pytorch import private
 
 _library = torch.library.Library("fuselab", "DEF")
 
@@ -70,20 +70,20 @@ def _register(name: str, arguments: str, native: str, in_steps: Callable[..., Te
     packet = getattr(torch.ops.fuselab, name)
 
     def plain(*args: Any) -> Tensor:
-        with torch._C._DisableAutocast():
+        with private.without_autocast():
             return in_steps(functional.linear, *args)
 
     def compute(*args: Any) -> Tensor:
-        with torch._C._DisableAutocast():
+        with private.without_autocast():
             y = getattr(dispatch.native, native)(*args)
         return plain(*args) if y is None else y
 
     def differentiate(*args: Any) -> Tensor:
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if private.is_transforming():
             return plain(*args)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        if torch.is_grad_enabled() and private.any_requires_grad(*args):
             return in_steps(_Linear.apply, *args)
-        with torch._C._AutoDispatchBelowAutograd():
+        with private.below_autograd():
             return packet.default(*args)
 
     _library.impl(name, compute, "CompositeExplicitAutograd")

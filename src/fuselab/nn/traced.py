@@ -4,48 +4,34 @@ Like its functions, these return None where PyTorch is to compute the result.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._guards import TracingContext
-from torch._subclasses import FakeTensor
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
 from fuselab.nn import dispatch, ops
+from fuselab.pytorch import private
 
 ANY_BATCH = 2**16  # stands for one that is not known yet. The operator chooses again when it runs
-F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _runs_while_tracing(function: F) -> F:
-    """Has Dynamo call the function and take its result as a constant. `assume_constant_result` would import Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_runs_while_tracing
+@private.runs_while_tracing
 def guarded_setting() -> str:
     """Returns the value of FUSELAB_KERNELS, and has Dynamo compile the current frame again when that changes."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
-
-    if TracingContext.try_get() and not torch.compiler.is_exporting():
-        module = AttrSource(AttrSource(ImportSource("fuselab"), "nn"), "dispatch")
-        install_guard(CallFunctionNoArgsSource(AttrSource(module, "setting")).make_guard(GuardBuilder.EQUALS_MATCH))
+    if private.TracingContext.try_get() and not torch.compiler.is_exporting():
+        private.guard_on_result_of("fuselab.nn.dispatch.setting")
     return dispatch.setting()
 
 
-@_runs_while_tracing
+@private.runs_while_tracing
 def _is_exporting() -> bool:
     """Traced by Dynamo, torch 2.11's own function would say so under torch.compile too."""
     return torch.compiler.is_exporting()
 
 
-@_runs_while_tracing
+@private.runs_while_tracing
 def is_faster(device: torch.device, sizes: Sequence[int], transposed: Sequence[bool] = (False, False)) -> bool:
     """`sizes` are the batch, in and out. `transposed` says how x and the weight lie in memory."""
     if torch.onnx.is_in_onnx_export():
@@ -60,16 +46,16 @@ def _is_ours(x: Any, weight: Any, *per_feature: Any) -> bool:
     if guarded_setting() == "never":
         return False
     tensors = [x, weight, *per_feature]
-    if not all(type(t) in (Tensor, nn.Parameter, FakeTensor) for t in tensors):
+    if not all(type(t) in (Tensor, nn.Parameter, private.FakeTensor) for t in tensors):
         return False
     if not all(t.dtype == torch.float32 and t.device == x.device and t.layout == torch.strided for t in tensors):
         return False
     if x.is_nested or x.dim() < 1 or weight.dim() != 2 or x.shape[-1] != weight.shape[1]:
         return False
-    if any(t.shape != weight.shape[:1] for t in per_feature) or nn.functional.linear is not torch._C._nn.linear:
+    if any(t.shape != weight.shape[:1] for t in per_feature) or nn.functional.linear is not private.original_linear:
         return False
-    modes = _get_current_function_mode_stack() if torch.compiler.is_dynamo_compiling() else []
-    if x.device.type not in ("cpu", "cuda") or any(type(mode) is not DeviceContext for mode in modes):
+    modes = private.function_modes() if torch.compiler.is_dynamo_compiling() else []
+    if x.device.type not in ("cpu", "cuda") or any(type(mode) is not private.DeviceContext for mode in modes):
         return False
     sizes = [int(n) if has_static_value(n) else ANY_BATCH for n in (math.prod(x.shape[:-1]), *weight.shape[::-1])]
     return not torch.is_autocast_enabled(x.device.type) and is_faster(x.device, sizes)

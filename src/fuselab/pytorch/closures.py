@@ -13,6 +13,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fuselab.pytorch import private
+
 HOLDERS = (Tensor, nn.Module, FunctionType, MethodType, partial, dict, list, tuple)
 
 
@@ -26,7 +28,8 @@ def _captured(function: FunctionType) -> Iterator[tuple[str, Any]]:
 def _parts(value: Any) -> list[tuple[Any, Any]]:
     """What an object holds directly, each with its name or its position."""
     if isinstance(value, nn.Module):
-        return [*value._parameters.items(), *value._buffers.items(), *value._modules.items(), *vars(value).items()]
+        tables = private.parameter_table(value), private.buffer_table(value), private.child_table(value), vars(value)
+        return [entry for table in tables for entry in table.items()]
     if isinstance(value, FunctionType):
         return [*_captured(value), *enumerate(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).items()]
     if isinstance(value, MethodType):

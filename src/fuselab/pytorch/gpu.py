@@ -2,6 +2,8 @@
 
 import torch
 
+from fuselab.pytorch import private
+
 CYCLES_PER_MS = 2_000_000  # about a data-centre GPU's clock; callers leave a margin for a faster one
 
 
@@ -13,4 +15,4 @@ def capability_of(device: torch.device) -> int:
 
 def hold_gpu(ms: float) -> None:
     """Keeps the current stream busy for about that long."""
-    torch.cuda._sleep(int(CYCLES_PER_MS * ms))
+    private.spin_gpu(int(CYCLES_PER_MS * ms))

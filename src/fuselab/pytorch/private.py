@@ -1,17 +1,76 @@
-"""Every use of PyTorch's private API, which any release of it may change. One test calls all of them."""
+"""Gives plain names to all that fuselab uses of PyTorch's private API, which any release of it may change.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+Dynamo and Inductor take seconds to import, so only the functions that need them import them.
+Dynamo traces `fuselab.nn`, and knows some of torch's objects by identity. Those are renamed here, and not wrapped.
+"""
 
-from torch import nn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._decomp import decomposition_table as decomposition_table
+from torch._guards import TracingContext as TracingContext
+from torch._guards import detect_fake_mode as detect_fake_mode
+from torch._guards import tracing as tracing
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+from torch._subclasses import FakeTensor as FakeTensor
+from torch._subclasses import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+from torch.autograd import forward_ad
+from torch.fx import GraphModule, Node
+from torch.nn.modules import module as module_globals
 from torch.overrides import _get_current_function_mode_stack
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._device import DeviceContext as DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._pytree import TreeSpec as TreeSpec
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Layers.
 
 NormBase = nn.modules.batchnorm._NormBase  # of the batch and the instance norms
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 DropoutBase = nn.modules.dropout._DropoutNd
+original_linear = torch._C._nn.linear  # `functional.linear`, unless a library has replaced that
+
+
+def parameter_table(layer: nn.Module) -> dict[str, Any]:
+    """Returns the dict in which a layer keeps its own parameters."""
+    return layer._parameters
+
+
+def buffer_table(layer: nn.Module) -> dict[str, Any]:
+    """Returns the dict in which a layer keeps its own buffers."""
+    return layer._buffers
+
+
+def child_table(layer: nn.Module) -> dict[str, Any]:
+    """Returns the dict in which a layer keeps the layers directly inside it."""
+    return layer._modules
+
+
+def has_forward_hooks(layer: nn.Module) -> bool:
+    """True if a hook runs before or after the layer's `forward`: its own, or one for all layers."""
+    if layer._forward_hooks or layer._forward_pre_hooks:
+        return True
+    if module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks:  # noqa: SIM103
+        return True
+    return False
+
+
+# Modes, autograd and the device.
+
+function_modes = _get_current_function_mode_stack
+without_dispatch_modes = _disable_current_modes
+without_autocast = torch._C._DisableAutocast
+below_autograd = torch._C._AutoDispatchBelowAutograd  # within it, an operator's call skips its Autograd kernel
+any_requires_grad = torch._C._any_requires_grad
+profiled_as_operator = torch._C._profiler._RecordFunctionFast  # within it, the profiler sees an operator of that name
 
 
 class DispatchMode(TorchDispatchMode):
@@ -24,7 +83,39 @@ class DispatchMode(TorchDispatchMode):
 
 def active_modes() -> list[Any]:
     """Lists the function modes and the dispatch modes that are active."""
-    return [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
+    return [*function_modes(), *_get_current_dispatch_mode_stack()]
+
+
+def is_transforming() -> bool:
+    """True within a transform of `torch.func`, or within forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def spin_gpu(cycles: int) -> None:
+    """Launches a kernel that keeps the current stream busy for that many clock cycles."""
+    torch.cuda._sleep(cycles)
+
+
+# Operators and graphs.
+
+OpOverload = torch._ops.OpOverload
+aten_softmax = torch.ops.aten._softmax.default
+aten_assert_metadata = torch.ops.aten._assert_tensor_metadata.default
+
+
+def operator_name(operator: Any) -> str:
+    """Returns "add" for aten.add.Tensor."""
+    return operator._opname
+
+
+def overload_name(operator: Any) -> str:
+    """Returns "Tensor" for aten.add.Tensor."""
+    return operator._overloadname
+
+
+def is_composite(operator: Any) -> bool:
+    """True if PyTorch itself defines the operator by other operators."""
+    return operator._can_decompose()
 
 
 def schema_of(operator: Any) -> Any:
@@ -36,3 +127,112 @@ def arguments_by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
     """Names the arguments that an operator was given, by its schema."""
     names = (argument.name for argument in schema_of(operator).arguments)
     return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def promoted_type(*operands: Tensor | complex) -> torch.dtype:
+    """Returns the type to which an elementwise operator promotes these tensors and numbers."""
+    _, result_type = elementwise_dtypes(*operands, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)
+    return result_type
+
+
+def is_erased(node: Node) -> bool:
+    """True if the node has been removed from its graph."""
+    return node._erased
+
+
+# Dynamo and AOTAutograd.
+
+
+def runs_while_tracing(function: F) -> F:
+    """Has Dynamo call the function and take its result as a constant. `assume_constant_result` would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def guard_on_result_of(dotted_name: str) -> None:
+    """Has Dynamo compile the frame that it is tracing again whenever that function's result changes.
+
+    The function takes no arguments, and is named from its top package down.
+    """
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
+
+    package, *attributes = dotted_name.split(".")
+    source: Any = ImportSource(package)
+    for attribute in attributes:
+        source = AttrSource(source, attribute)
+    install_guard(CallFunctionNoArgsSource(source).make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def has_activation_budget() -> bool:
+    """True if the user limits the memory that a compiled forward pass may keep for its backward pass."""
+    from torch._functorch import config
+
+    return config.activation_memory_budget < 1
+
+
+# Inductor.
+
+
+def inductor_config() -> Any:
+    """Returns the module whose attributes are the current values of Inductor's options."""
+    from torch._inductor import config
+
+    return config
+
+
+def inductor_options_for(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """Checks torch.compile's `mode` and `options`, and returns the options of Inductor's that they set."""
+    return torch._TorchCompileInductorWrapper(mode, options, dynamic=None).config
+
+
+def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+    """Returns the decompositions that Inductor applies, by operator."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    return select_decomp_table()
+
+
+def graph_pass_classes() -> tuple[Any, Any]:
+    """Returns the base class of a pass for Inductor, and that of a pass that is told if its graph is for inference.
+
+    The second is None before torch 2.13.
+    """
+    from torch._inductor import custom_graph_pass
+
+    return custom_graph_pass.CustomGraphPass, getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
+
+
+def register_with_inductor(operator: Any) -> None:
+    """Has Inductor call the operator as it is, with the strides that it was traced with."""
+    from torch._inductor import lowering
+
+    lowering.make_fallback(operator, lowering.constrain_to_fake_tensors, warn=False)
+
+
+def compile_aten_graph(graph: GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
+    """Compiles a graph of ATen operators with Inductor, and returns the callable."""
+    from torch._inductor import compile
+
+    return compile(graph, inputs, options)
+
+
+def compile_dynamo_graph(graph: GraphModule, inputs: list[Any], options: dict[str, Any], inner: Any) -> Any:
+    """Compiles a graph as torch.compile's default back end does, but with `inner` in place of `compile_one_pass`."""
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, inner, config_patches=options)
+
+
+def compile_one_pass(*args: Any, **kwargs: Any) -> Any:
+    """Compiles the forward or the backward graph that `compile_dynamo_graph` has made."""
+    from torch._inductor.compile_fx import compile_fx_inner
+
+    return compile_fx_inner(*args, **kwargs)
+
+
+def reset_cuda_graphs() -> None:
+    """Frees the CUDA graphs that Inductor has recorded."""
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()

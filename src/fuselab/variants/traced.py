@@ -5,17 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._guards import TracingContext, tracing
-from torch._subclasses import FakeTensorMode
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree
 
 from fuselab.compiler import launch, nodes, source
 from fuselab.compiler.export import Exported, Stretch, export
 from fuselab.compiler.program import Program
 from fuselab.compiler.rewrite import Fusion
 from fuselab.compiler.unfused import passes_of
+from fuselab.pytorch import private
 from fuselab.pytorch.flags import Flags
 from fuselab.pytorch.state import state_of
 from fuselab.pytorch.tensors import leaves
@@ -40,7 +38,7 @@ def _traced(model: nn.Module, inputs: tuple[Any, ...]) -> _Traced:
         return (value.shape, value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else repr(value)
 
     settings = [value for layer in model.modules() for name, value in vars(layer).items() if not name.startswith("_")]
-    key = type(model), *map(looks, _pytree.tree_leaves((inputs, state_of(model), settings)))
+    key = type(model), *map(looks, private.tree_leaves((inputs, state_of(model), settings)))
     if key not in _kept:
         if len(_kept) >= MOST_KEPT:
             del _kept[next(iter(_kept))]
@@ -55,18 +53,19 @@ def _tensors(graph_nodes: Iterable[Node]) -> list[Tensor]:
 def _compiled(stretch: Stretch) -> Forward:
     if not stretch.work:
         return stretch.module.forward
-    with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
-        examples = _pytree.tree_map_only(
+    with private.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
+        examples = private.tree_map_only(
             Tensor,
             lambda like: torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device),
             [node.meta.get("val") for node in stretch.inputs],
         )
-    with tracing(TracingContext(mode)):  # without which Inductor takes no data-dependent size, and caches no graph
-        compiled = torch._inductor.compile(stretch.module, examples, dict(INDUCTOR_OPTIONS))
+    # Without a context, Inductor takes no data-dependent size, and caches no graph.
+    with private.tracing(private.TracingContext(mode)):
+        compiled = private.compile_aten_graph(stretch.module, examples, dict(INDUCTOR_OPTIONS))
     name = f"inductor::{'_'.join(nodes.step_names(map(nodes.step_of, stretch.work)))}"
 
     def run(*inputs: Any) -> Any:
-        with torch._C._profiler._RecordFunctionFast(name):  # a CPU's trace would not show Inductor's loops
+        with private.profiled_as_operator(name):  # a CPU's trace would not show Inductor's loops
             return compiled(*inputs)
 
     return run
@@ -104,7 +103,7 @@ def _assembled(model: nn.Module, traced: _Traced, runs: dict[Node, launch.Run]) 
     dead = [[node for node, last in last_use.items() if last == place and node] for place in range(len(steps))]
 
     def forward(*inputs: Any) -> Any:
-        given = (*(get() for get in getters), *_pytree.tree_leaves(inputs))
+        given = (*(get() for get in getters), *private.tree_leaves(inputs))
         values: dict[Node | None, Any] = {None: None, **dict(zip(exported.placeholders, given, strict=True))}
         for (run, reads, writes), done in zip(steps, dead, strict=True):
             values.update(zip(writes, run(*[values[node] for node in reads]), strict=True))

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fuselab.diagnosis import Hypothesis, Kind
+from fuselab.pytorch import private
 
 State = tuple[Tensor, Tensor]  # the hidden state and the cell state, which only an LSTM uses
 GATES = {"LSTM": "ifgo", "GRU": "rzn"}  # in PyTorch's order
@@ -138,7 +138,7 @@ def _forward(layer: Any, slips: set[Slip], x: Tensor, hx: Any = None) -> Any:
 
     # The layer's own operators run too, and these unseen, so that every later operator keeps its address.
     _, usual = type(layer).forward(layer, x, hx)
-    with _disable_current_modes():
+    with private.without_dispatch_modes():
         starts = _initial(slips, hx, torch.zeros_like(usual[0] if is_lstm else usual))
         y, ends = _stack(layer, slips, time_first(x), starts)
         h, c = map(torch.stack, zip(*ends, strict=True))
