@@ -97,7 +97,7 @@ void scale_batchnorm(std::string kernel, const Tensor& x, const Tensor& weight, 
   run(kernel, Model::kScaleBatchNorm, p, x);
 }
 
-// `launcher` is the address of a generated one. Its caller, backends/epilogue/launch.py, knows the tensors' sizes.
+// `launcher` is the address of a generated one. The caller, fuselab/compiler/launch.py, knows the tensors' sizes.
 void run_traced(int64_t launcher, Problem p, at::TensorList operands, at::TensorList results, const Tensor& x) {
   std::vector<void*> pointers;
   for (const at::TensorList list : {operands, results})

@@ -1,4 +1,5 @@
-// Decides whether a product runs on our kernels. Wherever anything could tell them from PyTorch's, it does not.
+// Decides whether a product runs on our kernels. It falls back to PyTorch whenever a mode, transform or subclass could
+// observe the difference.
 #pragma once
 
 #include <ATen/Context.h>
@@ -21,7 +22,7 @@ struct Library {
   c10::OperatorHandle linear, sigmoid_residual, scale_batchnorm;
 };
 
-// Builds and loads it on first use. Null if the device has none.
+// Returns the device's library, or null if it has none. It is built and loaded on first use.
 const Library* library_of(c10::Device device);
 
 enum class Setting { kAuto, kAlways, kNever };

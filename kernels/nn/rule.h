@@ -1,5 +1,6 @@
-// Whether our kernel is faster than PyTorch's for a product, by the wall clock. The limits come from random shapes, and
-// leave out every region in which some shape lost. docs/results.md has the worst case on other random shapes.
+// The dispatch heuristic: predicts whether our kernel is faster than PyTorch's for a product, by the wall clock.
+// The limits come from random shapes, and leave out every region in which some shape lost. docs/results.md has the
+// worst case on other random shapes.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// WRONG ON PURPOSE: scale_batchnorm with sound reductions and unsound algebra. One thread takes one feature.
+// WRONG ON PURPOSE: scale_batchnorm with right reductions and wrong algebra. One thread takes one feature.
 #include "cuda/common/batchnorm.cuh"
 
 namespace fuselab {

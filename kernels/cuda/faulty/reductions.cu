@@ -17,7 +17,7 @@ __device__ float tree_sum(float value) {
   return values[0];
 }
 
-// A block a feature. The kernel is sound; the two launches below are not.
+// A block a feature. The kernel is right; the two launches below are not.
 __global__ void tree_statistics(Operands a, Partials whole) {
   const float* z = a.y + blockIdx.x;
   float sum = 0, m2 = 0;

@@ -1,4 +1,4 @@
-// One file a model, so that they compile side by side.
+// Instantiates the tuned GEMM for the Linear layer. Each model has a file, so that they compile side by side.
 #include "cuda/tuned/launch.cuh"
 
 namespace fuselab::tuned {
