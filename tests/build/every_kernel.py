@@ -34,7 +34,7 @@ def sparse_and_transposed(device):
 
 
 def traced_epilogues(device):
-    traced._compiled = lambda stretch: stretch.module.forward  # what Inductor writes is not ours to check
+    traced._compiled = lambda subgraph: subgraph.module.forward  # what Inductor writes is not ours to check
     for batch, width, out in Staged.SHAPES:
         with torch.device(device):
             model, inputs = Staged(width, out), (torch.randn(batch, width), torch.randn(batch, out))

@@ -28,7 +28,7 @@ WAYS = ["separate", "fused", "manual_naive", "manual_registers", "manual_registe
 @pytest.fixture(autouse=True)
 def without_inductor(monkeypatch):
     """What is left to Inductor runs as it stands. The tests of a sweep compile it."""
-    monkeypatch.setattr(traced, "_compiled", lambda stretch: stretch.module.forward)
+    monkeypatch.setattr(traced, "_compiled", lambda subgraph: subgraph.module.forward)
 
 
 def run(name, model, *inputs):

@@ -1,4 +1,4 @@
-"""Tensors that are filled with one number, which an epilogue has as literals."""
+"""Recognises tensors that are filled with one number, which an epilogue has as literals."""
 
 import torch
 from torch.fx import Graph, Node

@@ -19,54 +19,63 @@ from fuselab.compiler.source import translation_unit
 from fuselab.compiler.unfused import passes_of
 
 # From x, the [out, in] weight, the bias and the program's operands, to y and the program's further results.
-Run = Callable[..., list[Tensor]]
+Launch = Callable[..., list[Tensor]]
+TUNED_GEMMS = ("tuned", "transposed")
 
 
 @functools.cache
 def _launchers(
     programs: tuple[Program, ...], gemm: str | None, library: str, device: torch.device
 ) -> dict[Program, int]:
-    """Their addresses, from one build. The tuned CUDA kernel takes 20 s for each, so those build side by side."""
-    distinct, cuda = list(dict.fromkeys(programs)), device.type == "cuda"
+    """Builds and loads the programs, and returns the address of each one's launcher."""
+    distinct = list(dict.fromkeys(programs))
     if not distinct:
         return {}
-    libraries.operators(library, device)
+    libraries.operators(library, device)  # built first, since the threads below all link to it
+    cuda = device.type == "cuda"
 
     def addresses(group: list[Program]) -> list[int]:
-        loaded = ctypes.CDLL(str(libraries.generated(translation_unit(group, gemm, cuda), library, device)))
+        binary = libraries.generated(translation_unit(group, gemm, cuda=cuda), library, device)
+        loaded = ctypes.CDLL(str(binary))
         return [ctypes.cast(loaded[f"launch_{number}"], ctypes.c_void_p).value or 0 for number in range(len(group))]
 
-    groups = [[one] for one in distinct] if cuda and gemm in ("tuned", "transposed") else [distinct]
+    # The tuned CUDA kernel takes 20 s for each program, so those build side by side.
+    groups = [[program] for program in distinct] if cuda and gemm in TUNED_GEMMS else [distinct]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         return dict(zip(distinct, itertools.chain(*threads.map(addresses, groups)), strict=True))
 
 
 def _further_results(program: Program, y: Tensor) -> list[Tensor]:
+    """Allocates the tensors that the program writes beside y."""
     return [y.new_empty(shape, dtype=nodes.DTYPES[kind]) for shape, kind in program.further_results(*y.shape)]
 
 
 def _readable(x: Tensor, weight: Tensor, bias: Tensor | None, gemm: str) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Only the tuned GEMM reads a transposed operand where it lies."""
-    if not (x.is_contiguous() or (gemm in ("tuned", "transposed") and x.t().is_contiguous())):
+    """Copies each operand that this GEMM cannot read where it lies. Only the tuned one reads a transposed one."""
+    if not (x.is_contiguous() or (gemm in TUNED_GEMMS and x.t().is_contiguous())):
         x = x.contiguous()
-    return x, weight if gemm == "transposed" else weight.contiguous(), bias if bias is None else bias.contiguous()
+    if gemm != "transposed":
+        weight = weight.contiguous()
+    if bias is not None:
+        bias = bias.contiguous()
+    return x, weight, bias
 
 
 def reads_transposed(weight: Tensor) -> bool:
-    """TMA needs its lines to start on 16-byte boundaries."""
+    """True if the weight lies as [in, out] in memory, and the tuned GEMM can read it so."""
+    # TMA needs its lines to start on 16-byte boundaries.
     aligned = weight.is_cpu or all(nodes.equal(size % 4, 0) for size in (weight.shape[0], weight.storage_offset()))
     return aligned and nodes.is_transposed(weight)
 
 
-def inside(programs: Sequence[Program], gemm: str, library: str, device: torch.device) -> list[Run]:
-    """Each epilogue runs in the GEMM's own kernel. `gemm="transposed"` is for a weight that `reads_transposed`."""
-    launchers, call = (
-        _launchers(tuple(programs), gemm, library, device),
-        libraries.operators(library, device).traced_gemm.default,
-    )
+def inside(programs: Sequence[Program], gemm: str, library: str, device: torch.device) -> list[Launch]:
+    """Builds each epilogue into the GEMM's own kernel. `gemm="transposed"` is for a weight that `reads_transposed`."""
+    launchers = _launchers(tuple(programs), gemm, library, device)
+    call = libraries.operators(library, device).traced_gemm.default
 
     def run(program: Program, launcher: int, x: Tensor, weight: Tensor, bias: Any, *operands: Tensor) -> list[Tensor]:
-        results = _further_results(program, y := x.new_empty(x.shape[0], weight.shape[0]))
+        y = x.new_empty(x.shape[0], weight.shape[0])
+        results = _further_results(program, y)
         call(launcher, *_readable(x, weight, bias, gemm), y, [operand.contiguous() for operand in operands], results)
         return [y, *results]
 
@@ -75,28 +84,31 @@ def inside(programs: Sequence[Program], gemm: str, library: str, device: torch.d
 
 def after(
     programs: Sequence[Program], gemm: str | None, library: str, device: torch.device, *, fused: bool
-) -> list[Run]:
-    """Each epilogue follows its GEMM, as one pass or as a pass a step. No `gemm` is PyTorch's."""
+) -> list[Launch]:
+    """Builds each epilogue to follow its GEMM, as one pass or as a pass a step. With no `gemm`, that is PyTorch's."""
     plans = [passes_of(program, fused=fused) for program in programs]
-    launchers = _launchers(tuple(one for plan in plans for one in plan), None, library, device)
+    launchers = _launchers(tuple(part for plan in plans for part in plan), None, library, device)
     operators = libraries.operators(library, device)
 
     def run(whole: Program, plan: Any, x: Tensor, weight: Tensor, bias: Any, *operands: Tensor) -> list[Tensor]:
-        z = x.new_empty(len(x), len(weight)) if gemm else functional.linear(x, weight, bias).contiguous()
         if gemm:
+            z = x.new_empty(len(x), len(weight))
             operators.linear(gemm, *_readable(x, weight, bias, gemm), z)
+        else:
+            z = functional.linear(x, weight, bias).contiguous()
         known = {Z: z} | {value.name: given.contiguous() for value, given in zip(whole.operands, operands, strict=True)}
         statistics: list[Tensor] = []
-        for one, launcher in plan:
-            source = known[one.source]
-            y = source if fused or not one.computes else torch.empty_like(source)
-            results = _further_results(one, y)
-            operators.traced_pass(launcher, source, y, [known[value.name] for value in one.operands], results)
-            known |= {one.result: y, **dict(zip(one.saved, results, strict=False))}
-            statistics = results[len(one.saved) :]
+        for part, launcher in plan:
+            source = known[part.source]
+            y = source if fused or not part.computes else torch.empty_like(source)
+            results = _further_results(part, y)
+            operators.traced_pass(launcher, source, y, [known[value.name] for value in part.operands], results)
+            known[part.result] = y
+            known.update(zip(part.saved, results, strict=False))
+            statistics = results[len(part.saved) :]
         return [known[name] for name in (whole.result, *whole.saved)] + statistics
 
     return [
-        functools.partial(run, p, [(one, launchers[one]) for one in plan])
-        for p, plan in zip(programs, plans, strict=True)
+        functools.partial(run, program, [(part, launchers[part]) for part in plan])
+        for program, plan in zip(programs, plans, strict=True)
     ]

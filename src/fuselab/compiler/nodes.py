@@ -1,4 +1,4 @@
-"""What the matcher asks of an ATen graph's nodes. Sizes may be symbolic, and no question here adds a guard on them."""
+"""Answers the matcher's questions about an ATen graph's nodes. Sizes may be symbolic, and nothing here guards them."""
 
 import copy
 import math
@@ -25,79 +25,91 @@ _OF_ITS_VALUE = ("val", "tensor_meta", "example_value", "eager_input_vals", "unb
 
 
 def operator_of(node: Node) -> str:
-    """Such as "add" for aten.add.Tensor. Empty for anything but a call of PyTorch's own."""
+    """Returns "add" for a call of aten.add.Tensor, and "" for any node but a call of PyTorch's own."""
     is_aten = isinstance(node.target, private.OpOverload) and node.target.namespace in ("aten", "prims")
     return private.operator_name(node.target) if is_aten else ""
 
 
 def value_of(node: Node) -> Tensor:
+    """Returns the node's fake tensor, which has its shape, strides, type and device."""
     return node.meta["val"]
 
 
 def is_tensor(node: Any) -> bool:
+    """True for a node whose value is a tensor."""
     return isinstance(node, Node) and isinstance(node.meta.get("val"), Tensor)
 
 
 def is_reshape(node: Node) -> bool:
-    """Whether it has its input's values in their order. A view as another type has not."""
+    """True if the node has its input's values in their order. A view as another type has not."""
     if operator_of(node) not in RESHAPES or not (is_tensor(node) and is_tensor(node.args[0])):
         return False
     return value_of(node).dtype == value_of(node.all_input_nodes[0]).dtype
 
 
 def rounds(node: Node) -> bool:
-    """Whether two correct kernels for it can differ in the last bits."""
+    """True if two correct kernels for the node can differ in the last bits."""
     return operator_of(node) not in (*VIEWS, *operators.COPIES, *operators.EXACT)
 
 
 def step_of(node: Node) -> str:
-    """The torch call that the node was decomposed from, numbered: gelu_2."""
+    """Returns the numbered name of the torch call that the node was decomposed from, such as gelu_2."""
     return str(node.meta.get("torch_fn", [f"{operator_of(node)}_0"])[0])
 
 
 def step_names(steps: Iterable[str]) -> tuple[str, ...]:
-    """Each once, without its number."""
+    """Lists the names of the steps, each once and without its number."""
     return tuple(dict.fromkeys(step.rpartition("_")[0].strip("_") for step in steps))
 
 
 def equal(one: Size, other: Size) -> bool:
+    """True if two sizes are known to be equal, whatever values their symbols take."""
     return statically_known_true(one == other)
 
 
 def same_shape(one: Sequence[Size], other: Sequence[Size]) -> bool:
+    """True if two shapes are known to be equal."""
     return len(one) == len(other) and all(map(equal, one, other))
 
 
 def split_of(shape: Sequence[Size], out: Size) -> int | None:
-    """The first dimension that belongs to the features, where the shape is rows and then `out` features."""
-    return next((at for at in reversed(range(len(shape) + 1)) if equal(math.prod(shape[at:]), out)), None)
+    """Finds the first dimension that belongs to the features, if the shape is rows and then `out` features."""
+    for at in reversed(range(len(shape) + 1)):
+        if equal(math.prod(shape[at:]), out):
+            return at
+    return None
 
 
 def is_transposed(matrix: Tensor) -> bool:
+    """True if the matrix is the transpose of a contiguous one, and is not contiguous itself."""
     rows, columns = matrix.shape
     wide = not (equal(rows, 1) or equal(columns, 1))
     return wide and equal(matrix.stride(0), 1) and equal(matrix.stride(1), rows)
 
 
 def is_contiguous(tensor: Tensor) -> bool:
+    """True if the tensor is known to be contiguous."""
     strides = (math.prod(tensor.shape[at + 1 :]) for at in range(tensor.dim()))
     triples = zip(tensor.shape, tensor.stride(), strides, strict=True)
     return all(equal(size, 1) or equal(stride, wanted) for size, stride, wanted in triples)
 
 
 def sizes_for_reshape(tensor: Tensor) -> list[int] | None:
+    """Returns the tensor's shape with -1 for a symbolic size, or None if it has more than one of those."""
     sizes = [size if isinstance(size, int) else -1 for size in tensor.shape]
     return sizes if sizes.count(-1) < 2 else None
 
 
 def is_stored_anyway(node: Node) -> bool:
-    """Whether it leaves the graph or feeds a library's kernel, so that Inductor could not keep it in registers."""
-    return any(
-        is_stored_anyway(user)
-        if (operator := operator_of(user)) in VIEWS
-        else user.op == "output" or operator.endswith(("mm", "convolution")) or "attention" in operator or not operator
-        for user in node.users
-    )
+    """True if the node leaves the graph or feeds a library's kernel, so that Inductor too would have to store it."""
+    for user in node.users:
+        operator = operator_of(user)
+        if operator in VIEWS:
+            if is_stored_anyway(user):
+                return True
+        elif user.op == "output" or not operator or operator.endswith(("mm", "convolution")) or "attention" in operator:
+            return True
+    return False
 
 
 def insert(before: Node, target: Any, *args: Any, like: Node) -> Node:

@@ -1,4 +1,4 @@
-"""Each elementwise ATen operator as a C++ expression. Activations such as GELU arrive decomposed into these."""
+"""Writes each elementwise ATen operator as a C++ expression. Activations such as GELU arrive decomposed into these."""
 
 import math
 import re
@@ -21,7 +21,7 @@ _POWERS = {
 
 
 def literal(number: bool | int | float) -> str:
-    """In the fewest digits that give the same float32."""
+    """Writes a number as C++, in the fewest digits that give the same float32."""
     if isinstance(number, bool):
         return str(number).lower()
     with np.errstate(over="ignore"):
@@ -73,18 +73,18 @@ EXPRESSIONS: dict[str, Callable[..., str]] = {
     "relu": "math::maximum({}, 0.f)".format,
     "clamp": _clamp,
     "clamp_min": _clamp,
-    "clamp_max": lambda a, most: _clamp(a, None, most),
+    "clamp_max": lambda a, most: _clamp(a, max=most),
     "where": "{} ? {} : {}".format,
     "isnan": "{0} != {0}".format,
     "isinf": "fabsf({}) == INFINITY".format,
     "signbit": "copysignf(1.f, {}) < 0".format,
 }
-# Only their first argument counts: the type of the variable that takes it does the rest.
+# Of these operators only the first argument counts: the type of the variable that takes it does the rest.
 COPIES = ("clone", "convert_element_type", "_to_copy", "lift_fresh_copy")
 _TESTS = (*_COMPARISONS, *(f"logical_{name}" for name in (*_LOGIC, "not")), "isinf", "isnan", "signbit")
-# The last bit of an argument can change their result by any amount.
+# The last bit of an argument can change these operators' result by any amount.
 JUMPS = (*_TESTS, "ceil", "copysign", "floor", "floor_divide", "fmod", "remainder", "round", "sign", "trunc")
-# They do not round, so every kernel gives the same bits.
+# These operators do not round, so every kernel gives the same bits.
 EXACT = (
     *_TESTS, *(f"bitwise_{name}" for name in (*_LOGIC, "not")), "abs", "ceil", "clamp", "clamp_max", "clamp_min",
     "copysign", "floor", "maximum", "minimum", "neg", "relu", "round", "sign", "trunc", "where",
@@ -92,7 +92,7 @@ EXACT = (
 
 
 def expression(operator: str, arguments: list[Any], keywords: dict[str, Any]) -> str | None:
-    """None for an overload that the table does not have, such as round with decimals."""
+    """Writes one call as C++. Returns None for an overload that the table lacks, such as round with decimals."""
     try:
         return EXPRESSIONS[operator](*arguments, **keywords)
     except TypeError:

@@ -1,4 +1,4 @@
-"""An epilogue as straight-line code. It holds no sizes, so one build serves every shape."""
+"""Describes an epilogue as straight-line code. It holds no sizes, so one build serves every shape."""
 
 import base64
 import functools
@@ -24,6 +24,8 @@ class Value(NamedTuple):
 
 
 class Program(NamedTuple):
+    """One epilogue: its lines, the values that it stores, and the statistics that it gathers."""
+
     values: tuple[Value, ...] = ()
     result: str = Z  # the value that is stored in y
     saved: tuple[str, ...] = ()  # further values that are stored, each in a matrix of its own
@@ -33,31 +35,40 @@ class Program(NamedTuple):
 
     @property
     def operands(self) -> list[Value]:
+        """The values that are read from tensors."""
         return [value for value in self.values if not value.expression]
 
     @property
     def computes(self) -> bool:
+        """True if it stores anything. Otherwise it only gathers statistics, or does nothing."""
         return self.result != self.source or bool(self.saved)
 
     def type_of(self, name: str) -> Type:
+        """Returns the type of the value of that name."""
         return next((value.type for value in self.values if value.name == name), "float")
 
     def needed_for(self, names: set[str]) -> tuple[Value, ...]:
+        """Returns the values of those names and all that they are computed from, in their order."""
         for value in reversed(self.values):
-            names = names.union(value.inputs) if value.name in names else names
+            if value.name in names:
+                names = names.union(value.inputs)
         return tuple(value for value in self.values if value.name in names)
 
     def further_results(self, batch: int, out: int) -> list[tuple[tuple[int, ...], Type]]:
-        """The shape and type of each tensor that it writes beside y."""
+        """Returns the shape and type of each tensor that it writes beside y."""
         saved = [((batch, out), self.type_of(name)) for name in self.saved]
         if self.statistics == ("kBatchMoments",):
             return [*saved, ((out,), "float"), ((out,), "float")]
-        return [*saved, *(((batch, -(-out // self.chunk)), "float") for _ in self.statistics)]
+        if not self.statistics:
+            return saved
+        chunks = -(-out // self.chunk)
+        return [*saved, *(((batch, chunks), "float") for _ in self.statistics)]
 
     def values_moved(self, batch: int, out: int) -> int:
-        """How many it reads and writes beside z and y, leaving out vectors."""
+        """Counts the numbers that it reads and writes beside z and y, leaving out vectors."""
         matrices = sum(value.extent == "matrix" for value in self.operands) + len(self.saved)
-        return batch * out * matrices + (len(self.statistics) * batch * out // self.chunk if self.chunk else 0)
+        partials = len(self.statistics) * batch * out // self.chunk if self.chunk else 0
+        return batch * out * matrices + partials
 
     def encoded(self) -> str:
         """Returns it as text with no quotes, since Inductor's C++ wrapper does not escape a string argument."""
@@ -66,6 +77,7 @@ class Program(NamedTuple):
 
 @functools.cache
 def decoded(text: str) -> Program:
+    """Reads a program back from the text of `Program.encoded`."""
     lines, result, saved, statistics, chunk, source = json.loads(base64.b64decode(text))
     values = tuple(Value(*line)._replace(inputs=tuple(line[4])) for line in lines)
     return Program(values, result, tuple(saved), tuple(statistics), chunk, source)

@@ -14,12 +14,14 @@ from fuselab.compiler.scopes import Scopes
 from fuselab.compiler.ties import Ties
 from fuselab.pytorch import private
 
-MOST_VALUES, MOST_OPERANDS, MOST_STORED = 256, 24, 4
+MOST_VALUES = 256
+MOST_OPERANDS = 24
+MOST_STORED = 4  # matrices
 DEEPEST_OPERAND = 16  # steps that are computed again from an operand's own inputs
 
 
 class _Unsupported(Exception):
-    pass
+    """The epilogue cannot take this node."""
 
 
 def _is_elementwise(node: Node) -> bool:
@@ -27,7 +29,7 @@ def _is_elementwise(node: Node) -> bool:
 
 
 def _computes_in_our_types(node: Node) -> bool:
-    """Whether PyTorch computes it in float32 or bool. A comparison with a constant of another type may not."""
+    """True if PyTorch computes it in float32 or bool. A comparison with a constant of another type may not."""
     if not all(map(is_tensor, node.all_input_nodes)):  # a symbolic number
         return False
     if operator_of(node) in operators.COPIES:
@@ -39,17 +41,20 @@ def _computes_in_our_types(node: Node) -> bool:
 
 
 def _jumps(node: Node) -> bool:
-    """Whether the last bit of an argument can change its result by any amount."""
+    """True if the last bit of an argument can change the node's result by any amount."""
     is_mask = value_of(node).dtype == torch.bool
     return is_mask or operator_of(node) in operators.JUMPS or node.kwargs.get("rounding_mode") is not None
 
 
 class Region:
-    """`names` has the nodes that depend on the product, in the graph's order. A reshape shares its input's name."""
+    """The elementwise nodes that follow one product, and the epilogue's values that compute them."""
 
     def __init__(self, product: Node, scopes: Scopes, ties: Ties) -> None:
-        self.product, self._scopes, self._ties = product, scopes, ties
+        self.product = product
+        self._scopes = scopes
+        self._ties = ties
         self.batch, self.out = value_of(product).shape
+        # The nodes that depend on the product, in the graph's order. A reshape shares its input's name.
         self.names: dict[Node, str] = {product: Z}
         self.sizes: dict[Node, Any] = {product: None}  # what reshapes a matrix into each node; None is no reshape
         self.values: list[Value] = []
@@ -59,7 +64,10 @@ class Region:
         self._steps: dict[str, str] = {}
 
     def grow(self) -> None:
-        """It stops at the first user that it cannot take, so no operand can depend on the product."""
+        """Takes in the product's users, in the graph's order.
+
+        It stops at the first that it cannot take, so that no operand can depend on the product.
+        """
         while users := [user for node in self.names for user in node.users if user not in self.names]:
             node = min(users)
             if not (self._scopes.are_shared(node, self.product) and self._ties.may_move(node)):
@@ -76,10 +84,11 @@ class Region:
             self.names.popitem()
 
     def used_outside(self) -> list[Node]:
+        """Lists the region's nodes that a node outside it reads. The epilogue must store those."""
         return [node for node in self.names if any(user not in self.names for user in node.users)]
 
     def _is_worth_storing(self) -> bool:
-        """One matrix is. Several are only if each would have been stored without us, as for a backward pass."""
+        """True if the region leaves one matrix, or a few that Inductor would store too, as for a backward pass."""
         live = self.used_outside()
         names = {self.names[node] for node in live}
         if not any(value_of(node).dtype == torch.float32 for node in live):
@@ -88,25 +97,29 @@ class Region:
         return len(names) == 1 or (kept == names and len(names) <= MOST_STORED)
 
     def _sizes_of(self, node: Node) -> Any:
+        """Returns the sizes that reshape a [batch, out] matrix into the node, or None if it needs no reshape."""
         if not (is_tensor(node) and equal(value_of(node).numel(), self.batch * self.out)):
             raise _Unsupported
-        if not nodes.is_contiguous(value := value_of(node)):
+        value = value_of(node)
+        if not nodes.is_contiguous(value):
             raise _Unsupported
         for given in node.all_input_nodes:
             if given in self.names and same_shape(value_of(given).shape, value.shape):
                 return self.sizes[given]
-        if (sizes := nodes.sizes_for_reshape(value)) is not None:
+        sizes = nodes.sizes_for_reshape(value)
+        if sizes is not None:
             return sizes
         if operator_of(node) in ("view", "reshape", "_unsafe_view"):
             return node.args[1]
         raise _Unsupported
 
     def _extent(self, tensor: torch.Tensor, whole: Sequence[Size]) -> Extent:
-        """Of a tensor that is broadcast to a shape with as many elements as the product's."""
+        """Finds what a tensor varies with, once it is broadcast to a shape with as many elements as the product's."""
         shape = [1] * (len(whole) - tensor.dim()) + list(tensor.shape)
         if equal(tensor.numel(), 1):
             return "scalar"
-        if (at := nodes.split_of(whole, self.out)) is not None:
+        at = nodes.split_of(whole, self.out)
+        if at is not None:
             if equal(math.prod(shape[:at]), 1) and same_shape(shape[at:], whole[at:]):
                 return "feature"
             if equal(math.prod(shape[at:]), 1) and same_shape(shape[:at], whole[:at]):
@@ -116,22 +129,28 @@ class Region:
         raise _Unsupported
 
     def _add(self, stem: str, node: Node, extent: Extent, expression: str = "", inputs: Sequence[str] = ()) -> str:
-        """Names and steps are numbered within the region, so that two layers that are alike share a build."""
-        if (kind := TYPES.get(value_of(node).dtype)) is None or len(self.values) >= MOST_VALUES:
+        """Appends a value, and returns its name.
+
+        Names and steps are numbered within the region, so that two layers that are alike share a build.
+        """
+        kind = TYPES.get(value_of(node).dtype)
+        if kind is None or len(self.values) >= MOST_VALUES:
             raise _Unsupported
         call = nodes.step_of(node) if expression else ""
-        step = call and self._steps.setdefault(call, f"{nodes.step_names([call])[0]} {len(self._steps) + 1}")
-        self.values.append(
-            Value(name := f"{stem}_{len(self.values) + 1}", kind, extent, expression, tuple(inputs), step)
-        )
+        if call and call not in self._steps:
+            self._steps[call] = f"{nodes.step_names([call])[0]} {len(self._steps) + 1}"
+        name = f"{stem}_{len(self.values) + 1}"
+        self.values.append(Value(name, kind, extent, expression, tuple(inputs), self._steps.get(call, "")))
         return name
 
     def _translated(self, node: Node, extent: Extent, depth: int = 0) -> str:
+        """Adds the value that computes an elementwise node, after those of its operands, and returns its name."""
         if not _is_elementwise(node) or value_of(node).device != value_of(self.product).device:
             raise _Unsupported
         if not _computes_in_our_types(node):
             raise _Unsupported
-        whole, inputs = value_of(node), []
+        whole = value_of(node)
+        inputs: list[str] = []
 
         def text(argument: Any) -> Any:
             if isinstance(argument, bool | int | float):
@@ -142,34 +161,43 @@ class Region:
                 name = self.names[argument]
             elif extent == "matrix":
                 name = self._operand(argument, self._extent(value_of(argument), whole.shape), depth)
-            elif equal(value_of(argument).numel(), 1) or equal(value_of(argument).numel(), whole.numel()):
-                name = self._operand(argument, "scalar" if equal(value_of(argument).numel(), 1) else extent, depth)
+            elif equal(value_of(argument).numel(), 1):
+                name = self._operand(argument, "scalar", depth)
+            elif equal(value_of(argument).numel(), whole.numel()):
+                name = self._operand(argument, extent, depth)
             else:
                 raise _Unsupported
             inputs.append(name)
             return name
 
-        if (operator := operator_of(node)) in operators.COPIES:
+        operator = operator_of(node)
+        if operator in operators.COPIES:
             return self._add("copy", node, extent, text(node.args[0]), inputs)
         if operator == "div" and value_of(node.all_input_nodes[0]).dtype == torch.bool:  # C++ would divide integers
             raise _Unsupported
-        arguments, keywords = list(map(text, node.args)), {key: text(given) for key, given in node.kwargs.items()}
-        if (expression := operators.expression(operator, arguments, keywords)) is None:
+        arguments = [text(given) for given in node.args]
+        keywords = {key: text(given) for key, given in node.kwargs.items()}
+        expression = operators.expression(operator, arguments, keywords)
+        if expression is None:
             raise _Unsupported
         return self._add(operator, node, extent, expression, inputs)
 
     def _recomputed(self, node: Node, extent: Extent, depth: int) -> str:
-        """An operand's own elementwise steps join the epilogue where that reads no more memory: it saves a kernel."""
-        operator, first = operator_of(node), node.args[0] if node.args else None
-        if (number := constants.number_of(node)) is not None:
+        """Computes an operand in the epilogue, and returns its name or its literal.
+
+        That saves a kernel. It is done only where the epilogue then reads no more memory.
+        """
+        number = constants.number_of(node)
+        if number is not None:
             return operators.literal(number)
+        first = node.args[0] if node.args else None
         if depth > DEEPEST_OPERAND or not isinstance(first, Node) or not is_tensor(first):
             raise _Unsupported
         if not (self._scopes.are_shared(node, self.product) and self._ties.may_recompute(node)):
             raise _Unsupported
         if nodes.is_reshape(node):
             return self._operand(first, extent, depth + 1)
-        if operator == "expand" and extent == "matrix":
+        if operator_of(node) == "expand" and extent == "matrix":
             return self._operand(first, self._extent(value_of(first), value_of(node).shape), depth + 1)
         if extent == "matrix" and nodes.is_stored_anyway(node):
             raise _Unsupported
@@ -185,12 +213,14 @@ class Region:
         return name
 
     def _operand(self, node: Node, extent: Extent, depth: int) -> str:
+        """Returns the name or the literal of an operand. It is computed again if it can be, and otherwise read."""
         if (node, extent) not in self._known:
             try:
                 name = self._recomputed(node, extent, depth)
             except _Unsupported:
                 if value_of(node).device != value_of(self.product).device or len(self.tensors) >= MOST_OPERANDS:
                     raise
-                self.tensors[name := self._add(extent, node, extent)] = node
+                name = self._add(extent, node, extent)
+                self.tensors[name] = node
             self._known[node, extent] = name
         return self._known[node, extent]

@@ -40,11 +40,13 @@ def _fake_results(program: str, x: Tensor, weight: Tensor, *_: Any) -> list[Tens
 
 
 class Fusion(NamedTuple):
+    """A product with its epilogue, as one call in the graph."""
+
     call: Node
-    outputs: list[Node]
+    outputs: list[Node]  # y, and then the program's further results
     program: Program
-    inside: list[str]  # the model's steps, as nodes.step_of names them
-    gathered: list[str]
+    inside: list[str]  # the model's steps that the epilogue computes, as nodes.step_of names them
+    gathered: list[str]  # the reductions that it gathers statistics for
 
     @property
     def inputs(self) -> list[Any]:
@@ -53,14 +55,17 @@ class Fusion(NamedTuple):
 
     @property
     def x(self) -> Tensor:
+        """The fake tensor of x."""
         return value_of(self.inputs[0])
 
     @property
     def weight(self) -> Tensor:
+        """The fake tensor of the weight, as [out, in]."""
         return value_of(self.inputs[1])
 
 
 def _is_product(node: Node) -> bool:
+    """True for an fp32 `mm` or `addmm` that one of our GEMMs can compute."""
     if node.target not in (aten.mm.default, aten.addmm.default) or not all(map(nodes.is_tensor, (node, *node.args))):
         return False
     tensors = [value_of(given) for given in (node, *node.all_input_nodes)]
@@ -73,11 +78,12 @@ def _is_product(node: Node) -> bool:
 
 
 def _with_a_plain_bias(node: Node) -> Node:
-    """Makes any other addend or factor of an addmm a step of the epilogue."""
+    """Splits an addmm that is no Linear layer into an `mm` and elementwise steps. Returns the product's node."""
     if node.target is aten.mm.default:
         return node
     addend: Any = node.args[0]
-    alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
+    alpha = node.kwargs.get("alpha", 1)
+    beta = node.kwargs.get("beta", 1)
     if alpha == beta == 1 and nodes.same_shape(value_of(addend).shape, value_of(node).shape[1:]):
         return node
     call = partial(insert, node, like=node)
@@ -90,7 +96,7 @@ def _with_a_plain_bias(node: Node) -> Node:
 
 
 def _weight_of(product: Node) -> Node:
-    """As a Linear layer holds it: [out, in]."""
+    """Returns a node with the product's weight as a Linear layer holds it: [out, in]."""
     right: Any = product.args[-1]
     if operator_of(right) == "t" or (operator_of(right) == "permute" and list(right.args[1]) == [1, 0]):
         return right.args[0]
@@ -98,6 +104,7 @@ def _weight_of(product: Node) -> Node:
 
 
 def _erase_if_unused(node: Node) -> None:
+    """Removes the node if nothing reads it, and then likewise its inputs."""
     pending = [node]
     while pending:
         node = pending.pop()
@@ -106,22 +113,25 @@ def _erase_if_unused(node: Node) -> None:
             node.graph.erase_node(node)
 
 
-def _fuse(product: Node, scopes: Scopes, ties: Ties, with_epilogue: bool) -> Fusion:
-    region, weight = Region(product, scopes, ties), _weight_of(product)
+def _fuse(product: Node, scopes: Scopes, ties: Ties, *, with_epilogue: bool) -> Fusion:
+    """Replaces one product, its region and the first half of its reductions with a call of `GEMM`."""
+    region = Region(product, scopes, ties)
+    weight = _weight_of(product)
     if with_epilogue:
         region.grow()
     live = region.used_outside()
     names = list(dict.fromkeys(region.names[node] for node in live))
-    result = region.names[next(node for node in reversed(live) if value_of(node).dtype == torch.float32)]
-    aliases = [node for node in live if region.names[node] == result and with_epilogue]
-    gathering = reductions.find(aliases, region.out, partial(scopes.are_shared, product))
+    last_float = next(node for node in reversed(live) if value_of(node).dtype == torch.float32)
+    result = region.names[last_float]
     saved = tuple(name for name in names if name != result)
-    program = Program(
-        Program(tuple(region.values)).needed_for(set(names)), result, saved, gathering.statistics, gathering.chunk
-    )
+    aliases = [node for node in live if region.names[node] == result] if with_epilogue else []
+    partial_reduction = reductions.find(aliases, region.out, partial(scopes.are_shared, product))
+    values = Program(tuple(region.values)).needed_for(set(names))
+    program = Program(values, result, saved, partial_reduction.statistics, partial_reduction.chunk)
 
     # Every operand comes before the region's last node, and every user outside the region after it.
-    put, bias = max(region.names).next, product.args[0] if len(product.args) == 3 else None
+    put = max(region.names).next
+    bias = product.args[0] if len(product.args) == 3 else None
     operands = [region.tensors[value.name] for value in program.operands]
     arguments = program.encoded(), product.args[-2], weight, bias, operands
     if program.saved or program.statistics:
@@ -130,36 +140,45 @@ def _fuse(product: Node, scopes: Scopes, ties: Ties, with_epilogue: bool) -> Fus
     else:
         call = insert(put, GEMM.default, *arguments, like=product)
         outputs = [call]
-    reductions.replace(gathering, outputs[1 + len(saved) :], region.batch)
+    reductions.replace(partial_reduction, outputs[1 + len(saved) :], region.batch)
     for node in live:
-        matrix, sizes = outputs[(result, *saved).index(region.names[node])], region.sizes[node]
+        matrix = outputs[(result, *saved).index(region.names[node])]
+        sizes = region.sizes[node]
         shaped = matrix if sizes is None else insert(put, aten.reshape.default, matrix, sizes, like=node)
         node.replace_all_uses_with(shaped, lambda user: user not in region.names)
 
     computed = [region.recomputed[value.name] for value in program.values if value.name in region.recomputed]
     computed += [node for node in region.names if node is not product and operator_of(node) not in nodes.RESHAPES]
-    gathered = [reduction.node for reduction in gathering.reductions]
-    steps = ([nodes.step_of(node) for node in sorted(group)] for group in (computed, gathered))
-    fusion = Fusion(call, outputs, program, *steps)
+    gathered = [reduction.node for reduction in partial_reduction.reductions]
+    fusion = Fusion(
+        call,
+        outputs,
+        program,
+        inside=[nodes.step_of(node) for node in sorted(computed)],
+        gathered=[nodes.step_of(node) for node in sorted(gathered)],
+    )
     for node in (*gathered, *reversed(region.names)):
         _erase_if_unused(node)
     return fusion
 
 
 def operands_of(product: Node) -> tuple[Tensor, Tensor]:
-    """The fake x, and the fake weight as [out, in]."""
+    """Returns the fake x, and the fake weight as [out, in]."""
     x, right = map(value_of, product.args[-2:])  # type: ignore[arg-type]
     return x, right.t()
 
 
-def rewrite(graph: Graph, is_wanted: Callable[[Node], bool], with_epilogues: bool = True) -> list[Fusion]:
-    """Rewrites the graph in place, at each product that `is_wanted`."""
+def rewrite(graph: Graph, is_wanted: Callable[[Node], bool], *, with_epilogues: bool = True) -> list[Fusion]:
+    """Rewrites the graph in place at each product that `is_wanted`, and returns the calls that replace them."""
     wanted = [node for node in graph.nodes if _is_product(node) and is_wanted(node)]
     if not wanted:
         return []
     constants.cast(graph)
     products = [_with_a_plain_bias(node) for node in wanted]
-    scopes, ties = Scopes(graph), Ties(graph)
+    scopes = Scopes(graph)
+    ties = Ties(graph)
     ties.store_what_is_indexed()
     # On a GPU an epilogue bears on the product's schedule, and so on its last bits.
-    return [_fuse(product, scopes, ties, with_epilogues and ties.may_move(product)) for product in products]
+    return [
+        _fuse(product, scopes, ties, with_epilogue=with_epilogues and ties.may_move(product)) for product in products
+    ]

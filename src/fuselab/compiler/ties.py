@@ -50,7 +50,7 @@ def _is_elementwise(node: Node) -> bool:
 
 
 def _picks(node: Node) -> bool:
-    """Whether its result may hold some of its inputs' values, at other places: a maximum, a slice, a transpose."""
+    """True if its result may hold some of its inputs' values, at other places: a maximum, a slice, a transpose."""
     return not (_is_sum(node) or _is_elementwise(node) or _keeps_every_value(node))
 
 
@@ -93,7 +93,8 @@ class _Search:
         inputs = [self.lineages[given] for given in _tensor_inputs(node)]
         is_gradient = any(given.is_gradient for given in inputs)
         if inputs and (_picks(node) or _keeps_every_value(node)):
-            formula, is_repeated = inputs[0].formula, False
+            formula = inputs[0].formula
+            is_repeated = False
         else:
             arguments = map_arg((*node.args, *node.kwargs.values()), lambda given: [self.lineages[given].formula])
             formula = self._number((operator_of(node), *sorted(map(repr, arguments))))
@@ -106,12 +107,16 @@ class _Search:
         sources = frozenset().union(*(given.sources for given in inputs))
         saved = frozenset().union(*(given.saved for given in inputs))
         second_hand = frozenset().union(*(given.second_hand for given in inputs))
-        return _Lineage(formula, sources, sources if is_repeated or _picks(node) else second_hand, saved, is_gradient)
+        if is_repeated or _picks(node):
+            second_hand = sources
+        return _Lineage(formula, sources, second_hand, saved, is_gradient=is_gradient)
 
     def visit(self, node: Node) -> None:
+        """Records the node's lineage. Its inputs must have been visited."""
         self.lineages[node] = self._of_a_call(node) if node.op == "call_function" else self._of_an_input(node)
 
     def is_tie(self, node: Node) -> bool:
+        """True if two copies of one value may meet at this node."""
         if node.op != "call_function" or _is_sum(node) or operator_of(node) in _HARMLESS:
             return False
         if self.trains and _picks(node) and any(word in operator_of(node) for word in _ORDERINGS):
@@ -130,6 +135,7 @@ class _Search:
         return node.all_input_nodes
 
     def has_another_copy(self, node: Node) -> bool:
+        """True if the node's values may also be computed elsewhere: in this graph, or in its backward graph."""
         lineage = self.lineages[node]
         if self.copies[lineage.formula] > 1:
             return True
@@ -162,9 +168,9 @@ class Ties:
             node.meta["inductor_realize_to_strides"] = True
 
     def may_move(self, node: Node) -> bool:
-        """Whether an epilogue may compute it in Inductor's place. For a product: whether it may have an epilogue."""
+        """True if an epilogue may compute the node in Inductor's place, or for a product, if it may have an epilogue."""
         return node not in self._copied or not nodes.rounds(node)
 
     def may_recompute(self, operand: Node) -> bool:
-        """Whether an epilogue may compute it from its own inputs. Inductor then does too, if it has another user."""
+        """True if an epilogue may compute the operand from its inputs. Inductor does too, if it has another user."""
         return operand in self._untied or (len(operand.users) == 1 and self.may_move(operand))

@@ -6,7 +6,10 @@ from fuselab.compiler.program import Program, Type, Value, Z
 
 
 def _pass(whole: Program, stored: dict[str, Type], wanted: list[str]) -> Program | None:
-    """None if it would write no float, as a comparison does not. Such a step joins the next."""
+    """Makes the pass that computes the `wanted` values from those that are `stored`.
+
+    Returns None if it would write no float, as a comparison does not. Such a step joins the next.
+    """
     operands = [Value(name, kind, "matrix") for name, kind in stored.items()]
     lines = [value for value in whole.values if value.name not in stored]
     values = Program((*operands, *lines)).needed_for(set(wanted))
@@ -19,7 +22,10 @@ def _pass(whole: Program, stored: dict[str, Type], wanted: list[str]) -> Program
 
 
 def passes_of(whole: Program, *, fused: bool) -> list[Program]:
-    """One pass, or else one for each step and one for the statistics. They keep the names of the whole."""
+    """Cuts an epilogue into one pass if `fused`, or else into one for each step and one for the statistics.
+
+    The passes' values keep the names that they have in the whole.
+    """
     if fused:
         return [whole] if whole.computes or whole.statistics else []
     from_z = {Z}
@@ -41,5 +47,6 @@ def passes_of(whole: Program, *, fused: bool) -> list[Program]:
             waiting = []
     if waiting:
         return [whole]
-    gathering = Program((), whole.result, (), whole.statistics, whole.chunk, source=whole.result)
-    return [*passes, gathering] if whole.statistics else passes
+    if whole.statistics:
+        passes.append(Program(result=whole.result, statistics=whole.statistics, chunk=whole.chunk, source=whole.result))
+    return passes

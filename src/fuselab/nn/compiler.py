@@ -59,7 +59,7 @@ def _builds(fusions: Sequence[rewrite.Fusion]) -> bool:
 def _move_products(graph: Graph) -> None:
     """Puts each product that we are faster at on the tuned GEMM, with its epilogue where that can be built."""
     with_epilogues = not _eagers_rounding_is_asked_for() and _builds(rewrite.rewrite(copy.deepcopy(graph), _is_faster))
-    for fusion in rewrite.rewrite(graph, _is_faster, with_epilogues):
+    for fusion in rewrite.rewrite(graph, _is_faster, with_epilogues=with_epilogues):
         if fusion.program == Program():  # a plain product needs no build
             fusion.call.target, fusion.call.args = ops.linear_fp32, fusion.call.args[1:4]
 

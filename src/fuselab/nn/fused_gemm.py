@@ -13,7 +13,7 @@ from fuselab.pytorch import private
 
 
 @functools.cache
-def built(program: Program, kernel: str | None, device: torch.device) -> launch.Run:
+def built(program: Program, kernel: str | None, device: torch.device) -> launch.Launch:
     """Builds the epilogue into that kernel of ours or, with no kernel, as a pass that follows PyTorch's GEMM.
 
     Each is a build of its own, so that a later process finds it whichever graphs it takes from Inductor's cache.

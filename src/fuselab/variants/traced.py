@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fuselab.compiler import launch, nodes, source
-from fuselab.compiler.export import Exported, Stretch, export
+from fuselab.compiler.export import Exported, Subgraph, export
 from fuselab.compiler.program import Program
 from fuselab.compiler.rewrite import Fusion
 from fuselab.compiler.unfused import passes_of
@@ -28,7 +28,7 @@ _kept: dict[object, "_Traced"] = {}
 
 class _Traced(NamedTuple):
     exported: Exported
-    compiled: dict[Stretch, Forward]  # every variant runs the same code between its GEMMs
+    compiled: dict[Subgraph, Forward]  # every variant runs the same code between its GEMMs
 
 
 def _traced(model: nn.Module, inputs: tuple[Any, ...]) -> _Traced:
@@ -50,19 +50,19 @@ def _tensors(graph_nodes: Iterable[Node]) -> list[Tensor]:
     return leaves([node.meta.get("val") for node in graph_nodes])
 
 
-def _compiled(stretch: Stretch) -> Forward:
-    if not stretch.work:
-        return stretch.module.forward
+def _compiled(subgraph: Subgraph) -> Forward:
+    if not subgraph.work:
+        return subgraph.module.forward
     with private.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
         examples = private.tree_map_only(
             Tensor,
             lambda like: torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device),
-            [node.meta.get("val") for node in stretch.inputs],
+            [node.meta.get("val") for node in subgraph.inputs],
         )
     # Without a context, Inductor takes no data-dependent size, and caches no graph.
     with private.tracing(private.TracingContext(mode)):
-        compiled = private.compile_aten_graph(stretch.module, examples, dict(INDUCTOR_OPTIONS))
-    name = f"inductor::{'_'.join(nodes.step_names(map(nodes.step_of, stretch.work)))}"
+        compiled = private.compile_aten_graph(subgraph.module, examples, dict(INDUCTOR_OPTIONS))
+    name = f"inductor::{'_'.join(nodes.step_names(map(nodes.step_of, subgraph.work)))}"
 
     def run(*inputs: Any) -> Any:
         with private.profiled_as_operator(name):  # a CPU's trace would not show Inductor's loops
@@ -71,13 +71,13 @@ def _compiled(stretch: Stretch) -> Forward:
     return run
 
 
-def _runs(fusions: Sequence[Fusion], library: str, gemm: str | None, placement: Epilogue) -> dict[Node, launch.Run]:
+def _runs(fusions: Sequence[Fusion], library: str, gemm: str | None, placement: Epilogue) -> dict[Node, launch.Launch]:
     """By each fusion's node. All that take the same GEMM are built together."""
     by_kernel: dict[str | None, list[Fusion]] = {}
     for fusion in fusions:
         transposed = gemm == "tuned" and launch.reads_transposed(fusion.weight)
         by_kernel.setdefault("transposed" if transposed else gemm, []).append(fusion)
-    runs: dict[Node, launch.Run] = {}
+    runs: dict[Node, launch.Launch] = {}
     for kernel, own in by_kernel.items():
         programs, device = [fusion.program for fusion in own], own[0].weight.device
         if kernel and placement == "inside":
@@ -88,7 +88,7 @@ def _runs(fusions: Sequence[Fusion], library: str, gemm: str | None, placement: 
     return runs
 
 
-def _assembled(model: nn.Module, traced: _Traced, runs: dict[Node, launch.Run]) -> Forward:
+def _assembled(model: nn.Module, traced: _Traced, runs: dict[Node, launch.Launch]) -> Forward:
     exported, getters = traced.exported, traced.exported.state_getters(model)
     steps: list[tuple[Callable[..., Any], Sequence[Node], Sequence[Node]]] = []
     for stage in exported.stages:
@@ -139,17 +139,19 @@ def _is_bookkeeping(node: Node) -> bool:
 
 
 def outline(model: nn.Module, inputs: tuple[Any, ...]) -> Outline:
-    """A stretch of Inductor's counts as one read of its inputs and one write of its outputs."""
+    """A subgraph of Inductor's counts as one read of its inputs and one write of its outputs."""
     exported = _traced(model, inputs).exported
-    fusions, stretches = exported.fusions, [s for s in exported.stages if isinstance(s, Stretch) and s.work]
+    fusions, subgraphs = exported.fusions, [s for s in exported.stages if isinstance(s, Subgraph) and s.work]
     gemms = [Gemm(len(fusion.x), *reversed(fusion.weight.shape)) for fusion in fusions]
-    between = sum(tensor.numel() for stretch in stretches for tensor in _tensors((*stretch.inputs, *stretch.outputs)))
+    between = sum(
+        tensor.numel() for subgraph in subgraphs for tensor in _tensors((*subgraph.inputs, *subgraph.outputs))
+    )
     moved = dict.fromkeys(("inside", "fused", "separate"), between + sum(g.batch * g.out_features for g in gemms))
     for fusion, (batch, _, out) in zip(fusions, gemms, strict=True):
         moved["inside"] += fusion.program.values_moved(batch, out)
         moved["fused"] += _moved(passes_of(fusion.program, fused=True), batch, out)
         moved["separate"] += _moved(passes_of(fusion.program, fused=False), batch, out)
-    left = (node for stretch in stretches for node in stretch.work if not _is_bookkeeping(node))
+    left = (node for subgraph in subgraphs for node in subgraph.work if not _is_bookkeeping(node))
     programs = dict.fromkeys(fusion.program for fusion in fusions)
     return Outline(
         gemms=tuple(gemms),
