@@ -1,4 +1,4 @@
-"""The workloads as plain PyTorch models: the definition of what every variant must compute."""
+"""Defines the two built-in workloads as plain PyTorch models. Every variant must compute what they do."""
 
 import torch
 from torch import Tensor, nn

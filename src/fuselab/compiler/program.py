@@ -56,13 +56,13 @@ class Program(NamedTuple):
 
     def further_results(self, batch: int, out: int) -> list[tuple[tuple[int, ...], Type]]:
         """Returns the shape and type of each tensor that it writes beside y."""
-        saved = [((batch, out), self.type_of(name)) for name in self.saved]
+        results: list[tuple[tuple[int, ...], Type]] = [((batch, out), self.type_of(name)) for name in self.saved]
         if self.statistics == ("kBatchMoments",):
-            return [*saved, ((out,), "float"), ((out,), "float")]
-        if not self.statistics:
-            return saved
-        chunks = -(-out // self.chunk)
-        return [*saved, *(((batch, chunks), "float") for _ in self.statistics)]
+            results += [((out,), "float"), ((out,), "float")]  # each feature's mean and M2
+        elif self.statistics:
+            chunks = -(-out // self.chunk)
+            results += [((batch, chunks), "float") for _ in self.statistics]
+        return results
 
     def values_moved(self, batch: int, out: int) -> int:
         """Counts the numbers that it reads and writes beside z and y, leaving out vectors."""

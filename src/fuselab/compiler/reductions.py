@@ -126,9 +126,8 @@ def _direct(node: Node, out: int) -> list[Reduction]:
     correction = _arguments(node).get("correction")
     if correction is None:
         correction = 1
-    if len(kinds) == 1:
-        uses = [(node, kinds[0])]
-    else:
+    uses = [(node, kinds[0])]
+    if len(kinds) > 1:  # each result is then read through a `getitem`
         uses = [(user, kinds[user.args[1]]) for user in node.users if user.users]  # type: ignore[index]
     found = [Reduction(use, kind or "", segment, correction) for use, kind in uses]
     return found if all(map(_can_be_merged, found)) else []

@@ -178,7 +178,9 @@ def rewrite(graph: Graph, is_wanted: Callable[[Node], bool], *, with_epilogues: 
     scopes = Scopes(graph)
     ties = Ties(graph)
     ties.store_what_is_indexed()
-    # On a GPU an epilogue bears on the product's schedule, and so on its last bits.
-    return [
-        _fuse(product, scopes, ties, with_epilogue=with_epilogues and ties.may_move(product)) for product in products
-    ]
+    fusions = []
+    for product in products:
+        # On a GPU an epilogue bears on the product's schedule, and so on its last bits.
+        with_epilogue = with_epilogues and ties.may_move(product)
+        fusions.append(_fuse(product, scopes, ties, with_epilogue=with_epilogue))
+    return fusions

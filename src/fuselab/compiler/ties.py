@@ -168,7 +168,7 @@ class Ties:
             node.meta["inductor_realize_to_strides"] = True
 
     def may_move(self, node: Node) -> bool:
-        """True if an epilogue may compute the node in Inductor's place, or for a product, if it may have an epilogue."""
+        """True if an epilogue may compute the node in Inductor's place. For a product: if it may have an epilogue."""
         return node not in self._copied or not nodes.rounds(node)
 
     def may_recompute(self, operand: Node) -> bool:

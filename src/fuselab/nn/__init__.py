@@ -1,4 +1,4 @@
-"""The tuned kernels as layers for your own models. See docs/nn.md."""
+"""Offers the tuned kernels as layers for your own models. See docs/nn.md."""
 
 from fuselab.nn.layers import Linear, LinearScaleBatchNorm, LinearSigmoidResidual, accelerate, restore
 

@@ -28,23 +28,25 @@ for _operator in (rewrite.GEMM.default, rewrite.GEMM.several, ops.linear_fp32):
 
 
 def _is_faster(product: Node) -> bool:
+    """True if the dispatch heuristic gives this product to our GEMM."""
     x, weight = rewrite.operands_of(product)
     sizes = [size if isinstance(size, int) else traced.ANY_BATCH for size in (*x.shape, weight.shape[0])]
-    transposed = nodes.is_transposed(x), nodes.is_transposed(weight)
+    transposed = (nodes.is_transposed(x), nodes.is_transposed(weight))
     return x.device.type in ("cpu", "cuda") and traced.is_faster(x.device, sizes, transposed)
 
 
 def _eagers_rounding_is_asked_for() -> bool:
-    """Whether one of Inductor's options wants elementwise steps to round as eager's do, which an epilogue's do not."""
+    """True if one of Inductor's options wants elementwise steps to round as eager's do. An epilogue's do not."""
     config = private.inductor_config()
     numerics = ("division_rounding", "disable_ftz", "use_pytorch_libdevice")
     chosen = [getattr(config.eager_numerics, name, False) for name in numerics]
     return config.emulate_precision_casts or config.fallback_by_default or any(chosen)
 
 
-def _builds(fusions: Sequence[rewrite.Fusion]) -> bool:
-    """Builds the epilogues side by side. The Triton GEMM takes none, so on its GPUs they stay Inductor's."""
-    wanted = {(f.program, fused_gemm.kernel_for(f.weight), f.weight.device) for f in fusions if f.program != Program()}
+def _build_epilogues(fusions: Sequence[rewrite.Fusion]) -> bool:
+    """Builds the epilogues side by side. Returns False if that fails, or if the GEMM takes none, as Triton's."""
+    with_epilogues = [fusion for fusion in fusions if fusion.program != Program()]
+    wanted = {(fusion.program, fused_gemm.kernel_for(fusion.weight), fusion.weight.device) for fusion in with_epilogues}
     if not all(dispatch.takes_epilogues(device) for _, _, device in wanted):
         return False
     try:
@@ -58,14 +60,19 @@ def _builds(fusions: Sequence[rewrite.Fusion]) -> bool:
 
 def _move_products(graph: Graph) -> None:
     """Puts each product that we are faster at on the tuned GEMM, with its epilogue where that can be built."""
-    with_epilogues = not _eagers_rounding_is_asked_for() and _builds(rewrite.rewrite(copy.deepcopy(graph), _is_faster))
+    with_epilogues = not _eagers_rounding_is_asked_for()
+    if with_epilogues:  # a copy is rewritten first, since a rewrite cannot be undone if a build fails
+        rehearsal = rewrite.rewrite(copy.deepcopy(graph), _is_faster)
+        with_epilogues = _build_epilogues(rehearsal)
     for fusion in rewrite.rewrite(graph, _is_faster, with_epilogues=with_epilogues):
         if fusion.program == Program():  # a plain product needs no build
-            fusion.call.target, fusion.call.args = ops.linear_fp32, fusion.call.args[1:4]
+            fusion.call.target = ops.linear_fp32
+            fusion.call.args = fusion.call.args[1:4]
 
 
 @functools.cache
 def _digest_of_sources() -> str:
+    """Hashes the code that decides what the pass does."""
     folders = (Path(__file__).parent, Path(rewrite.__file__).parent)
     files = [*(file for folder in folders for file in folder.glob("*.py")), *libraries.dispatcher_sources()]
     files.append(Path(private.__file__))
@@ -107,14 +114,20 @@ class _OntoTheTunedGemm(_Pass):
 
 
 def _pads_in_vain(graph: GraphModule, devices: set[torch.device]) -> bool:
-    """Inductor pads a product for cuBLAS's sake, which cuts it off from its epilogue. Only half types still gain."""
+    """True if no product would gain from Inductor's padding.
+
+    Padding is for cuBLAS's sake, and cuts a product off from its epilogue. Beside our GEMM, only half types gain.
+    """
     values = private.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
     has_halves = any(isinstance(v, Tensor) and v.dtype in (torch.float16, torch.bfloat16) for v in values)
     return not has_halves and any(traced.is_faster(device, [traced.ANY_BATCH] * 3) for device in devices)
 
 
 def _compile_outside_autocast(*args: Any, **kwargs: Any) -> Any:
-    """A backward graph is compiled at its first call. Inside autocast, its fp32 products would pass for half ones."""
+    """Compiles a forward or a backward graph with autocast off.
+
+    A backward graph is compiled at its first call. Inside autocast, its fp32 products would pass for half ones.
+    """
     with private.without_autocast():
         return private.compile_one_pass(*args, **kwargs)
 

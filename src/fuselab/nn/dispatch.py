@@ -30,15 +30,17 @@ def setting() -> str:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    """Whether an allocation failed. The CPU's allocator has no exception of its own."""
+    """True if the error is a failed allocation. The CPU's allocator has no exception of its own."""
     return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def warn(what: str, error: Exception, instead: str = "PyTorch's kernels") -> None:
+    """Warns that `what` went wrong, with the error's telling line, a remedy, and what runs `instead`."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     reason = next((line for line in lines if "error:" in line), lines[0])[:300]
     if not libraries.cxx_version():
-        reason, remedy = "no C++ compiler was found", "Install g++, or set CXX."
+        reason = "no C++ compiler was found"
+        remedy = "Install g++, or set CXX."
     elif "Python.h" in reason:
         remedy = "Install Python's headers, such as Debian's python3-dev."
     elif any(words in reason for words in ("driver", "libcudart", "unsupported toolchain")):
@@ -52,7 +54,7 @@ def warn(what: str, error: Exception, instead: str = "PyTorch's kernels") -> Non
 
 @functools.cache
 def load() -> Any:
-    """The dispatcher. Its functions return None where PyTorch is to compute the result."""
+    """Builds and loads the dispatcher. Its functions return None where PyTorch is to compute the result."""
     global native
     try:
         native = libraries.dispatcher()
@@ -71,10 +73,12 @@ def _load_and_call(name: str, x: Any, *rest: Any) -> Tensor | None:
     return None
 
 
+# What the layers call. `load` replaces it with the dispatcher itself.
 native: Any = SimpleNamespace(**{name: functools.partial(_load_and_call, name) for name in FUNCTIONS})
 
 
 def _choose(device: torch.device) -> str | None:
+    """Names the kernel library that suits a device, if any does."""
     if device.type == "cpu":
         return "tuned"
     if torch.version.hip:
@@ -82,14 +86,15 @@ def _choose(device: torch.device) -> str | None:
     capability = capability_of(device)
     if capability == 90 and builds_tuned(libraries.nvcc_version()):
         return "tuned"
-    triton = capability in TRITON_CAPABILITIES and find_spec("triton")
+    has_triton = capability in TRITON_CAPABILITIES and find_spec("triton")
     if capability == 90:
+        instead = "its slower Triton" if has_triton else "the plain"
         warnings.warn(
-            f"fuselab.nn uses {'its slower Triton' if triton else 'the plain'} kernels, because it found no nvcc 12.5 "
-            "or later. Install the CUDA toolkit, or set CUDA_HOME.",
+            f"fuselab.nn uses {instead} kernels, because it found no nvcc 12.5 or later. "
+            "Install the CUDA toolkit, or set CUDA_HOME.",
             stacklevel=1,
         )
-    return "triton" if triton else None
+    return "triton" if has_triton else None
 
 
 def _has_run(operator: Callable[..., None], *args: Any) -> bool:
@@ -115,8 +120,12 @@ def _triton_namespace() -> str:
 
 
 def library_for(device: torch.device) -> str | None:
-    """The namespace of a device's operators, or None. The dispatcher asks once for each device."""
-    if (library := _choose(device)) is None:
+    """Loads and tries a device's kernels, and returns the namespace of their operators, or None.
+
+    The dispatcher calls this once for each device.
+    """
+    library = _choose(device)
+    if library is None:
         return None
     try:
         operators = libraries.operators(library, device)
@@ -126,10 +135,12 @@ def library_for(device: torch.device) -> str | None:
     except Exception as error:
         warn(f"its own do not work on {device}", error)
         return None
-    _with_epilogues.update([device] * (library == "tuned"))
-    return _triton_namespace() if library == "triton" else operators.name
+    if library == "triton":
+        return _triton_namespace()
+    _with_epilogues.add(device)
+    return operators.name
 
 
 def takes_epilogues(device: torch.device) -> bool:
-    """Whether the dispatcher has loaded a GEMM for that device that a generated epilogue can run in."""
+    """True if the dispatcher has loaded a GEMM for that device that a generated epilogue can run in."""
     return device in _with_epilogues

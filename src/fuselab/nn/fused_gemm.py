@@ -24,6 +24,7 @@ def built(program: Program, kernel: str | None, device: torch.device) -> launch.
 
 
 def kernel_for(weight: Tensor) -> str:
+    """Names the form of the tuned GEMM that suits the weight's layout."""
     return "transposed" if launch.reads_transposed(weight) else "tuned"
 
 
@@ -31,10 +32,12 @@ def _all_results(
     program: str, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]
 ) -> list[Tensor]:
     """Runs our GEMM, or PyTorch's where a dynamic size turns out too small for ours or its workspace does not fit."""
-    kernel, x_transposed = kernel_for(weight), not x.is_contiguous()
+    kernel = kernel_for(weight)
+    x_transposed = not x.is_contiguous()
+    weight_transposed = kernel == "transposed"
     # A backward graph may be called inside autocast, and its types were fixed when it was compiled.
     with private.without_autocast():
-        if dispatch.load().is_faster(x.device, *x.shape, len(weight), x_transposed, kernel == "transposed"):
+        if dispatch.load().is_faster(x.device, *x.shape, len(weight), x_transposed, weight_transposed):
             try:
                 return built(decoded(program), kernel, x.device)(x, weight, bias, *operands)
             except RuntimeError as error:

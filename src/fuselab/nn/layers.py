@@ -1,4 +1,4 @@
-"""Drop-in layers. Each offers its call to our kernels, and otherwise does just what the plain layer does.
+"""Defines the drop-in layers. Each offers its call to our kernels, and otherwise does what the plain layer does.
 
 The tests of `is_scripting()` keep TorchScript from compiling the offer.
 """
@@ -17,11 +17,13 @@ from fuselab.nn import dispatch, traced
 from fuselab.pytorch import private
 
 M = TypeVar("M", bound=nn.Module)
-_LINEAR_FORWARD, _BATCHNORM_FORWARD = nn.Linear.forward, nn.BatchNorm1d.forward  # some libraries replace them
+# Some libraries replace these, and our kernels must then stand aside.
+_LINEAR_FORWARD = nn.Linear.forward
+_BATCHNORM_FORWARD = nn.BatchNorm1d.forward
 
 
 class Linear(nn.Linear):
-    """torch.nn.Linear, on the tuned GEMM in both directions."""
+    """Computes what torch.nn.Linear does, on the tuned GEMM in both directions."""
 
     def forward(self, input: Tensor) -> Tensor:
         if is_scripting():
@@ -30,18 +32,20 @@ class Linear(nn.Linear):
             if nn.Linear.forward is not _LINEAR_FORWARD:
                 return nn.Linear.forward(self, input)
             # Module.__getattr__ is slow. Skipping it, where it would find these, pays for the offer in a small layer.
-            own, shadowed = private.parameter_table(self), "weight" in self.__dict__ or "bias" in self.__dict__
+            own = private.parameter_table(self)
+            shadowed = "weight" in self.__dict__ or "bias" in self.__dict__
             if type(self) is Linear and "weight" in own and "bias" in own and not shadowed:
                 weight: Any = own["weight"]
                 bias = own["bias"]
             else:
                 weight, bias = self.weight, self.bias  # once each: a parametrization computes them
-            y = (traced if is_compiling() else dispatch.native).linear(input, weight, bias)
+            kernels = traced if is_compiling() else dispatch.native
+            y = kernels.linear(input, weight, bias)
             return functional.linear(input, weight, bias) if y is None else y
 
 
 def _can_be_skipped(layer: nn.Module | None, kind: type[nn.Module]) -> bool:
-    """Whether a fused kernel may stand in for a call of this inner layer: nothing wraps, changes or watches it."""
+    """True if a fused kernel may stand in for a call of this inner layer: nothing wraps, changes or watches it."""
     return (
         type(layer) is kind
         and not private.has_forward_hooks(layer)
@@ -52,7 +56,7 @@ def _can_be_skipped(layer: nn.Module | None, kind: type[nn.Module]) -> bool:
 
 
 class LinearSigmoidResidual(models.SigmoidResidual):
-    """z = Linear(x); sigmoid(z) * scaling_factor + z. Its state is `gemm.*`."""
+    """Computes `sigmoid(z) * scaling_factor + z`, where `z = Linear(x)`. Its state is `gemm.*`."""
 
     def __init__(self, in_features: int, out_features: int, scaling_factor: float = 2.0) -> None:
         super().__init__(in_features, out_features, scaling_factor)
@@ -71,7 +75,7 @@ class LinearSigmoidResidual(models.SigmoidResidual):
 
 
 class LinearScaleBatchNorm(models.ScaleBatchNorm):
-    """BatchNorm1d(Linear(x) * scale). Its state is `gemm.*`, `scale` and `bn.*`."""
+    """Computes `BatchNorm1d(Linear(x) * scale)`. Its state is `gemm.*`, `scale` and `bn.*`."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__(in_features, out_features)
@@ -82,7 +86,8 @@ class LinearScaleBatchNorm(models.ScaleBatchNorm):
             gemm, bn = self.gemm, self.bn
             fits = _can_be_skipped(gemm, Linear) and _can_be_skipped(bn, nn.BatchNorm1d) and bn.track_running_stats
             if fits and "parametrizations" not in private.child_table(self):  # or `scale` might be computed twice
-                y = (traced if is_compiling() else dispatch.native).scale_batchnorm(
+                kernels = traced if is_compiling() else dispatch.native
+                y = kernels.scale_batchnorm(
                     x, gemm.weight, gemm.bias, self.scale, bn.weight, bn.bias, bn.running_mean, bn.running_var,
                     bn.num_batches_tracked, bn.momentum, bn.eps, bn.training,
                 )  # fmt: skip
@@ -92,6 +97,7 @@ class LinearScaleBatchNorm(models.ScaleBatchNorm):
 
 
 def _change_class(model: M, old: type[nn.Linear], new: type[nn.Linear]) -> M:
+    """Makes each layer of exactly the class `old` one of `new`, keeping any parametrizations."""
     for module in model.modules():
         kind = type(module)
         if kind is old:

@@ -1,4 +1,4 @@
-"""The layers as operators, `torch.ops.fuselab.*`, on float32 matrices.
+"""Defines the layers as operators, `torch.ops.fuselab.*`, on float32 matrices.
 
 An exported program calls one that follows autocast, as the plain layer does. A compiled graph calls its twin, `*_fp32`,
 which ignores autocast: the graph's types are fixed, and its backward pass may still be called inside autocast.
@@ -48,7 +48,9 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        (grad,), (x, weight), (for_x, for_weight, for_bias) = grads, ctx.saved_tensors, ctx.needs_input_grad
+        (grad,) = grads
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
         if grad is None:
             return None, None, None
         product = functional.linear if torch.is_autocast_enabled(grad.device.type) else linear_fp32

@@ -1,6 +1,6 @@
-"""What the layers call in place of the C++ dispatcher while torch.compile or torch.export traces them.
+"""Stands in for the C++ dispatcher while torch.compile or torch.export follows a layer's code.
 
-Like its functions, these return None where PyTorch is to compute the result.
+Like the dispatcher's functions, these return None where PyTorch is to compute the result.
 """
 
 import math
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fuselab.nn import dispatch, ops
 from fuselab.pytorch import private
 
-ANY_BATCH = 2**16  # stands for one that is not known yet. The operator chooses again when it runs
+ANY_BATCH = 2**16  # stands for a size that is not known yet. The operator chooses again when it runs
 
 
 @private.runs_while_tracing
@@ -27,13 +27,16 @@ def guarded_setting() -> str:
 
 @private.runs_while_tracing
 def _is_exporting() -> bool:
-    """Traced by Dynamo, torch 2.11's own function would say so under torch.compile too."""
+    """True under torch.export. If Dynamo followed torch 2.11's own function, it would say so when compiling too."""
     return torch.compiler.is_exporting()
 
 
 @private.runs_while_tracing
 def is_faster(device: torch.device, sizes: Sequence[int], transposed: Sequence[bool] = (False, False)) -> bool:
-    """`sizes` are the batch, in and out. `transposed` says how x and the weight lie in memory."""
+    """True if the dispatch heuristic gives such a product to our kernels.
+
+    `sizes` are the batch, in and out. `transposed` says how x and the weight lie in memory.
+    """
     if torch.onnx.is_in_onnx_export():
         return False
     with ThreadPoolExecutor(1) as thread:  # the tracer's modes are thread-local, and must not see a first launch
@@ -41,6 +44,7 @@ def is_faster(device: torch.device, sizes: Sequence[int], transposed: Sequence[b
 
 
 def _is_ours(x: Any, weight: Any, *per_feature: Any) -> bool:
+    """True if our kernels are faster for these operands, and nothing could tell them from PyTorch's."""
     from torch.fx.experimental.symbolic_shapes import has_static_value  # it imports sympy
 
     if guarded_setting() == "never":
@@ -62,29 +66,34 @@ def _is_ours(x: Any, weight: Any, *per_feature: Any) -> bool:
 
 
 def _can_fuse(x: Any, weight: Any, bias: Any, *per_feature: Any) -> bool:
-    tensors = [x, weight, *([] if bias is None else [bias]), *per_feature]
+    """True if the product is ours and no gradient is wanted. A fused epilogue does not store what that needs."""
+    tensors = [x, weight, *per_feature] if bias is None else [x, weight, bias, *per_feature]
     return _is_ours(*tensors) and not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
 
 
 def _on_rows(operator: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    """Calls an operator, which takes a matrix, on an x of any rank."""
     if x.dim() == 2:
         return operator(x, weight, *rest)
     return operator(x.reshape(-1, x.shape[-1]), weight, *rest).view(*x.shape[:-1], weight.shape[0])
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """Records a Linear layer as our operator."""
     ours = _is_ours(x, weight) if bias is None else _is_ours(x, weight, bias)
     operator = ops.linear if _is_exporting() else ops.linear_fp32
     return _on_rows(operator, x, weight, bias) if ours else None
 
 
 def sigmoid_residual(x: Tensor, weight: Tensor, bias: Tensor | None, factor: Any) -> Tensor | None:
+    """Records `LinearSigmoidResidual` as one operator."""
     ours = isinstance(factor, (int, float)) and _can_fuse(x, weight, bias)
     operator = ops.linear_sigmoid_residual if _is_exporting() else ops.linear_sigmoid_residual_fp32
     return _on_rows(operator, x, weight, bias, factor) if ours else None
 
 
 def scale_batchnorm(x: Tensor, *args: Any) -> Tensor | None:
+    """Records `LinearScaleBatchNorm` as one operator. The arguments are that operator's."""
     *tensors, batches, momentum, _, training = args
     ours = batches is not None and isinstance(momentum, (int, float)) and _can_fuse(x, *tensors) and x.dim() == 2
     operator = ops.linear_scale_batchnorm if _is_exporting() else ops.linear_scale_batchnorm_fp32
