@@ -1,4 +1,4 @@
-"""The speed-up of `fuselab.nn.accelerate(model)` over the plain model, by the wall clock, as Markdown tables."""
+"""Prints the wall-clock speed-up of `fuselab.nn.accelerate(model)` over the plain model, as Markdown tables."""
 
 import argparse
 import copy
@@ -19,14 +19,16 @@ SECTIONS = ("layers", "data", "models", "random")
 
 
 def _training_step(model: nn.Module, x: Tensor, gradient: Tensor) -> None:
-    """Forward and backward, without an optimiser."""
+    """Runs the forward and the backward pass, without an optimiser."""
     torch.autograd.grad(model(x), [t for t in (x, *model.parameters()) if t.requires_grad], gradient, allow_unused=True)
 
 
-def _times(subject: Subject, training: bool, burst_s: float) -> list[float]:
-    """Of the plain model and of the accelerated one, which share their parameters."""
-    plain, x = subject.model.train(training), subject.x
-    pair = plain, fuselab.nn.accelerate(copy.deepcopy(plain, {id(p): p for p in plain.parameters()}))
+def _times(subject: Subject, *, training: bool, burst_s: float) -> list[float]:
+    """Times the plain model and the accelerated one, which share their parameters."""
+    plain = subject.model.train(training)
+    x = subject.x
+    shared = {id(parameter): parameter for parameter in plain.parameters()}
+    pair = plain, fuselab.nn.accelerate(copy.deepcopy(plain, shared))
     with torch.set_grad_enabled(training):
         gradient = torch.randn_like(plain(x))
         calls = [partial(_training_step, model, x, gradient) if training else partial(model, x) for model in pair]
@@ -34,7 +36,7 @@ def _times(subject: Subject, training: bool, burst_s: float) -> list[float]:
 
 
 def _made_on(device: str, made: Iterator[Subject]) -> Iterator[Subject]:
-    """The default device is set only while a subject is made, since it slows every call of torch."""
+    """Makes each subject on that device. It is the default only meanwhile, since a default slows every torch call."""
     while True:
         with torch.device(device):
             subject = next(made, None)
@@ -50,20 +52,23 @@ def _table(title: str, columns: list[str], rows: Iterable[list[str]]) -> None:
 
 
 def _each(title: str, chosen: Iterable[Subject], modes: dict[str, bool], burst_s: float) -> None:
+    """Prints a table with a row for each subject."""
+
     def row(subject: Subject) -> list[str]:
-        pairs = (_times(subject, training, burst_s) for training in modes.values())
+        pairs = (_times(subject, training=training, burst_s=burst_s) for training in modes.values())
         return [subject.name, *(f"{plain / ours:.2f}x ({duration(1e3 * ours)})" for plain, ours in pairs)]
 
     _table(title, list(modes), map(row, chosen))
 
 
 def _summary(title: str, chosen: Iterable[Subject], modes: dict[str, bool], burst_s: float) -> None:
+    """Prints a table that sums up all the subjects, with a row for each mode."""
     found: dict[str, list[tuple[float, str]]] = {mode: [] for mode in modes}
     for subject in chosen:
         for mode, training in modes.items():
-            plain, ours = _times(subject, training, burst_s)
+            plain, ours = _times(subject, training=training, burst_s=burst_s)
             if plain < 0.95 * ours:  # the worst of many short timings is mostly noise, so it is measured again
-                plain, ours = _times(subject, training, 10 * burst_s)
+                plain, ours = _times(subject, training=training, burst_s=10 * burst_s)
             found[mode].append((plain / ours, subject.name))
     columns: dict[str, Callable[[list[tuple[float, str]]], str]] = {
         "worst": lambda ratios: "{:.2f}x at {}".format(*min(ratios)),
@@ -76,6 +81,7 @@ def _summary(title: str, chosen: Iterable[Subject], modes: dict[str, bool], burs
 
 
 def main() -> None:
+    """Runs the sections that the command line asks for."""
     parser = argparse.ArgumentParser(prog="make benchmark ARGS=", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=(*SECTIONS, "compiled"), default=SECTIONS)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
@@ -84,24 +90,26 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     torch.manual_seed(given.seed)
-    gpu, on_device = given.device == "cuda", partial(_made_on, given.device)
+    gpu = given.device == "cuda"
+    on_device = partial(_made_on, given.device)
     where = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"Speed-up over the plain model, and our time, on {where} with torch {torch.__version__}.")
     both = {"inference": False, "training step": True}
     shape = given.data_shape or ((2048, 4096, 4096) if gpu else (256, 1024, 1024))
     if "layers" in given.only:
-        _each("Linear, batch x in x out", on_device(subjects.layers(gpu)), both, 0.03)
+        _each("Linear, batch x in x out", on_device(subjects.layers(gpu=gpu)), both, burst_s=0.03)
     if "data" in given.only:
-        _each("data, at {} x {} x {}".format(*shape), on_device(subjects.data(*shape)), both, 0.01)
+        _each("data, at {} x {} x {}".format(*shape), on_device(subjects.data(*shape)), both, burst_s=0.01)
     if "models" in given.only:
-        _each("model", on_device(subjects.models(gpu)), both, 0.03)
+        _each("model", on_device(subjects.models(gpu=gpu)), both, burst_s=0.03)
     if "compiled" in given.only:
         import compiled  # seconds of imports
 
-        _table("training step, compiled", compiled.COLUMNS, map(compiled.row, on_device(subjects.language_models(gpu))))
+        chosen = on_device(subjects.language_models(gpu=gpu))
+        _table("training step, compiled", compiled.COLUMNS, map(compiled.row, chosen))
     if "random" in given.only:
-        chosen = on_device(subjects.random_layers(gpu, given.shapes, given.seed))
-        _summary(f"{given.shapes} random layers", chosen, both, 0.003)
+        chosen = on_device(subjects.random_layers(given.shapes, given.seed, gpu=gpu))
+        _summary(f"{given.shapes} random layers", chosen, both, burst_s=0.003)
 
 
 if __name__ == "__main__":

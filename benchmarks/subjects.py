@@ -1,4 +1,4 @@
-"""What the drop-in benchmark runs: single layers, awkward data, whole models and random shapes."""
+"""Makes what the drop-in benchmark runs: single layers, awkward data, whole models and random shapes."""
 
 import math
 import random
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 
 class Subject(NamedTuple):
+    """A model with its input, and the name of its row."""
+
     name: str
     model: nn.Module
     x: Tensor
@@ -26,13 +28,22 @@ def _layer(batch: int, in_features: int, out_features: int) -> Subject:
     return Subject(f"{batch} x {in_features} x {out_features}", nn.Linear(in_features, out_features), x)
 
 
-def layers(gpu: bool) -> Iterator[Subject]:
-    return (_layer(*shape) for shape in [*SHAPES, *[(4096, 4096, 4096)] * gpu])
+def layers(*, gpu: bool) -> Iterator[Subject]:
+    """Yields a Linear layer at each of the fixed shapes."""
+    for shape in SHAPES:
+        yield _layer(*shape)
+    if gpu:
+        yield _layer(4096, 4096, 4096)
 
 
-def random_layers(gpu: bool, count: int, seed: int) -> Iterator[Subject]:
-    """Sizes are log-uniform, with a batch up to 2^20 and features up to 2^14. Half the shapes are multiples of 64."""
-    draw, most_flops, most_elements = random.Random(seed), 3e11 if gpu else 2e9, 2**28 if gpu else 2**24
+def random_layers(count: int, seed: int, *, gpu: bool) -> Iterator[Subject]:
+    """Yields Linear layers of random shapes.
+
+    Sizes are log-uniform, with a batch up to 2^20 and features up to 2^14. Half the shapes are multiples of 64.
+    """
+    draw = random.Random(seed)
+    most_flops = 3e11 if gpu else 2e9
+    most_elements = 2**28 if gpu else 2**24
     while count:
         step = draw.choice([1, 64])
         batch, depth, out = (round(2 ** draw.uniform(0, bits)) for bits in (20, 14, 14))
@@ -77,6 +88,7 @@ DATA: dict[str, Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]] = {
 
 
 def data(batch: int, in_features: int, out_features: int) -> Iterator[Subject]:
+    """Yields a Linear layer of that shape for each kind of data in `DATA`."""
     for name, change in DATA.items():
         layer = nn.Linear(in_features, out_features, bias=False)
         x, layer.weight.data = change(torch.randn(batch, in_features), torch.randn(out_features, in_features))
@@ -84,6 +96,8 @@ def data(batch: int, in_features: int, out_features: int) -> Iterator[Subject]:
 
 
 class _LastHiddenState(nn.Module):
+    """One of transformers' models with random weights, as a function from a tensor to a tensor."""
+
     def __init__(self, kind: str, **config: Any) -> None:
         from transformers import AutoConfig, AutoModel
 
@@ -94,8 +108,8 @@ class _LastHiddenState(nn.Module):
         return self.model(x).last_hidden_state
 
 
-def models(gpu: bool) -> Iterator[Subject]:
-    """With random weights. A CPU gets smaller batches and fewer layers."""
+def models(*, gpu: bool) -> Iterator[Subject]:
+    """Yields whole models with random weights. A CPU gets smaller batches and fewer layers."""
     batch, length, depth = (16, 512, 12) if gpu else (1, 128, 2)
     tokens = torch.randint(1000, (batch, length))
     mlp = nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
@@ -113,10 +127,11 @@ def models(gpu: bool) -> Iterator[Subject]:
     yield Subject(f"Llama, {count} x 2048, two tokens", llama, tokens[:1, :2])
 
 
-def language_models(gpu: bool) -> Iterator[Subject]:
-    """A few layers of each, since compiling takes longer with every layer."""
-    (batch, length), depth = ((16, 512), 4) if gpu else ((2, 64), 1)
-    tokens, size = torch.randint(1000, (batch, length)), f"{batch} x {length} tokens"
+def language_models(*, gpu: bool) -> Iterator[Subject]:
+    """Yields language models of a few layers each, since compiling takes longer with every layer."""
+    batch, length, depth = (16, 512, 4) if gpu else (2, 64, 1)
+    tokens = torch.randint(1000, (batch, length))
+    size = f"{batch} x {length} tokens"
     yield Subject(f"GPT-2, {depth} x 768, {size}", _LastHiddenState("gpt2", n_layer=depth), tokens)
     yield Subject(f"BERT, {depth} x 768, {size}", _LastHiddenState("bert", num_hidden_layers=depth), tokens)
     width, count = (2048, 2) if gpu else (512, 1)

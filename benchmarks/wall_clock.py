@@ -19,7 +19,10 @@ def _seconds_each(call: Callable[[], object], count: int, device: str) -> float:
 
 
 def median_seconds(calls: Sequence[Callable[[], object]], device: str, burst_s: float) -> list[float]:
-    """Each call runs in bursts of about `burst_s`. The bursts alternate, and their order reverses each round."""
+    """Returns the median time of each call.
+
+    Each runs in bursts of about `burst_s`. The bursts alternate, and their order reverses each round.
+    """
     counts = []
     for call in calls:
         _seconds_each(call, 2, device)

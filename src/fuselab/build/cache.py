@@ -1,4 +1,4 @@
-"""The cache folder, which holds the builds and the locks that all of a user's sweeps share, and its size limit."""
+"""Keeps the cache folder within its size limit. It holds the builds and the locks that all a user's sweeps share."""
 
 import fcntl
 import os
@@ -15,14 +15,17 @@ OF_ONE_SWEEP = "log-*"  # locks that mean nothing once their command has ended
 
 
 def cache_folder() -> Path:
+    """Returns the cache's root, which may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fuselab").absolute()
 
 
 def lock_file(name: str) -> Path:
+    """Returns the path of the lock of that name."""
     return cache_folder() / "locks" / name
 
 
 def candidate_folder(path: str, toolchain: str) -> Path:
+    """Returns the folder in which that toolchain builds the candidate at that path."""
     return cache_folder() / "candidates" / f"{digest(path)}-{toolchain}"
 
 
@@ -49,7 +52,7 @@ def use(folder: Path) -> IO[str]:
 
 @contextmanager
 def _unused(folder: Path) -> Iterator[bool]:
-    """Whether nobody uses the folder. If so, nobody can start to until this ends."""
+    """Yields True if nobody uses the folder. Nobody can then start to until the block ends."""
     with (folder / IN_USE).open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -60,22 +63,27 @@ def _unused(folder: Path) -> Iterator[bool]:
 
 
 class _Entry(NamedTuple):
-    used: float
-    size: int
+    """One folder of the cache. Entries sort from the least recently used."""
+
+    used: float  # the last time that any of its files was read or written
+    size: int  # in bytes
     folder: Path
 
 
 def _entry(folder: Path) -> _Entry:
-    used, size = 0.0, 0
+    used = 0.0
+    size = 0
     for parent, _, names in os.walk(folder):
         for name in names:
             with suppress(OSError):
                 status = os.lstat(f"{parent}/{name}")
-                used, size = max(used, status.st_mtime, status.st_atime), size + status.st_size
+                used = max(used, status.st_mtime, status.st_atime)
+                size += status.st_size
     return _Entry(used, size, folder)
 
 
 def _remove_candidate(folder: Path) -> bool:
+    """Removes a candidate's folder unless it is in use, and returns True if it did."""
     with suppress(OSError), _unused(folder) as unused:
         if unused:
             gone = folder.rename(folder.with_name(f"removed-{os.getpid()}-{folder.name}"))  # at once, for `use`
@@ -97,17 +105,19 @@ def trim(limit_gib: float) -> None:
         excess = sum(entry.size for entry in entries) - limit_gib * 2**30
         for _, size, folder in entries:
             if folder.parent.name == "candidates" and (excess > 0 or not size):
-                excess -= size * _remove_candidate(folder)
+                if _remove_candidate(folder):
+                    excess -= size
             elif folder in shared and excess > 0 and alone:
                 shutil.rmtree(folder, ignore_errors=True)
                 excess -= size
-        for lock in (root / "locks").glob(OF_ONE_SWEEP) if alone else ():
-            lock.unlink(missing_ok=True)
+        if alone:
+            for lock in (root / "locks").glob(OF_ONE_SWEEP):
+                lock.unlink(missing_ok=True)
 
 
 @contextmanager
 def in_use(limit_gib: float) -> Iterator[None]:
-    """Held by a command from its start to its end, when it trims the cache."""
+    """Marks the cache as in use while a command runs, and trims it afterwards."""
     file = None
     with suppress(OSError):
         file = use(cache_folder())

@@ -18,7 +18,7 @@ LINE_NUMBERS = "-lineinfo"  # for compute-sanitizer; it does not change the mach
 
 @functools.cache
 def build_folder(path: str, device: torch.device) -> Path:
-    """By the file's path and not its text, so that ninja rebuilds only what an edit changed."""
+    """Returns a candidate's folder. It goes by the path and not the text, so ninja rebuilds only what was edited."""
     target = (capability_of(device), libraries.nvcc_version(), LINE_NUMBERS) if device.type == "cuda" else None
     return cache.candidate_folder(path, digest(torch.__version__, torch.__file__, libraries.cxx_version(), target))
 
@@ -34,7 +34,8 @@ def move_into(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
-    if LINE_NUMBERS not in (flags := os.environ.get("NVCC_APPEND_FLAGS", "")):
+    flags = os.environ.get("NVCC_APPEND_FLAGS", "")
+    if LINE_NUMBERS not in flags:
         os.environ["NVCC_APPEND_FLAGS"] = f"{flags} {LINE_NUMBERS}".strip()
     libraries.make_tools_findable()
     with FileLock(folder / "building"):

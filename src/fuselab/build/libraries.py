@@ -33,13 +33,14 @@ _binaries: dict[str, Path] = {}  # of the libraries that this process has loaded
 
 
 def sources(library: str, back_end: str) -> list[Path]:
+    """Lists the files of a library's kernels, without the binding."""
     pattern = "*.cu" if back_end == "cuda" else "*.cpp"
-    return [
-        file for folder in (FOLDERS[library], "common") for file in sorted((KERNELS / back_end / folder).glob(pattern))
-    ]
+    folders = [KERNELS / back_end / name for name in (FOLDERS[library], "common")]
+    return [file for folder in folders for file in sorted(folder.glob(pattern))]
 
 
 def cuda_flags(capability: int) -> list[str]:
+    """Returns nvcc's flags for a GPU of that compute capability."""
     target = "90a" if capability == 90 else capability  # wgmma is not part of plain sm_90
     return ["-O3", "-lineinfo", "-Xcompiler=-fvisibility=hidden", f"-gencode=arch=compute_{target},code=sm_{target}"]
 
@@ -56,11 +57,13 @@ def _cxx(*arguments: str) -> str | None:
 
 
 def cxx_version() -> str | None:
+    """Returns the C++ compiler's version line, or None if there is no compiler."""
     text = _cxx("--version")
     return text and text.splitlines()[0]
 
 
 def nvcc() -> str | None:
+    """Returns the path of the nvcc that torch's builder would use, if it has found a toolkit."""
     # Importing it looks for a GPU, which a process that is about to fork must not.
     from torch.utils.cpp_extension import CUDA_HOME
 
@@ -68,22 +71,28 @@ def nvcc() -> str | None:
 
 
 def nvcc_version() -> str | None:
-    text = (program := nvcc()) and _output_of(program, "--version")
+    """Returns nvcc's version line, or None if there is no nvcc."""
+    program = nvcc()
+    text = program and _output_of(program, "--version")
     return text and text.splitlines()[-1]
 
 
 def make_tools_findable() -> None:
     """Lets torch's builder find ninja in a venv that is not active, and the headers of conda's CUDA toolkit."""
-    if (scripts := sysconfig.get_path("scripts")) not in os.get_exec_path():
+    scripts = sysconfig.get_path("scripts")
+    if scripts not in os.get_exec_path():
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), scripts])
-    program, searched = nvcc(), os.environ.get("CPATH", "")
-    for headers in map(str, Path(program).parents[1].glob("targets/*/include")) if program else ():
+    program = nvcc()
+    if not program:
+        return
+    searched = os.environ.get("CPATH", "")
+    for headers in map(str, Path(program).parents[1].glob("targets/*/include")):
         if headers not in searched:
             os.environ["CPATH"] = os.pathsep.join(filter(None, [searched, headers]))
 
 
 def _folder(name: str, units: list[Path], target: object) -> Path:
-    """Its name has a hash of everything that the binary depends on."""
+    """Returns the folder for a build. Its name has a hash of everything that the binary depends on."""
     digest = hashlib.sha256(repr((target, cxx_version(), torch.__version__, torch.__file__)).encode())
     for file in sorted({*units, *(header for unit in units for header in unit.parent.glob("*.*h"))}):
         digest.update(file.read_bytes())
@@ -91,8 +100,10 @@ def _folder(name: str, units: list[Path], target: object) -> Path:
 
 
 def _flags(capability: int | None) -> tuple[list[str], list[str]]:
-    """For the host's compiler and for nvcc. No capability means the CPU."""
-    return (HOST_FLAGS + CPU_FLAGS, []) if capability is None else ([*HOST_FLAGS, "-DUSE_CUDA"], cuda_flags(capability))
+    """Returns the flags for the host's compiler and for nvcc. No capability means the CPU."""
+    if capability is None:
+        return HOST_FLAGS + CPU_FLAGS, []
+    return [*HOST_FLAGS, "-DUSE_CUDA"], cuda_flags(capability)
 
 
 def _units(library: str, capability: int | None) -> list[Path]:
@@ -100,36 +111,40 @@ def _units(library: str, capability: int | None) -> list[Path]:
 
 
 def folder_of(library: str, capability: int | None) -> Path:
+    """Returns the folder in which a library is built for that GPU. No capability means the CPU."""
     flags = _flags(capability)
     # The macros tell what -march=native means on this machine.
     target = nvcc_version() if capability else _cxx(*flags[0], "-dM", "-E", "-xc++", os.devnull)
     return _folder(f"{'cuda' if capability else 'cpu'}_{library}", _units(library, capability), (flags, target))
 
 
+def _build(folder: Path, units: list[Path], **options: Any) -> None:
+    """Runs torch's builder in a folder that the caller has locked."""
+    from torch.utils import cpp_extension
+
+    # This lock is torch's own. Left by a killed build, it would block for ever.
+    (folder / "lock").unlink(missing_ok=True)
+    make_tools_findable()
+    cpp_extension.JIT_EXTENSION_VERSIONER.entries.pop(folder.name, None)  # or a failure would count as done
+    files = [str(unit) for unit in units]
+    cpp_extension.load(folder.name, files, extra_include_paths=[str(KERNELS)], build_directory=str(folder), **options)
+
+
 def _built(folder: Path, units: list[Path], **options: Any) -> Path:
-    """The shared object. Nothing is written if it is there already, so the cache may be read-only."""
+    """Returns the shared object, and builds it if need be. Otherwise it writes nothing: the cache may be read-only."""
     done = folder / "built"
     if not done.exists():
         with FileLock(folder / "building"):
             if not done.exists():
-                from torch.utils import cpp_extension
-
-                (folder / "lock").unlink(
-                    missing_ok=True
-                )  # torch's own: left by a killed build, it would block for ever
-                make_tools_findable()
-                cpp_extension.JIT_EXTENSION_VERSIONER.entries.pop(folder.name, None)  # or a failure would count as done
-                files, include = list(map(str, units)), [str(KERNELS)]
-                cpp_extension.load(
-                    folder.name, files, extra_include_paths=include, build_directory=str(folder), **options
-                )
+                _build(folder, units, **options)
                 done.touch()
     return folder / f"{folder.name}.so"
 
 
 @functools.cache
 def _load(library: str, capability: int | None) -> Any:
-    folder, (host_flags, device_flags) = folder_of(library, capability), _flags(capability)
+    folder = folder_of(library, capability)
+    host_flags, device_flags = _flags(capability)
     options = {"extra_cflags": host_flags, "extra_cuda_cflags": device_flags, "is_python_module": False}
     linking = [] if capability else ["-fopenmp"]
     _binaries[folder.name] = _built(folder, _units(library, capability), extra_ldflags=linking, **options)
@@ -143,25 +158,29 @@ def _headers_digest() -> bytes:
 
 
 def compile_generated(source: Path, binary: Path, linked_to: Path | None, capability: int | None) -> None:
-    """It includes no torch header, so it takes one short call of the compiler."""
+    """Compiles a generated source into a shared object. It includes no torch header, so one short call does it."""
     if capability is None:
         command = [*os.environ.get("CXX", "c++").split(), *HOST_FLAGS, *CPU_FLAGS, *GENERATED_FLAGS, "-fPIC"]
     else:
         make_tools_findable()
         # The binding reads a launch's error from the CUDA runtime, so the two must share theirs.
         command = [nvcc() or "nvcc", *cuda_flags(capability), "-Xcompiler=-fPIC", "-cudart=shared"]
-    command += ["-std=c++17", "-shared", f"-I{KERNELS}", str(source), *([str(linked_to)] if linked_to else [])]
+    command += ["-std=c++17", "-shared", f"-I{KERNELS}", str(source)]
+    if linked_to:
+        command.append(str(linked_to))
     done = subprocess.run([*command, "-o", binary], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{source} does not compile:\n{done.stderr}")
 
 
 def generated(text: str, library: str, device: torch.device) -> Path:
-    """The shared object of a generated source, which is cached by its content. It calls into that library."""
-    capability, base = capability_of(device) if device.type == "cuda" else None, operators(library, device).name
+    """Returns the shared object of a generated source, which calls into that library. It is cached by its content."""
+    capability = capability_of(device) if device.type == "cuda" else None
+    base = operators(library, device).name
     key = hashlib.sha256(_headers_digest() + repr((_binaries[base], GENERATED_FLAGS, text)).encode()).hexdigest()[:16]
     folder = cache_folder() / "epilogues" / key
-    source, binary = folder / ("epilogue.cu" if capability else "epilogue.cpp"), folder / "epilogue.so"
+    source = folder / ("epilogue.cu" if capability else "epilogue.cpp")
+    binary = folder / "epilogue.so"
     if not binary.exists():
         with FileLock(folder / "building"):
             if not binary.exists():
@@ -172,13 +191,15 @@ def generated(text: str, library: str, device: torch.device) -> Path:
 
 
 def dispatcher_sources() -> list[Path]:
+    """Lists the files that the dispatcher is built from."""
     return [*KERNELS.glob("nn/*.*"), KERNELS / "cpu/tuned/partition.h"]
 
 
 def dispatcher() -> ModuleType:
-    """The Python extension of kernels/nn."""
-    units, flags = [KERNELS / "nn/dispatch.cpp"], ["-O2", "-fvisibility=hidden"]
-    file = _built(_folder("dispatch", dispatcher_sources(), (flags, sys.version)), units, extra_cflags=flags)
+    """Builds and imports the Python extension of kernels/nn."""
+    flags = ["-O2", "-fvisibility=hidden"]
+    folder = _folder("dispatch", dispatcher_sources(), (flags, sys.version))
+    file = _built(folder, [KERNELS / "nn/dispatch.cpp"], extra_cflags=flags)
     loader = ExtensionFileLoader(file.stem, str(file))
     module = module_from_spec(ModuleSpec(file.stem, loader, origin=str(file)))
     loader.exec_module(module)
@@ -186,7 +207,7 @@ def dispatcher() -> ModuleType:
 
 
 def operators(library: str, device: torch.device) -> Any:
-    """The library's operators `linear`, `sigmoid_residual` and `scale_batchnorm`; see kernels/binding.cpp."""
+    """Builds and loads a library, and returns the namespace of its operators. kernels/binding.cpp defines them."""
     if library == "triton":  # it compiles on first call
         from fuselab.build import triton_operators
 

@@ -15,12 +15,18 @@ TILE = 128
 
 
 def _split(matrix: Tensor, depth: int) -> tuple[Any, ...]:
+    """Splits a matrix into fp16 halves, and returns the six arguments that `split_gemm.gemm` takes for an operand."""
     rows, width = matrix.shape
-    pitch, block = cdiv(width, 16) * 16, min(4096, max(128, next_power_of_2(width)))
+    pitch = cdiv(width, 16) * 16
+    block = min(4096, max(128, next_power_of_2(width)))
     hi, lo = (matrix.new_empty(rows, pitch, dtype=torch.float16) for _ in range(2))
-    facts = matrix.new_empty(rows, dtype=torch.int32), matrix.new_empty(rows), matrix.new_empty(rows)
-    split_gemm.split_rows[(rows,)](matrix, hi, lo, *facts, width, pitch, block, num_warps=max(1, block // 512))
-    return matrix, *(TensorDescriptor(half, [rows, width], [pitch, 1], [TILE, depth]) for half in (hi, lo)), *facts
+    exponents = matrix.new_empty(rows, dtype=torch.int32)
+    norms = matrix.new_empty(rows)
+    underflows = matrix.new_empty(rows)
+    warps = max(1, block // 512)
+    split_gemm.split_rows[(rows,)](matrix, hi, lo, exponents, norms, underflows, width, pitch, block, num_warps=warps)
+    halves = [TensorDescriptor(half, [rows, width], [pitch, 1], [TILE, depth]) for half in (hi, lo)]
+    return matrix, *halves, exponents, norms, underflows
 
 
 def _gemm(
@@ -33,22 +39,29 @@ def _gemm(
     scale: Tensor | None = None,
     statistics: tuple[Tensor, ...] | tuple[None, None] = (None, None),
 ) -> None:
-    (batch, width), out = x.shape, len(weight)
+    """Launches the GEMM twice: for all tiles, and then for those whose error bound the first launch found too large."""
+    batch, width = x.shape
+    out = len(weight)
+    tiles = cdiv(batch, TILE) * cdiv(out, TILE)
+    capability = capability_of(x.device)
     # Three stages of 64 columns take 192 KiB of shared memory, which most GPUs do not have.
-    capability, tiles = capability_of(x.device), cdiv(batch, TILE) * cdiv(out, TILE)
     depth = 64 if capability == 90 else 32
     operands = *_split(x.contiguous(), depth), *_split(weight.contiguous(), depth), bias, y, batch, width, out
-    rest = factor, scale, *statistics, x.new_empty(tiles, dtype=torch.int32), epilogue, TILE, depth
-    for redo_in in (None, tl.float64 if capability in (80, 90) else tl.float32):  # only those have fast fp64
+    left_over = x.new_empty(tiles, dtype=torch.int32)
+    rest = factor, scale, *statistics, left_over, epilogue, TILE, depth
+    fallback_type = tl.float64 if capability in (80, 90) else tl.float32  # only those have fast fp64
+    for redo_in in (None, fallback_type):
         split_gemm.gemm[(tiles,)](*operands, *rest, redo_in, num_warps=8, num_stages=3)
 
 
 def linear(kernel: str, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
+    """Writes a Linear layer's output into y."""
     with torch.cuda.device_of(x):
         _gemm(split_gemm.LINEAR, x, weight, bias, y)
 
 
 def sigmoid_residual(kernel: str, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, factor: float) -> None:
+    """Writes `sigmoid(z) * factor + z` into y, where z is the Linear layer's output."""
     with torch.cuda.device_of(x):
         _gemm(split_gemm.SIGMOID_RESIDUAL, x, weight, bias, y, factor=factor)
 
@@ -57,6 +70,7 @@ def scale_batchnorm(
     kernel: str, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, scale: Tensor, gamma: Tensor, beta: Tensor,
     running_mean: Tensor, running_var: Tensor, batches_tracked: Tensor, momentum: float, eps: float, training: bool,
 ) -> None:  # fmt: skip
+    """Writes `BatchNorm(z * scale)` into y. In training mode it also updates the buffers."""
     batch, out = y.shape
     with torch.cuda.device_of(x):
         if training:

@@ -1,4 +1,4 @@
-"""What others can tell of a call: the profiler, Nsight, the compiler, the GPU's driver and Linux's scheduler."""
+"""Asks other tools about a call: the profiler, Nsight, the compiler, the GPU's driver and Linux's scheduler."""
 
 import re
 

@@ -33,7 +33,8 @@ def held_up(latencies_ms: Sequence[float], waits_ms: Sequence[float]) -> bool:
 
 def _busy_elsewhere_s() -> float:
     """The processor time that other processes have had on the cores that this one may use."""
-    cores, own = psutil.cpu_times(percpu=True), os.times()
+    cores = psutil.cpu_times(percpu=True)
+    own = os.times()
     usable = [cores[core] for core in os.sched_getaffinity(0) if core < len(cores)]
     return sum(core.user + core.nice + core.system for core in usable) - own.user - own.system
 
@@ -41,7 +42,7 @@ def _busy_elsewhere_s() -> float:
 class RunQueue:
     """Measures how long this process's threads are ready to run but have no core, by Linux's scheduler statistics."""
 
-    def __init__(self, watching: bool) -> None:
+    def __init__(self, *, watching: bool) -> None:
         self.watching = watching
         self._files: list[int] = []
 

@@ -1,4 +1,4 @@
-"""Hardware counters from Nsight Compute, for the kernels inside the NVTX range `profile`."""
+"""Collects hardware counters with Nsight Compute, for the kernels inside the NVTX range `profile`."""
 
 import csv
 import re

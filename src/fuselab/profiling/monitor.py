@@ -37,8 +37,9 @@ class Monitor:
     @contextmanager
     def watching(self, name: str) -> Iterator[None]:
         """Wraps one timed call of the variant of that name."""
-        # It starts at the first call, by when the threads that do the work exist.
-        self._queue = self._queue or self._held.enter_context(RunQueue(self._device.type == "cpu"))
+        # The queue is opened at the first call, by when the threads that do the work exist.
+        if self._queue is None:
+            self._queue = self._held.enter_context(RunQueue(watching=self._device.type == "cpu"))
         before_ms = self._queue.waited_ms()
         yield
         self._waits_ms[name].append(self._queue.waited_ms() - before_ms)

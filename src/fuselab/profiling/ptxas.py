@@ -1,4 +1,4 @@
-"""Registers, shared memory and spills, as ptxas reports them."""
+"""Reads each kernel's registers, shared memory and spills from ptxas."""
 
 import os
 import re

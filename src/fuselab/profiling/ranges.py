@@ -1,4 +1,4 @@
-"""Named ranges that Nsight and torch.profiler both see. They nest as workload, shape, variant, phase."""
+"""Opens named ranges that Nsight and torch.profiler both see. They nest as workload, shape, variant, phase."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

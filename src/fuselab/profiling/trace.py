@@ -39,7 +39,7 @@ def _covers(span: Event, event: Event) -> bool:
     return span["ts"] <= event["ts"] <= span["ts"] + span["dur"]
 
 
-def _kernel_time(event: Event, first: Event, is_gemm: bool) -> KernelTime:
+def _kernel_time(event: Event, first: Event, *, is_gemm: bool) -> KernelTime:
     grid = event["args"].get("grid")
     return KernelTime(
         name=printable(event["name"]),
@@ -65,7 +65,7 @@ def _gpu_kernels(inside: Sequence[Event], events: Sequence[Event]) -> list[Kerne
         launch = launches[event["args"]["correlation"]]
         return bool(GEMM_KERNEL.search(event["name"])) or any(_covers(gemm, launch) for gemm in gemms)
 
-    return [_kernel_time(event, work[0], is_gemm(event)) for event in work]
+    return [_kernel_time(event, work[0], is_gemm=is_gemm(event)) for event in work]
 
 
 def _cpu_kernels(inside: Sequence[Event], variant: Variant) -> list[KernelTime]:
@@ -80,7 +80,7 @@ def _cpu_kernels(inside: Sequence[Event], variant: Variant) -> list[KernelTime]:
     def is_gemm(name: str) -> bool:
         return (variant.epilogue == "inside" and name.startswith("fuselab")) or bool(GEMM_OPERATOR.search(name))
 
-    return [_kernel_time(event, work[0], is_gemm(event["name"])) for event in work]
+    return [_kernel_time(event, work[0], is_gemm=is_gemm(event["name"])) for event in work]
 
 
 def launches_outside_aten(events: Sequence[Event]) -> bool:

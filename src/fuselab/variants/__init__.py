@@ -12,7 +12,9 @@ from fuselab.verdicts import Precision
 
 Epilogue = Literal["separate", "fused", "inside"]
 Forward = Callable[..., Any]
-SIGMOID, BATCHNORM = ("sigmoid_residual",), ("scale_batchnorm",)  # the built-in workloads
+# Sets of built-in workloads.
+SIGMOID = ("sigmoid_residual",)
+BATCHNORM = ("scale_batchnorm",)
 BOTH = SIGMOID + BATCHNORM
 
 
@@ -45,6 +47,7 @@ class Variant:
 
     @property
     def uses_dynamo(self) -> bool:
+        """True if torch.compile runs it."""
         return self.compiles and self.library is None
 
     @property

@@ -1,4 +1,4 @@
-"""What PyTorch offers without a custom kernel."""
+"""Makes the variants that need no hand-picked kernel: torch.compile's, and `fuselab.nn.accelerate`."""
 
 from typing import Any
 
@@ -34,12 +34,12 @@ def _compile(model: nn.Module, **how: Any) -> Forward:
     return torch.compile(forward, dynamic=False, **how)
 
 
-def compiled(model: nn.Module, fullgraph: bool = True) -> Forward:
+def compiled(model: nn.Module, *, fullgraph: bool = True) -> Forward:
     """Compiles a model with Inductor's default choices."""
     return _compile(model, fullgraph=fullgraph, options=dict(INDUCTOR_OPTIONS))
 
 
-def autotuned(model: nn.Module, fullgraph: bool = True) -> Forward:
+def autotuned(model: nn.Module, *, fullgraph: bool = True) -> Forward:
     """Compiles a model, and lets Inductor choose its kernels by timing them."""
     # Timing hides launch overhead already; CUDA graphs would only add a copy of x.
     return _compile(model, fullgraph=fullgraph, mode="max-autotune-no-cudagraphs")

@@ -1,4 +1,4 @@
-"""A variant as the judge sees it."""
+"""Presents a variant to the judge, as a contender."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass

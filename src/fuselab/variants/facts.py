@@ -1,4 +1,4 @@
-"""What the records keep of a variant's declaration, so that a report can be rebuilt without this version's sources."""
+"""Works out what the records keep of a variant, so that a report can be rebuilt without this version's sources."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ ONE_PASS_BATCH = 1024  # up to here kernels/cuda/fused_batchnorm.cu needs no sec
 WHOLE_BATCH = 16384  # up to here the tuned CUDA kernel can normalise inside the GEMM
 SPLIT_PASSES = 3  # an operand that is split is read, written as halves, and read again
 SPLIT_PRODUCTS = 3  # in fp16, for one in fp32
-LINES_BEFORE, LINES_AFTER = 2, 2
+CONTEXT_LINES = 2  # that are quoted on each side of a fault's mark
 
 
 def _output_passes(variant: Variant, case: Case) -> int:
@@ -42,7 +42,8 @@ def _gemms_and_values(variant: Variant, case: Case) -> tuple[Sequence[Gemm], int
 
 def _operand_values(gemm: Gemm, splits: tuple[str, ...], case: Case) -> int:
     """Counts the values that are moved for one product's operands."""
-    x, weight = gemm.batch * gemm.in_features, gemm.out_features * gemm.in_features
+    x = gemm.batch * gemm.in_features
+    weight = gemm.out_features * gemm.in_features
     if splits == ("x",) and not case.workload.batch_statistics:  # the operands can be swapped, to split the smaller
         x, weight = sorted((x, weight))
     if "x" in splits:
@@ -82,7 +83,7 @@ def _fault_source(variant: Variant, back_end: str) -> str:
         lines = file.read_text().splitlines()
         for number, line in enumerate(lines):
             if mark in line:
-                excerpt = "\n".join(lines[number - LINES_BEFORE : number + 1 + LINES_AFTER]).strip("\n")
+                excerpt = "\n".join(lines[number - CONTEXT_LINES : number + 1 + CONTEXT_LINES]).strip("\n")
                 return f"kernels/{file.relative_to(KERNELS)}:{number + 2}\n{excerpt}"
     return ""
 

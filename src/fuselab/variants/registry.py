@@ -1,4 +1,4 @@
-"""Every variant, declared once. Sweeps, tests and the report all read this table."""
+"""Declares every variant once. Sweeps, tests and the report all read this table."""
 
 from dataclasses import replace
 from functools import partial

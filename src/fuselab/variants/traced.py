@@ -27,12 +27,17 @@ _kept: dict[object, "_Traced"] = {}
 
 
 class _Traced(NamedTuple):
+    """An exported model, with those of its subgraphs that have been compiled."""
+
     exported: Exported
     compiled: dict[Subgraph, Forward]  # every variant runs the same code between its GEMMs
 
 
 def _traced(model: nn.Module, inputs: tuple[Any, ...]) -> _Traced:
-    """It is kept, since a variant is set up anew for each input that it is judged on, and tracing takes a second."""
+    """Exports a model, or finds a recent export of one like it.
+
+    A variant is set up anew for each input that it is judged on, and an export takes a second.
+    """
 
     def looks(value: Any) -> object:
         return (value.shape, value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else repr(value)
@@ -51,6 +56,7 @@ def _tensors(graph_nodes: Iterable[Node]) -> list[Tensor]:
 
 
 def _compiled(subgraph: Subgraph) -> Forward:
+    """Compiles a subgraph with Inductor, unless it only takes views."""
     if not subgraph.work:
         return subgraph.module.forward
     with private.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
@@ -71,31 +77,37 @@ def _compiled(subgraph: Subgraph) -> Forward:
     return run
 
 
-def _runs(fusions: Sequence[Fusion], library: str, gemm: str | None, placement: Epilogue) -> dict[Node, launch.Launch]:
-    """By each fusion's node. All that take the same GEMM are built together."""
+def _launches(
+    fusions: Sequence[Fusion], library: str, gemm: str | None, placement: Epilogue
+) -> dict[Node, launch.Launch]:
+    """Builds the fusions, and returns their launches by node. All that take the same GEMM are built together."""
     by_kernel: dict[str | None, list[Fusion]] = {}
     for fusion in fusions:
         transposed = gemm == "tuned" and launch.reads_transposed(fusion.weight)
         by_kernel.setdefault("transposed" if transposed else gemm, []).append(fusion)
-    runs: dict[Node, launch.Launch] = {}
+    launches: dict[Node, launch.Launch] = {}
     for kernel, own in by_kernel.items():
-        programs, device = [fusion.program for fusion in own], own[0].weight.device
+        programs = [fusion.program for fusion in own]
+        device = own[0].weight.device
         if kernel and placement == "inside":
             built = launch.inside(programs, kernel, library, device)
         else:
             built = launch.after(programs, kernel, library, device, fused=placement == "fused")
-        runs |= {fusion.call: run for fusion, run in zip(own, built, strict=True)}
-    return runs
+        launches.update(zip((fusion.call for fusion in own), built, strict=True))
+    return launches
 
 
-def _assembled(model: nn.Module, traced: _Traced, runs: dict[Node, launch.Launch]) -> Forward:
-    exported, getters = traced.exported, traced.exported.state_getters(model)
+def _assembled(model: nn.Module, traced: _Traced, launches: dict[Node, launch.Launch]) -> Forward:
+    """Makes the forward that runs the stages in order, and frees each value after its last use."""
+    exported = traced.exported
+    getters = exported.state_getters(model)
     steps: list[tuple[Callable[..., Any], Sequence[Node], Sequence[Node]]] = []
     for stage in exported.stages:
         if isinstance(stage, Fusion):
-            steps.append((runs[stage.call], stage.inputs, stage.outputs))
+            steps.append((launches[stage.call], stage.inputs, stage.outputs))
         else:
-            traced.compiled[stage] = traced.compiled.get(stage) or _compiled(stage)
+            if stage not in traced.compiled:
+                traced.compiled[stage] = _compiled(stage)
             steps.append((traced.compiled[stage], stage.inputs, stage.outputs))
     last_use = {
         node: place for place, (_, inputs, _) in enumerate(steps) for node in inputs if node not in exported.results
@@ -115,7 +127,7 @@ def _assembled(model: nn.Module, traced: _Traced, runs: dict[Node, launch.Launch
 
 
 def compose(model: nn.Module, library: str, gemm: str | None, placement: Epilogue) -> Forward:
-    """It traces and builds on its first call, for those inputs' shapes."""
+    """Makes a model's forward from that GEMM. It exports and builds on its first call, for those inputs' shapes."""
     assembled: Forward | None = None
 
     def forward(*inputs: Any) -> Any:
@@ -123,30 +135,40 @@ def compose(model: nn.Module, library: str, gemm: str | None, placement: Epilogu
         if assembled is None:
             with Flags({"deterministic": 0}).applied():  # the judge's NaN fill would change what Inductor writes
                 traced = _traced(model, inputs)
-                assembled = _assembled(model, traced, _runs(traced.exported.fusions, library, gemm, placement))
+                launches = _launches(traced.exported.fusions, library, gemm, placement)
+                assembled = _assembled(model, traced, launches)
         return assembled(*inputs)
 
     return forward
 
 
 def _moved(passes: Sequence[Program], batch: int, out: int) -> int:
-    return sum((1 + one.computes) * batch * out + one.values_moved(batch, out) for one in passes)
+    """Counts the values that these passes read and write."""
+    moved = 0
+    for program in passes:
+        matrices = 2 if program.computes else 1  # it reads z, and may write y
+        moved += matrices * batch * out + program.values_moved(batch, out)
+    return moved
 
 
 def _is_bookkeeping(node: Node) -> bool:
-    """A check of a size, or a counter such as BatchNorm's, which nobody thinks of as a step."""
+    """True for a check of a size, or a counter such as BatchNorm's, which nobody thinks of as a step."""
     return all(tensor.dim() == 0 and tensor.dtype == torch.int64 for tensor in _tensors([node]))
 
 
 def outline(model: nn.Module, inputs: tuple[Any, ...]) -> Outline:
-    """A subgraph of Inductor's counts as one read of its inputs and one write of its outputs."""
+    """Describes a model's GEMMs and epilogues, and counts the values that each placement of the epilogues moves.
+
+    A subgraph of Inductor's counts as one read of its inputs and one write of its outputs.
+    """
     exported = _traced(model, inputs).exported
-    fusions, subgraphs = exported.fusions, [s for s in exported.stages if isinstance(s, Subgraph) and s.work]
+    fusions = exported.fusions
+    subgraphs = [stage for stage in exported.stages if isinstance(stage, Subgraph) and stage.work]
     gemms = [Gemm(len(fusion.x), *reversed(fusion.weight.shape)) for fusion in fusions]
-    between = sum(
-        tensor.numel() for subgraph in subgraphs for tensor in _tensors((*subgraph.inputs, *subgraph.outputs))
-    )
-    moved = dict.fromkeys(("inside", "fused", "separate"), between + sum(g.batch * g.out_features for g in gemms))
+    ends = [node for subgraph in subgraphs for node in (*subgraph.inputs, *subgraph.outputs)]
+    by_inductor = sum(tensor.numel() for tensor in _tensors(ends))
+    by_gemms = sum(gemm.batch * gemm.out_features for gemm in gemms)
+    moved = dict.fromkeys(("inside", "fused", "separate"), by_inductor + by_gemms)
     for fusion, (batch, _, out) in zip(fusions, gemms, strict=True):
         moved["inside"] += fusion.program.values_moved(batch, out)
         moved["fused"] += _moved(passes_of(fusion.program, fused=True), batch, out)
