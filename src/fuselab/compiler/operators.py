@@ -1,11 +1,9 @@
 """Writes each elementwise ATen operator as a C++ expression. Activations such as GELU arrive decomposed into these."""
 
+import ctypes
 import math
-import re
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 _C_LIBRARY = (
     "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc exp exp2 expm1 floor fma fmod hypot lgamma "
@@ -20,13 +18,33 @@ _POWERS = {
 }  # fmt: skip
 
 
+def _as_float32(number: float) -> float:
+    return ctypes.c_float(number).value
+
+
+def _shortened(size: float) -> float:
+    """Rounds a finite float32 that is not negative to the fewest decimal digits that still name it."""
+    for digits in range(1, 9):
+        rounded = float(f"{size:.{digits}g}")
+        # The decimal itself lies between these two, and a compiler rounds it to float32 in one step.
+        neighbours = math.nextafter(rounded, 0), math.nextafter(rounded, math.inf)
+        if all(_as_float32(neighbour) == size for neighbour in neighbours):
+            return rounded
+    return float(f"{size:.9g}")  # nine digits name any float32
+
+
 def literal(number: bool | int | float) -> str:
-    """Writes a number as C++, in the fewest digits that give the same float32."""
+    """Writes a number as C++, in few digits that give the same float32."""
     if isinstance(number, bool):
         return str(number).lower()
-    with np.errstate(over="ignore"):
-        size = np.abs(np.float32(number))
-    text = {"inf": "INFINITY", "nan": "NAN"}.get(str(size)) or re.sub(r"\.0$", ".", str(size)) + "f"
+    size = abs(_as_float32(number))
+    if math.isnan(size):
+        text = "NAN"
+    elif math.isinf(size):
+        text = "INFINITY"
+    else:
+        text = repr(_shortened(size))
+        text = (text.removesuffix("0") if text.endswith(".0") else text) + "f"
     return f"(-{text})" if math.copysign(1, number) < 0 else text
 
 
