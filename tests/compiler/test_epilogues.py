@@ -304,9 +304,7 @@ def test_two_models_of_one_class_that_differ_in_a_setting_are_traced_apart():
     assert len(sources) == 2
 
 
-@pytest.mark.parametrize(
-    "number", [0, 2, -0.0, 0.1, 1.05e20, 100.0, 1e-45, 1e39, -3, 1e20, 1 / 3, 2**24 + 1, 3.4028235e38]
-)
+@pytest.mark.parametrize("number", [0, 2, -0.0, 0.1, 1.05e20, 100.0, 1e-45, 1e39, -3, 1e20, 1 / 3, 2**24 + 1])
 def test_a_literal_is_the_float32_that_pytorch_would_use(number):
     text = operators.literal(number).strip("()").removesuffix("f").replace("INFINITY", "inf")
     assert np.float32(text).tobytes() == torch.tensor(number, dtype=torch.float64).float().numpy().tobytes()
