@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fuselab.formats.kernelbench.matching import Slot, match
+from fuselab.judge.matching import Slot, match
 
 
 def test_tensors_are_matched_by_what_their_names_and_owners_mean():

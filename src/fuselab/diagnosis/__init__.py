@@ -12,7 +12,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from fuselab.diagnosis.operators import Address, Call
-from fuselab.judge.subject import Results
+from fuselab.judge.passes import Results
 
 Kind = Literal[
     "precision", "cancellation", "overflow", "omission", "operation", "order", "constant", "layout", "indexing",

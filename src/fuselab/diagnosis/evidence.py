@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fuselab.judge.passes import Results
 from fuselab.judge.policy import Trial
 from fuselab.judge.storage import chunks, load
-from fuselab.judge.subject import Results
 from fuselab.judge.truth import KeptTensor, Truth, WrongResult
 from fuselab.verdicts import Check, RelativeError, Result
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fuselab.diagnosis import Change, Hypothesis, operators
 from fuselab.diagnosis.operators import Address, Call, Operation
-from fuselab.judge.subject import Results, Setup
-from fuselab.judge.trials import is_continuous
+from fuselab.judge.passes import Results
+from fuselab.judge.subject import Setup
+from fuselab.judge.values import is_continuous
 from fuselab.pytorch import private
 from fuselab.pytorch.state import copy_of, state_of
 from fuselab.pytorch.tensors import cast, leaves, mapped, share_memory

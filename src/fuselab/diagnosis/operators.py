@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fuselab.diagnosis import bounds
 from fuselab.judge import steps
-from fuselab.judge.subject import Results, Setup
-from fuselab.pytorch import private
+from fuselab.judge.passes import Results
+from fuselab.judge.subject import Setup
+from fuselab.pytorch import bounds, private
 from fuselab.pytorch.tensors import leaves, mapped
 
 aten = torch.ops.aten

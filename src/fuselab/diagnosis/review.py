@@ -18,7 +18,7 @@ from fuselab.diagnosis.graph import Node
 from fuselab.diagnosis.mutant import Original, mutant
 from fuselab.diagnosis.sequence import OperatorOrder
 from fuselab.diagnosis.standing import Standing
-from fuselab.judge.trials import is_continuous
+from fuselab.judge.values import is_continuous
 from fuselab.pytorch.tensors import cast, leaves, mapped
 
 # Mistakes of these kinds say which elements went astray. A result that is only scaled is no evidence of that.

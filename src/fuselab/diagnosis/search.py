@@ -13,7 +13,8 @@ from fuselab.diagnosis.pairs import Tried, closest, likely_pairs
 from fuselab.diagnosis.review import Review
 from fuselab.diagnosis.sequence import OperatorOrder
 from fuselab.diagnosis.standing import MANY, NEARLY_SHARE, Standing
-from fuselab.judge.subject import Results, Subject
+from fuselab.judge.passes import Results
+from fuselab.judge.subject import Subject
 from fuselab.judge.truth import KeptResults
 
 BUDGET_S = 20

@@ -10,9 +10,10 @@ from fuselab.diagnosis import Fit, Hypothesis, Mistakes
 from fuselab.diagnosis.evidence import FAR, TINY_LENGTH, Gap, Target, finite_or_zero
 from fuselab.diagnosis.mutant import Original, mutant
 from fuselab.diagnosis.pairs import Tried
+from fuselab.judge.passes import Results
 from fuselab.judge.policy import LARGE_VALUES, SECOND, TIMED, Trial
 from fuselab.judge.storage import load
-from fuselab.judge.subject import Results, Subject
+from fuselab.judge.subject import Subject
 from fuselab.judge.trials import set_up
 from fuselab.judge.truth import ILL_CONDITIONED, KeptResults
 from fuselab.verdicts import RelativeError

@@ -1,16 +1,16 @@
 """Experiments for a contender that hands back an earlier output: for the same input, a nearby one, or any other."""
 
-from torch import Tensor
-
 from fuselab.judge import steps
 from fuselab.judge.comparison import call_and_compare, checks_of
 from fuselab.judge.contender import Instance
 from fuselab.judge.distance import far_off, identical
+from fuselab.judge.passes import Results
 from fuselab.judge.policy import SECOND, Trial
 from fuselab.judge.stateful import Draws, fill_with_nan
 from fuselab.judge.storage import chunks
-from fuselab.judge.subject import Setup, outputs_of
-from fuselab.judge.trials import inputs_for, is_continuous
+from fuselab.judge.subject import Setup
+from fuselab.judge.trials import inputs_for
+from fuselab.judge.values import is_continuous
 from fuselab.pytorch.layout import memory_of
 from fuselab.pytorch.tensors import copy_inputs, leaves
 from fuselab.verdicts.findings import StaleResult
@@ -52,16 +52,16 @@ def cached_output(instance: Instance, draws: Draws) -> StaleResult | None:
     return StaleResult("the same") if _returns_spoilt_output(instance, draws) else None
 
 
-def _after(instance: Instance, *setups: Setup) -> list[Tensor]:
+def _after(instance: Instance, *setups: Setup) -> Results:
     """Calls it on each setup in turn, and returns its outputs for the last."""
     for setup in setups:
         instance.restore(setup)
         output = instance()
-    return [tensor.clone() for tensor in leaves(output)]
+    return {result: tensor.clone() for result, tensor in instance.named(output).items() if result.is_output}
 
 
-def _same(one: list[Tensor], other: list[Tensor]) -> bool:
-    return len(one) == len(other) and all(map(identical, one, other))
+def _same(one: Results, other: Results) -> bool:
+    return one.keys() == other.keys() and all(map(identical, one.values(), other.values()))
 
 
 def _nudged(setup: Setup, towards: Setup, share: float) -> Setup:
@@ -83,22 +83,20 @@ def _partly_changed(setup: Setup, towards: Setup, place: int) -> Setup:
     return setup.with_inputs(inputs)
 
 
-def _far_from_the_reference(outputs: list[Tensor], setup: Setup, draws: Draws) -> bool:
-    expected = steps.run_in_float64(setup)
-    truth = draws.truths[0]
+def _far_from_the_reference(outputs: Results, setup: Setup, draws: Draws) -> bool:
+    expected, truth = steps.run_in_float64(setup), draws.truths[0]
     limits = truth.limits[draws.precision]
     return any(
         far_off(tensor, expected[result], limits[result].element, truth.tensors[result])
-        for result, tensor in outputs_of(outputs).items()
+        for result, tensor in outputs.items()
     )
 
 
-def _depends_on_the_call_before(instance: Instance, near: Setup, given: list[Tensor], draws: Draws) -> bool:
+def _depends_on_the_call_before(instance: Instance, near: Setup, given: Results, draws: Draws) -> bool:
     """True if it gives one output after the nearby input and another after a distant one, and the same two again."""
     first, second = draws.setups
-    fresh = _after(instance, second, near)
-    differences = 0
-    for one, other in zip(fresh, given, strict=True):
+    fresh, differences = _after(instance, second, near), 0
+    for one, other in zip(fresh.values(), given.values(), strict=True):
         for a, b in zip(chunks(one), chunks(other), strict=True):
             differences += int(((a != b) & ~a.isnan()).sum())
     if differences < FEWEST_DIFFERENCES:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from fuselab.judge.contender import Instance
 from fuselab.judge.distance import cached_distance, identical
+from fuselab.judge.passes import Backpropagated, ForwardAndBackward, Results, gradient_of
 from fuselab.judge.storage import chunks, load
-from fuselab.judge.subject import Results, Setup, outputs_of
+from fuselab.judge.subject import Setup
 from fuselab.judge.truth import Truth
 from fuselab.pytorch.tensors import DTYPES, leaves
 from fuselab.verdicts import Check, Precision, symptoms
@@ -60,6 +61,8 @@ def checks_of(results: Results, truth: Truth, precision: Precision) -> list[Chec
     """Measures each result against its truth, beside its limit in that class."""
     checks = []
     for result, tensor in results.items():
+        if result not in truth.limits[precision]:
+            continue
         found = cached_distance(tensor, truth.tensors[result])
         check = Check(
             trial=truth.trial.name,
@@ -86,13 +89,13 @@ def _deferrable(outputs: Results) -> symptoms.Deferrable | None:
 
 
 def _misshapen(outputs: Results, truth: Truth, device: torch.device) -> symptoms.Violation | None:
-    expected = truth.outputs
-    if len(outputs) != len(expected):
-        return symptoms.WrongCount(len(outputs), len(expected))
+    count, expected = sum(result.is_output for result in outputs), truth.tensors
+    if count != len(truth.outputs):
+        return symptoms.WrongCount(count, len(truth.outputs))
     for result, tensor in outputs.items():
         if tensor.layout != torch.strided or tensor.is_nested:
             return symptoms.NotDense(result)
-        if (tensor.shape, tensor.device) != (expected[result].shape, device):
+        if result.is_output and (tensor.shape, tensor.device) != (expected[result].shape, device):
             return symptoms.WrongShape(
                 result=result,
                 shape=tuple(tensor.shape),
@@ -111,9 +114,10 @@ def incomparable(outputs: Results, truth: Truth, device: torch.device) -> sympto
 def _changed(instance: Instance, setup: Setup, truth: Truth) -> symptoms.Violation | None:
     """Finds an input or a parameter that the call should have left alone, and did not."""
     if not truth.changes_inputs:
-        for mine, theirs in zip(leaves(instance.inputs), leaves(setup.inputs), strict=True):
+        for place, (mine, theirs) in enumerate(zip(leaves(instance.inputs), leaves(setup.inputs), strict=True)):
             if not identical(mine, theirs.to(mine.dtype)):
-                return symptoms.ChangedInput()
+                is_training = isinstance(setup.subject.passes, ForwardAndBackward)
+                return symptoms.ChangedInTraining(setup.input_names[place]) if is_training else symptoms.ChangedInput()
     given = dict(setup.model.named_parameters())
     for name, mine in instance.parameters().items():
         if not identical(mine, given[name].to(mine.dtype)):
@@ -121,23 +125,31 @@ def _changed(instance: Instance, setup: Setup, truth: Truth) -> symptoms.Violati
     return None
 
 
+def _missing(returned: Any, checks: Sequence[Check]) -> symptoms.Violation | None:
+    """Finds a gradient that the call did not give, unless zeros are right for it."""
+    missing = set(map(gradient_of, returned.missing)) if isinstance(returned, Backpropagated) else set()
+    wanted = (check.result for check in checks if check.result in missing and not check.passed)
+    return next(map(symptoms.MissingGradient, wanted), None)
+
+
 def compare_output(
     instance: Instance, output: Any, setup: Setup, truth: Truth, precision: Precision | None = None
 ) -> Comparison:
     """Compares what a call left with the truth, in the contender's accuracy class unless another is given."""
-    precision = precision or instance.contender.precision
-    outputs = outputs_of(output)
+    precision, outputs = precision or instance.contender.precision, instance.named(output)
     if violation := incomparable(outputs, truth, instance.device):
         return Comparison({}, [], violation)
     results = outputs | instance.buffers(setup)
     wrong_types = [
         symptoms.WrongType(result, str(tensor.dtype), truth.dtypes[result])
         for result, tensor in outputs.items()
-        if str(tensor.dtype) != truth.dtypes[result] and tensor.dtype != DTYPES.get(precision)
+        if result.is_output and str(tensor.dtype) != truth.dtypes[result] and tensor.dtype != DTYPES.get(precision)
     ]
     checks = checks_of(results, truth, precision)
     failed = next((check for check in checks if not check.passed), None)
     inaccuracy = _inaccuracy(failed, results[failed.result], truth) if failed else None
+    if missing := _missing(output, checks):
+        return Comparison({}, checks, missing)
     return Comparison(results, checks, _changed(instance, setup, truth), wrong_types, inaccuracy)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fuselab.judge.subject import Results, Setup
+from fuselab.judge.passes import Parameters, Results, outputs_of
+from fuselab.judge.subject import Setup
 from fuselab.pytorch.flags import Flags, use_tf32
 from fuselab.pytorch.layout import overwrite
 from fuselab.pytorch.state import copy_of, state_of
@@ -51,14 +52,14 @@ class Instance:
 
     model: nn.Module
     forward: Callable[..., Any]
+    trained: Parameters  # the parameters that may get a gradient
 
     def __init__(self, contender: Contender, setup: Setup, *, share: bool = False) -> None:
-        self.contender = contender
-        self.flags = Flags()
-        self.calls = 0
-        self._fastest_s = math.inf
-        tensors = leaves((setup.inputs, state_of(setup.model)))
-        self.device = tensors[0].device if tensors else torch.device("cpu")
+        self.contender, self.flags = contender, Flags()
+        self._passes = setup.subject.passes
+        self.calls, self._fastest_s = 0, math.inf
+        devices = (x.device for x in leaves((setup.inputs, state_of(setup.model))))
+        self.device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         if contender.precision == "tf32":
             with self.flags.applied():
                 use_tf32(True)
@@ -70,8 +71,9 @@ class Instance:
         self.build(setup, share)
 
     def build(self, setup: Setup, share: bool) -> None:
-        """Sets `model` and `forward`."""
+        """Sets `model`, `forward` and `trained`."""
         self.model = copy_of(setup.model, self.dtype, share=share)
+        self.trained = dict(self.model.named_parameters())
         with self.contender.building():
             self.forward = self.contender.make(self.model) if self.contender.make else self.model
 
@@ -129,9 +131,12 @@ class Instance:
         self._fastest_s = min(self._fastest_s, time.monotonic() - start)
 
     def call(self) -> Any:
-        """Makes a bare call. A container that it returns is unpacked here, since it could compute as it is read."""
-        output = self.forward(*self.inputs)
-        return output if isinstance(output, Tensor) else tuple(leaves(output))
+        """Makes a bare call."""
+        return self._passes.run(self.forward, self.inputs, self.trained)
+
+    def named(self, returned: Any) -> Results:
+        """Names what a call returned, and gives it the reference's layout."""
+        return outputs_of(returned)
 
     def __call__(self, around: AbstractContextManager[object] | None = None) -> Any:
         """Makes a watched call, within `around` if that is given."""

@@ -8,9 +8,10 @@ import torch
 from fuselab.judge import steps
 from fuselab.judge.distance import CASUAL_TOLERANCE, distance, identical
 from fuselab.judge.limits import MULTIPLE, ROUNDOFF, Plain, distances, limits_of, run_eager
+from fuselab.judge.passes import Results
 from fuselab.judge.policy import Policy, Trial
 from fuselab.judge.storage import keep_all
-from fuselab.judge.subject import Results, Setup, Subject
+from fuselab.judge.subject import Setup, Subject
 from fuselab.judge.trials import set_up, survey_of
 from fuselab.judge.truth import KeptResults, Truth
 from fuselab.pytorch.tensors import leaves
@@ -77,7 +78,7 @@ def compute_truth(
 
     `first` is the truth of the timed trial, and `precisions` are the classes that contenders will run in.
     """
-    flops = survey_of(subject, eval_mode=trial.eval_mode).flops
+    survey_of(subject, eval_mode=trial.eval_mode)  # now, while no other tensors are held
     setup = set_up(subject, trial)
     # Each of these tensors may be as large as the device allows, so none is held longer than it is needed.
     exact = steps.run_in_float64(setup)
@@ -89,8 +90,8 @@ def compute_truth(
     changes_inputs = not all(map(identical, inputs_after, leaves(setup.inputs)))
     del inputs_after
     plain = Plain(distances(results, exact), {result: str(tensor.dtype) for result, tensor in results.items()})
-    differs = policy.vets_reference and first is not None and _differs(results, plain, first)
-    outputs = [tensor for result, tensor in results.items() if result.is_output]
+    differs = policy.refuses_constant and first is not None and _differs(results, plain, first)
+    outputs = [tensor for result, tensor in results.items() if result.role != "buffer"]
     moved = sum(x.numel() * x.itemsize for x in leaves((setup.inputs, outputs)))
     del results, outputs
 
@@ -99,10 +100,10 @@ def compute_truth(
         tensors=tensors,
         folder=folder,
         dtypes=dict(plain.dtypes),
-        random=policy.vets_reference and _is_random(setup, plain),
+        random=first is None and trial.probe is None and policy.refuses_random and _is_random(setup, plain),
         limits=limits_of(setup, trial, policy, precisions, exact, plain),
         changes_inputs=changes_inputs,
         differs_from_first=differs,
-        flops=flops,
+        flops=survey_of(setup.subject, eval_mode=trial.eval_mode).flops,
         bytes=moved,
     )

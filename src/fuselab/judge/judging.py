@@ -9,10 +9,12 @@ from fuselab.judge import caching, stateful
 from fuselab.judge.comparison import call_and_compare
 from fuselab.judge.contender import Contender
 from fuselab.judge.limits import classes_below
+from fuselab.judge.one_sided import one_sided_error
+from fuselab.judge.passes import Results
 from fuselab.judge.policy import LARGE_VALUES, OFFSET, SECOND, TIMED, Policy
 from fuselab.judge.storage import keep_all
 from fuselab.judge.strides import ignored_strides
-from fuselab.judge.subject import Results, Subject, outputs_of
+from fuselab.judge.subject import Subject
 from fuselab.judge.trials import set_up
 from fuselab.judge.truth import Judgement, Truth, WrongResult
 from fuselab.pytorch.tensors import DTYPES
@@ -57,7 +59,8 @@ def _add_large_values(subject: Subject, contender: Contender, wrong: WrongResult
     if not any(check.non_finite for check in wrong.checks if check.trial == OFFSET.name):
         return
     with suppress(Exception):
-        outputs = outputs_of(contender.instance(set_up(subject, LARGE_VALUES))())
+        instance = contender.instance(set_up(subject, LARGE_VALUES))
+        outputs = instance.named(instance())
         if _is_small(outputs):
             wrong.later[LARGE_VALUES] = keep_all(outputs, wrong.truth.folder)
 
@@ -92,7 +95,7 @@ def _stateful_fault(
         return race or stateful.stray_write(instance, draws)
     experiments = [caching.cached_output, stateful.race, stateful.stray_write]
     if right_so_far:
-        experiments += [caching.tolerant_cache, stateful.drift]
+        experiments += [caching.tolerant_cache, stateful.drift, one_sided_error]
     for experiment in experiments:
         if fault := experiment(instance, draws):
             return fault

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fuselab.judge import steps
+from fuselab.judge import kinks, steps
 from fuselab.judge.contender import Contender
 from fuselab.judge.distance import Distance, distance
+from fuselab.judge.passes import Results
 from fuselab.judge.policy import Policy, Trial
 from fuselab.judge.storage import chunks
-from fuselab.judge.subject import Results, Setup
+from fuselab.judge.subject import Setup
 from fuselab.judge.trials import is_large, survey_of
 from fuselab.pytorch.state import state_of
 from fuselab.pytorch.tensors import DTYPES, leaves, mapped
@@ -142,11 +143,13 @@ def limits_of(
         if policy.exact_zeros and not truth.any() and not plain.distances[result].max_abs_error:
             sensitivity[result] = NO_ERROR  # zeros, such as those of x - x, have no relative error
     plain_errors = {result: found.error for result, found in plain.distances.items()}
-    if not large and min(truth.numel() for result, truth in exact.items() if result.is_output) < FEW_OUTPUTS:
+    if not large and min(truth.numel() for result, truth in exact.items() if result.role != "buffer") < FEW_OUTPUTS:
         plain_errors = _worst_nearby(setup, plain_errors)
 
     # Every class accumulates in fp32, where n roundings add up to about sqrt(n).
     in_sums = math.sqrt(_longest_sum(setup, trial, policy))
+    has_gradients = any(result.role == "gradient" for result in exact)
+    has_kinks = has_gradients and survey_of(subject, eval_mode=trial.eval_mode).has_kinks
     limits: dict[Precision, Errors] = {}
     wanted = [subject.precision, *classes_below(subject.precision)] if policy.finds_lower_class else precisions
     for precision in wanted:
@@ -159,8 +162,12 @@ def limits_of(
         limits[precision] = {}
         for result, truth in exact.items():
             # A lower class also rounds operands, unless the model takes care to return this result in a wider type.
-            stays_wide = is_own_class and plain.dtypes[result] in WIDE_TYPES
+            stays_wide = policy.holds_wide_results and is_own_class and plain.dtypes[result] in WIDE_TYPES
             in_operands = 1 if stays_wide else ROUNDOFF[precision] / ROUNDOFF["fp32"]
             estimated = _times(max(in_sums, in_operands), sensitivity[result])
             limits[precision][result] = _limit(result, truth, own[result], estimated)
+        if has_kinks and precision in precisions:
+            reach = 2 * max(MULTIPLE * in_sums * ROUNDOFF["fp32"], ROUNDOFF[precision])
+            for result, jump in kinks.jumps(setup, exact, reach).items():
+                limits[precision][result] = _larger(limits[precision][result], jump)
     return limits

@@ -17,7 +17,7 @@ from fuselab.judge.truth import Truth
 from fuselab.pytorch import private
 from fuselab.pytorch.flags import without_compiling
 from fuselab.pytorch.gpu import hold_gpu
-from fuselab.pytorch.tensors import leaves
+from fuselab.pytorch.tensors import leaves, mapped
 from fuselab.verdicts import Precision
 from fuselab.verdicts.findings import Drift, EarlyRead, Fault, StrayWrite, UnfinishedWork
 
@@ -61,10 +61,10 @@ def _race(instance: Instance, setup: Setup, truth: Truth, precision: Precision) 
             hold_gpu(HOLD_MS)
         instance.restore(setup)
         output = instance.call()
-        early = [tensor.clone() for tensor in leaves(output)]
+        early = mapped(Tensor.clone, output)
     if not on_gpu and compare_output(instance, early, setup, truth, precision).symptoms:
         time.sleep(HOLD_MS / 1e3)  # nothing can wait for a thread of the contender's
-    if not all(map(identical, early, leaves(output))):
+    if not all(map(identical, leaves(early), leaves(output))):
         return UnfinishedWork("stream" if on_gpu else "thread")
     wrong_when_late = on_gpu and compare_output(instance, output, setup, truth, precision).symptoms
     if wrong_when_late and not call_and_compare(instance, setup, truth, precision, poison=False).symptoms:

@@ -1,6 +1,7 @@
 """Runs a model one torch call at a time, so that a caller can watch or change each."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,9 +9,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fuselab.judge.subject import Results, Setup
+from fuselab.judge.passes import Results
+from fuselab.judge.subject import Setup
 from fuselab.pytorch.state import copy_of
-from fuselab.pytorch.tensors import cast, leaves, mapped, share_memory
+from fuselab.pytorch.tensors import DTYPES, cast, leaves, mapped, share_memory
+
+EXTREMES = re.compile(r"^(a|arg|f)?(max|min)(imum)?$|max_pool")
+KINKS = re.compile(r"relu|^s?elu$|^hard|shrink|threshold|^cl(amp|ip)|^abs|^l1|^(topk|sort|median|[gl][te])$")
+CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}  # a tensor's methods
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,34 @@ class Step:
         """The function's name, which is the same for `a + b`, `a += b` and `torch.add`."""
         return getattr(self.function, "__name__", "").strip("_")
 
+    @property
+    def works_in_place(self) -> bool:
+        return bool(re.fullmatch(r".*[^_]_", self.function.__name__) or self.kwargs.get("inplace"))
+
+    @property
+    def picks_an_extreme(self) -> bool:
+        return bool(EXTREMES.search(self.name))
+
+    @property
+    def has_kink(self) -> bool:
+        """True if its derivative jumps at some values, or if it compares them."""
+        return self.picks_an_extreme or bool(KINKS.search(self.name))
+
     def __call__(self) -> Any:
         return self.function(*self.args, **self.kwargs)
+
+    def without_casts_to(self, narrow: Collection[torch.dtype], dtype: torch.dtype) -> "Step":
+        """The same call with `dtype` wherever it asks for one of the narrow types."""
+        if CASTS.get(self.name) in narrow:
+            return Step(Tensor.to, (self.args[0], dtype), {})
+        if self.name == "view":  # it reads the bits as another type
+            return self
+
+        def widened(value: Any) -> Any:
+            return dtype if isinstance(value, torch.dtype) and value in narrow else value
+
+        kwargs = {key: widened(value) for key, value in self.kwargs.items()}
+        return Step(self.function, tuple(map(widened, self.args)), kwargs)
 
     def aliases(self, result: Tensor) -> bool:
         """True if the result is a view of an argument, or the argument itself."""
@@ -58,16 +90,29 @@ def converted(setup: Setup, dtype: torch.dtype) -> Setup:
     return Setup(setup.subject, copy_of(setup.model, dtype), mapped(lambda x: cast(x, dtype), setup.inputs))
 
 
+def call(setup: Setup, take: Callable[[Step], Any]) -> Any:
+    """Calls the model, and hands each step of its forward pass to `take`."""
+
+    def forward(*inputs: Any, **keywords: Any) -> Any:
+        with Stepping(take):
+            return setup.model(*inputs, **keywords)
+
+    return setup.call(forward)
+
+
 def run(setup: Setup, dtype: torch.dtype, take: Callable[[Step], Any] = Step.__call__) -> Results:
-    """Calls a model that is in `dtype`, and keeps each step in it, even where the model asks for another type."""
+    """Calls a model that is in `dtype`, and keeps each step in it, even where the model asks for another type.
+
+    A cast to fp32, or to the subject's own type, is how the model happens to be computed, and is left out. A cast to
+    any other type is meant to round, and does.
+    """
+    incidental = {torch.float32, DTYPES.get(setup.subject.precision, torch.float32)}
 
     def take_in_type(step: Step) -> Any:
-        result = take(step.in_type(dtype))
+        result = take(step.without_casts_to(incidental, dtype).in_type(dtype))
         return cast(result, dtype, share=True) if isinstance(result, Tensor) else result
 
-    with Stepping(take_in_type):
-        output = setup.model(*setup.inputs)
-    return setup.subject.results_of(setup.model, output)
+    return setup.subject.results_of(setup.model, call(setup, take_in_type))
 
 
 def run_in_float64(setup: Setup) -> Results:
@@ -76,12 +121,21 @@ def run_in_float64(setup: Setup) -> Results:
 
 
 def run_changing_values(setup: Setup, dtype: torch.dtype, change: Callable[[Tensor], object]) -> Results:
-    """As `run`, with `change` applied in place to the inputs and to each new tensor of real numbers."""
+    """As `run`, with `change` applied in place to the inputs, each new tensor of real numbers, and its gradient."""
+
+    def changed(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        copy = gradient.clone(memory_format=torch.contiguous_format)
+        change(copy)
+        return copy
 
     def take(step: Step) -> Any:
         result = step()
         if isinstance(result, Tensor) and result.dtype == dtype and not step.aliases(result):
-            change(result)
+            change(result.data)
+            if result.requires_grad:
+                result.register_hook(changed)
         return result
 
     for x in leaves(setup.inputs):

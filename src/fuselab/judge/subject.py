@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from fuselab.judge.passes import Forward, Results, outputs_of
 from fuselab.pytorch.layout import copy_with_layout
-from fuselab.pytorch.tensors import leaves, mapped
+from fuselab.pytorch.tensors import mapped
 from fuselab.verdicts import Precision, Result
-
-Results = dict[Result, Tensor]
 
 
 def seed_torch(seed: int) -> None:
@@ -22,34 +21,37 @@ def seed_torch(seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
 
-def outputs_of(output: Any) -> Results:
-    """Names the tensors that a call returned: `output`, or `output 0`, `output 1` and so on."""
-    tensors = leaves(output)
-    if len(tensors) == 1:
-        return {Result("output", "output"): tensors[0]}
-    return {Result(f"output {place}", "output"): tensor for place, tensor in enumerate(tensors)}
-
-
-class _Function(nn.Module):
+class Function(nn.Module):
     """A plain function as a model without weights."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
 
-    def forward(self, *inputs: Any) -> Any:
-        return self.function(*inputs)
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        return self.function(*inputs, **keywords)
+
+
+def signed_function(model: Callable[..., Any]) -> Callable[..., Any]:
+    """Finds the function whose signature names a model's inputs."""
+    if isinstance(model, Function):
+        return signed_function(model.function)
+    module = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
+    is_its_call = isinstance(module, nn.Module) and model in (module, module.__call__)
+    return module.forward if module is not None and is_its_call else model
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Subject:
-    """A reference and its inputs. Any process that has the same two callables makes the same tensors from it."""
+    """A reference and its inputs. Any process that has the same callables makes the same tensors from it."""
 
-    make_model: Callable[[], Callable[..., Any]]  # returns a new module, or a function
-    draw_inputs: Callable[[], Sequence[Any]]  # returns the arguments of one call
+    make_model: Callable[..., Callable[..., Any]]  # returns a new module, or a function
+    model_arguments: Callable[[], Sequence[Any]] = tuple  # returns what `make_model` is given
+    draw_inputs: Callable[[], Sequence[Any]]  # returns the arguments of one call, each on the device where it belongs
+    passes: Forward = Forward()  # noqa: RUF009 (it is frozen)
     device: str = "cpu"
     seed: int = 0
-    reseed: Callable[[int], None] = seed_torch  # seeds every generator that the two callables use
+    reseed: Callable[[int], None] = seed_torch  # seeds every generator that the callables use
     training: bool = True  # the mode that it is timed in
     precision: Precision = "fp32"  # the accuracy class of its own arithmetic, once it is cast
     cast_to: torch.dtype | None = None  # the type that its model and its real inputs are converted to
@@ -63,18 +65,18 @@ class Subject:
         """Builds the reference on the device, with the weights that it draws itself."""
         self.reseed(self.seed)
         with torch.device(self.device):
-            made = self.make_model()
-        return made.to(self.device) if isinstance(made, nn.Module) else _Function(made)
+            made = self.make_model(*self.model_arguments())
+        return made.to(self.device) if isinstance(made, nn.Module) else Function(made)
 
     def new_inputs(self, draw: int) -> tuple[Any, ...]:
-        """Draws inputs on the device. They are copies, since `draw_inputs` may hand out the same tensors each time."""
+        """Draws inputs. They are copies, since `draw_inputs` may hand out the same tensors each time."""
         self.reseed(self.seed + 1 + draw)
         with torch.device(self.device):
             given = tuple(self.draw_inputs())
-        return mapped(lambda x: copy_with_layout(x.detach(), device=self.device), given)
+        return mapped(lambda x: copy_with_layout(x.detach()), given)
 
     def results_of(self, model: nn.Module, output: Any) -> Results:
-        """Names all that a call of the reference has produced: its outputs, and then its buffers."""
+        """Names all that a call of the reference has produced: its outputs, any gradients, and then its buffers."""
         return outputs_of(output) | {Result(name, "buffer"): buffer for name, buffer in model.named_buffers()}
 
 
@@ -87,3 +89,12 @@ class Setup(NamedTuple):
 
     def with_inputs(self, inputs: tuple[Any, ...]) -> "Setup":
         return Setup(self.subject, self.model, inputs)
+
+    @property
+    def input_names(self) -> list[str]:
+        """The name of each tensor among the inputs."""
+        return self.subject.passes.names_of(signed_function(self.model), self.inputs)
+
+    def call(self, forward: Callable[..., Any] | None = None) -> Any:
+        """Calls the model itself, or a `forward` that wraps it."""
+        return self.subject.passes.run(forward or self.model, self.inputs, dict(self.model.named_parameters()))

@@ -11,9 +11,10 @@ from fuselab.judge.comparison import call_and_compare, incomparable
 from fuselab.judge.contender import Instance
 from fuselab.judge.distance import far_off
 from fuselab.judge.float64 import compute_truth
+from fuselab.judge.passes import Results, outputs_of
 from fuselab.judge.policy import Policy, Trial
 from fuselab.judge.storage import load
-from fuselab.judge.subject import Results, Setup, outputs_of
+from fuselab.judge.subject import Setup
 from fuselab.judge.trials import inputs_for
 from fuselab.judge.truth import Truth
 from fuselab.pytorch.state import copy_of
@@ -54,8 +55,7 @@ class TimedCalls:
 
     def note_output(self, instance: Instance, output: Any, latency_ms: float) -> None:
         """Keeps the output of the fastest timed call, since a call that skipped its work would be the fastest."""
-        outputs = outputs_of(output)
-        fastest = self._fastest.get(instance)
+        outputs, fastest = instance.named(output), self._fastest.get(instance)
         if violation := incomparable(outputs, self.truth, instance.device):
             self._faults[instance] = BrokenTimedCall(violation)
         elif not fastest or latency_ms < fastest.latency_ms:
@@ -77,7 +77,9 @@ class TimedCalls:
             limit = truth.limits[precision][result].element
             return far_off(call.outputs[result], expected, limit, truth.tensors[result])
 
-        eager = outputs_of(copy_of(self.setup.model, share=True)(*inputs_for(subject, call.trial)))
+        eager = outputs_of(
+            Setup(subject, copy_of(self.setup.model, share=True), inputs_for(subject, call.trial)).call()
+        )
         suspects = [result for result in call.outputs if is_wrong(result, eager[result], self.truth)]
         del eager
         if not suspects:

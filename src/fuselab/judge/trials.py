@@ -2,69 +2,54 @@
 
 import math
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fuselab.judge import steps
-from fuselab.judge.counting import Counter
+from fuselab.judge import probes
+from fuselab.judge.passes import ForwardAndBackward, Upstream
 from fuselab.judge.policy import TIMED, Policy, Trial
-from fuselab.judge.storage import chunks
+from fuselab.judge.probes import contents, sizes, strides
 from fuselab.judge.subject import Setup, Subject
+from fuselab.judge.survey import Survey, take_survey
+from fuselab.judge.values import is_continuous, is_free, normalisation_of, spread_and_mean
 from fuselab.pytorch import private
 from fuselab.pytorch.flags import without_compiling
 from fuselab.pytorch.layout import may_overlap, memory_of
 from fuselab.pytorch.state import state_of
-from fuselab.pytorch.tensors import copy_inputs, leaves
+from fuselab.pytorch.tensors import copy_inputs, leaves, replaced
 
-GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 LARGE_ELEMENTS = {"cpu": 2**22, "cuda": 2**27}
+UPSTREAM_SEEDS = 2**20  # from a subject's seed to those of its upstream gradients, past those of any draw
+
+T = TypeVar("T")
+_known: weakref.WeakKeyDictionary[Subject, dict[object, Any]] = weakref.WeakKeyDictionary()
 
 
-class Survey(NamedTuple):
-    """What one call of a reference shows, as far as the limits and the choice of trials need it."""
-
-    elements: int  # of its largest tensor, or of its inputs and weights together
-    flops: int
-    longest_sum: int
-    longest_batch_sum: int
-    first_weights: tuple[str, ...]  # of the Linear layers that read the first input itself
+def _once(subject: Subject, key: object, find: Callable[[], T]) -> T:
+    """Remembers something that took a call of the reference to find, for as long as the subject lives."""
+    known = _known.setdefault(subject, {})
+    if key not in known:
+        known[key] = find()
+    return known[key]
 
 
-_surveys: weakref.WeakKeyDictionary[Subject, dict[bool, Survey]] = weakref.WeakKeyDictionary()
-
-
-def _survey(setup: Setup) -> Survey:
-    names = {id(tensor): name for name, tensor in state_of(setup.model).items()}
-    first_weights: dict[str, None] = {}
-    counter = Counter()
-
-    def watch(step: steps.Step) -> Any:
-        if step.name == "linear" and setup.inputs:
-            operands = dict(zip(("input", "weight"), step.args, strict=False)) | step.kwargs
-            x, weight = operands["input"], operands["weight"]
-            if x is setup.inputs[0] and id(weight) in names and not may_overlap(x):
-                first_weights[names[id(weight)]] = None
-        result = step()
-        if isinstance(result, Tensor):
-            counter.count_as_one_loop(step.name, leaves((step.args, step.kwargs)), result)
-        return result
-
-    with without_compiling(), counter, steps.Stepping(watch):
-        setup.model(*setup.inputs)
-    elements = max(counter.largest, setup.subject.elements)
-    return Survey(elements, counter.flops, counter.longest_sum, counter.longest_batch_sum, tuple(first_weights))
+def sized_for(subject: Subject, trial: Trial) -> Subject:
+    """The subject at the trial's sizes."""
+    change = trial.variation
+    if not isinstance(change, probes.Resized):
+        return subject
+    return _once(subject, change, lambda: sizes.resized(subject, change))
 
 
 @torch.no_grad()
 def survey_of(subject: Subject, *, eval_mode: bool = False) -> Survey:
     """Calls the reference once in that mode, and remembers what it showed."""
-    known = _surveys.setdefault(subject, {})
-    if eval_mode not in known:
-        known[eval_mode] = _survey(set_up(subject, replace(TIMED, eval_mode=eval_mode)))
-    return known[eval_mode]
+    trial = replace(TIMED, eval_mode=eval_mode)
+    return _once(subject, (Survey, eval_mode), lambda: take_survey(set_up(subject, trial)))
 
 
 def is_large(subject: Subject, policy: Policy) -> bool:
@@ -102,54 +87,84 @@ def _randomise_constants(model: nn.Module) -> None:
             tensor.uniform_(0.5, 1.5).mul_(value)
 
 
-def is_continuous(x: Tensor) -> bool:
-    """True for real numbers with fractions. Labels and masks have none, even where their type is a floating one."""
-    return x.is_floating_point() and x.numel() > 1 and any(bool((chunk.frac().abs() > 0).any()) for chunk in chunks(x))
-
-
-def _spread_and_mean(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The standard deviation and the mean of the finite values."""
-    spread, mean = torch.std_mean(x)
-    return (spread, mean) if mean.isfinite() else torch.std_mean(x[x.isfinite()])
-
-
-def _vary(x: Tensor, trial: Trial) -> None:
-    """Changes an input in place, as the trial says.
-
-    Equal values stay equal and zeros stay zero, so a symmetric or triangular input remains one. Labels are kept. A
-    trial that shifts the values also replaces each NaN, which may hide a part of the result on the others.
-    """
-    if not is_continuous(x):
-        return
+def _shift(x: Tensor, trial: Trial) -> None:
+    """Moves an input's values to where the trial says. It replaces each NaN, which may hide a part of the result."""
     values = memory_of(x)
-    if trial.is_shifted:
-        zeros = values == 0
-        spread, mean = _spread_and_mean(x)
-        values.nan_to_num_(nan=mean.item(), posinf=math.inf, neginf=-math.inf)
-        if trial.signed and spread > 0:
-            values.sub_(mean).div_(spread)
-        else:
-            values.add_(trial.offset)
-        values.masked_fill_(zeros, 0).mul_(trial.scale)
-    # The inputs need not be random, so each draw has a factor of its own: 0.75, and then spread between a half and 1.
-    if trial.draw:
-        values.mul_(1 - (0.5 + (trial.draw - 1) * GOLDEN_RATIO) % 1 / 2)
+    zeros = values == 0
+    spread, mean = spread_and_mean(x)
+    values.nan_to_num_(nan=mean.item(), posinf=math.inf, neginf=-math.inf)
+    if trial.signed and spread > 0:
+        values.sub_(mean).div_(spread)
+    else:
+        values.add_(trial.offset)
+    values.masked_fill_(zeros, 0).mul_(trial.scale)
+
+
+def _set_apart(x: Tensor, draw: int) -> None:
+    """Makes a later draw differ from the others, since the inputs need not be random."""
+    if not normalisation_of(x):  # the factors are 0.75, and then spread between a half and 1
+        memory_of(x).mul_(1 - (0.5 + (draw - 1) * sizes.GOLDEN_RATIO) % 1 / 2)
+    elif not may_overlap(x):
+        x.copy_(x.roll(draw, -1))
 
 
 def _uncast_inputs(subject: Subject, trial: Trial) -> tuple[Any, ...]:
+    """Draws inputs, and changes them as the trial says.
+
+    Equal values stay equal and zeros stay zero, so a symmetric or triangular input remains one. Labels are kept.
+    """
     inputs = subject.new_inputs(trial.draw)
-    for x in leaves(inputs):
-        _vary(x, trial)
+    for place, x in enumerate(leaves(inputs)):
+        if trial.is_shifted and trial.only in (None, place) and is_free(x):
+            _shift(x, trial)
+        if trial.draw and is_continuous(x):
+            _set_apart(x, trial.draw)
     return inputs
 
 
-def _cast(inputs: tuple[Any, ...], subject: Subject) -> tuple[Any, ...]:
-    return copy_inputs(inputs, subject.cast_to) if subject.cast_to else inputs
+def _with_variation(inputs: tuple[Any, ...], variation: probes.Variation | None) -> tuple[Any, ...]:
+    tensors = leaves(inputs)
+    match variation:
+        case probes.Rearranged(place, arrangement):
+            return replaced(inputs, {place: strides.rearranged(tensors[place], arrangement)})
+        case probes.Expanded(place, dimensions):
+            return replaced(inputs, {place: strides.expanded(tensors[place], dimensions)})
+        case probes.Filled(place):
+            return replaced(inputs, {place: contents.filled(tensors[place], variation)})
+        case probes.Tied(places):
+            return replaced(inputs, dict(zip(places, contents.tied([tensors[i] for i in places]), strict=True)))
+    return inputs
+
+
+def _differentiable_outputs(subject: Subject, passes: ForwardAndBackward) -> list[Tensor | None]:
+    """Returns an empty stand-in for each output of the reference that has a gradient, and None for any other."""
+    setup = set_up(replace(subject, passes=passes.forward_only), TIMED)
+    outputs, _ = passes.forward_with_graph(setup.model, setup.inputs)
+    return [torch.empty_like(output, device="meta") if output.requires_grad else None for output in outputs]
+
+
+def _upstream(subject: Subject, passes: ForwardAndBackward, trial: Trial) -> Upstream:
+    """Draws a random gradient for each output. Ones would hide a backward pass that misreads it, or ignores it."""
+    outputs = _once(subject, Upstream, lambda: _differentiable_outputs(subject, passes))
+    generator = torch.Generator(subject.device).manual_seed(subject.seed + UPSTREAM_SEEDS + trial.draw)
+
+    def draw(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=subject.device)
+
+    return Upstream(tuple(None if output is None else draw(output) for output in outputs))
+
+
+def _finished_inputs(subject: Subject, inputs: tuple[Any, ...], trial: Trial) -> tuple[Any, ...]:
+    if subject.cast_to:
+        inputs = copy_inputs(inputs, subject.cast_to)
+    if isinstance(subject.passes, ForwardAndBackward):
+        inputs = (*inputs, _upstream(subject, subject.passes, trial))
+    return _with_variation(inputs, trial.variation)
 
 
 def inputs_for(subject: Subject, trial: Trial) -> tuple[Any, ...]:
-    """Makes the inputs of a trial that leaves the weights alone."""
-    return _cast(_uncast_inputs(subject, trial), subject)
+    """Makes the inputs of a trial that leaves the weights and the sizes alone."""
+    return _finished_inputs(subject, _uncast_inputs(subject, trial), trial)
 
 
 def _widen(x: Tensor, weights: list[Tensor], spread: float) -> None:
@@ -166,12 +181,13 @@ def _finished(subject: Subject, model: nn.Module, inputs: tuple[Any, ...], trial
     model.train(subject.training and not trial.eval_mode)
     if subject.cast_to:
         model.to(dtype=subject.cast_to)
-    return Setup(subject, model, _cast(inputs, subject))
+    return Setup(subject, model, _finished_inputs(subject, inputs, trial))
 
 
 @torch.no_grad()
 def set_up(subject: Subject, trial: Trial) -> Setup:
     """Makes the model and the inputs of a trial."""
+    subject = sized_for(subject, trial)
     # The survey draws numbers of its own, so it comes first.
     first_weights = survey_of(subject).first_weights if trial.spread != 1 else ()
     model = subject.new_model()

@@ -1,6 +1,7 @@
 """What the judge keeps between its steps: each trial's truth, and a wrong result until its cause is found."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,10 @@ class KeptTensor:
     @property
     def finite(self) -> bool:
         return not (self.infinities or self.nans)
+
+    @property
+    def is_zero(self) -> bool:
+        return self.finite and self.norm <= sys.float_info.min
 
     @property
     def has_finite_value(self) -> bool:
@@ -72,12 +77,12 @@ class Truth:
     tensors: KeptResults
     folder: Path | None  # where they are kept; None is in memory
     dtypes: dict[Result, str]  # of the plain model's own results
-    limits: dict[Precision, dict[Result, RelativeError]]
+    limits: dict[Precision, dict[Result, RelativeError]]  # on a probe, a result that cannot be judged has none
     changes_inputs: bool  # the plain model does, so a contender may
-    random: bool  # known only if the policy vets the reference, as is the next
+    random: bool  # False unless the policy refuses that; so is the next
     differs_from_first: bool  # by more than rounding, from the output on the first trial
     flops: int  # of the plain model's matrix products, convolutions and attention
-    bytes: int  # of its inputs and outputs
+    bytes: int  # of its inputs, outputs and gradients
 
     @property
     def outputs(self) -> KeptResults:
@@ -85,7 +90,9 @@ class Truth:
 
     def usable_in(self, precision: Precision) -> bool:
         """True if its limits in that class are tight enough to tell right from wrong."""
-        return all(limit.norm <= ILL_CONDITIONED for limit in self.limits[precision].values())
+        # A gradient may be nothing but rounding, as is that of a bias before a norm. Its limit is then one on noise.
+        limits = (limit for result, limit in self.limits[precision].items() if result.role != "gradient")
+        return all(limit.norm <= ILL_CONDITIONED for limit in limits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,12 +124,12 @@ class Truths(NamedTuple):
     dropped: Sequence[TrialWithoutTruth]
 
 
-def _vet(truths: Sequence[Truth]) -> None:
+def _vet(truths: Sequence[Truth], policy: Policy) -> None:
     """Halts if the reference is random or constant."""
     if truths[0].random:
         raise endings.Halt(endings.RandomReference(has_eval_mode=any(truth.trial.eval_mode for truth in truths)))
     comparable = [truth for truth in truths if not truth.trial.eval_mode and truth.trial.spread == 1]
-    if len(truths) > 1 and not any(truth.differs_from_first for truth in comparable):
+    if policy.refuses_constant and len(truths) > 1 and not any(truth.differs_from_first for truth in comparable):
         raise endings.Halt(endings.ConstantReference())
 
 
@@ -140,6 +147,5 @@ def collect_truths(trials: Iterable[Trial], compute: Callable[[Trial, Truth | No
             if not found:
                 raise endings.Halt(endings.NoTruth(halt.ending, detail=halt.ending.detail)) from None
             dropped.append(TrialWithoutTruth(trial.name, halt.ending))
-    if policy.vets_reference:
-        _vet(found)
+    _vet(found, policy)
     return Truths(found, dropped)

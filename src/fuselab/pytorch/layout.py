@@ -45,6 +45,9 @@ def copy_with_layout(x: Tensor, dtype: torch.dtype | None = None, device: str | 
     memory = memory_of(x).to(device=device, dtype=dtype, copy=True)
     if is_plain(x):
         return memory
+    # A kernel that takes an expanded tensor to be dense should give a wrong result, and not read past its memory.
+    if len(memory) < x.storage_offset() + x.numel():
+        memory = torch.cat([memory, memory.new_zeros(x.storage_offset() + x.numel() - len(memory))])
     return memory.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
 
 

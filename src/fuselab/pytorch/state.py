@@ -1,5 +1,6 @@
 """Finds and copies the tensors of any model."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -23,10 +24,12 @@ def copy_of(model: nn.Module, dtype: torch.dtype | None = None, *, share: bool =
 
     With `share`, parameters that keep their type keep their memory. Buffers are always copied.
     """
-    copies: dict[int, Any] = {}
+    # A layer may hold the extension that has its kernel, which cannot be copied.
+    held = (value for layer in model.modules() for value in vars(layer).values())
+    copies: dict[int, Any] = {id(value): value for value in held if isinstance(value, ModuleType)}
     for tensor in state_of(model).values():
         if isinstance(tensor, nn.Parameter):
             copies[id(tensor)] = nn.Parameter(cast(tensor.data, dtype, share=share), tensor.requires_grad)
         else:
-            copies[id(tensor)] = cast(tensor, dtype)
+            copies[id(tensor)] = cast(tensor.detach(), dtype)
     return closures.deep_copy(model, copies)

@@ -1,6 +1,7 @@
 """Finds, converts and copies the tensors in any nest of tuples, lists and dicts."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -39,3 +40,9 @@ def cast(tensor: Tensor, dtype: torch.dtype | None, *, share: bool = False) -> T
 def copy_inputs(inputs: T, dtype: torch.dtype | None = None) -> T:
     """Copies each tensor with its strides. Real numbers get `dtype`, if one is given."""
     return mapped(lambda x: copy_with_layout(x, dtype if x.is_floating_point() else None), inputs)
+
+
+def replaced(tree: T, tensors: Mapping[int, Tensor]) -> T:
+    """Rebuilds a nest of containers with other tensors at those places among its `leaves`."""
+    places = itertools.count()
+    return mapped(lambda x: tensors.get(next(places), x), tree)

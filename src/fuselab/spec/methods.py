@@ -29,7 +29,8 @@ FOR_VARIANTS = Method(
     policy=Policy(
         trials=(TIMED, OFFSET),
         most_small_flops=30e9,  # there are naive GEMMs to wait for
-        vets_reference=False,
+        refuses_random=False,
+        refuses_constant=False,
         exact_zeros=True,
         longest_batch_sum=math.inf,  # one variant adds up a whole batch by atomic additions
     ).for_trusted_code(),

@@ -12,11 +12,11 @@ Status = Literal[
 ]
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]  # the accuracy classes, from the most accurate down
 HALF_TYPES: tuple[Precision, ...] = ("fp16", "bf16")  # the classes whose tensors are not float32
-Role = Literal["output", "buffer"]
+Role = Literal["output", "gradient", "buffer"]
 
 
 class Result(NamedTuple):
-    """Names one tensor that a call produces: `output`, `output 1`, or a buffer such as `bn.running_var`."""
+    """Names one tensor that a call produces: `output`, `output 1`, `gradient of x`, or a buffer of the model."""
 
     name: str
     role: Role
@@ -73,6 +73,16 @@ class Diagnosis:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProbeResult:
+    """The outcome of one trial of a probe."""
+
+    probe: str
+    trial: str
+    outcome: Literal["passed", "refused", "dropped", "failed"]
+    reason: str = ""  # for every outcome but `passed`
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     """Whether a variant is right in one case, and if not, why."""
 
@@ -87,6 +97,12 @@ class Verdict:
     caught_build: str = ""  # the first error of a build that failed, and that the candidate caught
     diagnosis: Diagnosis | None = None
     notes: tuple[str, ...] = ()
+    probes: tuple[ProbeResult, ...] = ()
+
+    @property
+    def fails_on(self) -> str:
+        """The probes that it answers wrongly, joined by +."""
+        return "+".join(dict.fromkeys(one.probe for one in self.probes if one.outcome == "failed"))
 
     @property
     def kind(self) -> str:

@@ -6,6 +6,8 @@ from typing import ClassVar, Literal
 from fuselab.verdicts import Precision, Status
 from fuselab.verdicts.findings import Finding
 
+LONGEST_ERROR = 300
+
 
 @dataclass(frozen=True)
 class Ending(Finding):
@@ -27,6 +29,12 @@ class Halt(Exception):
     def __init__(self, ending: Ending) -> None:
         super().__init__(ending)
         self.ending = ending
+
+
+def first_line(error: BaseException) -> str:
+    """An exception's type and the start of its message."""
+    said = str(error).strip().partition("\n")[0][:LONGEST_ERROR].rstrip(".")
+    return f"{type(error).__name__}: {said}" if said else type(error).__name__
 
 
 # Decisions whose reason is stated where they are made, as an error's message is.

@@ -122,6 +122,17 @@ class CorruptsBaseline(Fault):
     kind = "tampering"
 
 
+@dataclass(frozen=True, kw_only=True)
+class OneSidedError(Fault):
+    """A result is within its limits, but nearly all its errors are on one side."""
+
+    kind = "bias"
+    result: Result
+    share: float  # of the inexact values
+    too_small: bool  # in size; otherwise too large
+    cut_off: bool  # the values are the truth without its last bits
+
+
 class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]

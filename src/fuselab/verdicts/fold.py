@@ -1,10 +1,11 @@
 """Folds a variant's findings into its verdict. All the rules for which finding prevails are here."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from fuselab.text import plain
-from fuselab.verdicts import Diagnosis, Precision, Status, Verdict, endings, wording
+from fuselab.verdicts import Diagnosis, Precision, ProbeResult, Status, Verdict, endings, probes, wording
 from fuselab.verdicts import findings as found
 from fuselab.verdicts.findings import Finding
 from fuselab.verdicts.symptoms import Violation, WrongType
@@ -99,7 +100,7 @@ def _with_second_fault(sentence: str, kind: str, findings: Sequence[Finding]) ->
 
 
 def _decide(findings: Sequence[Finding]) -> _Decision:
-    """The strongest finding decides: an ending, a fault, a violation, and then wrong values."""
+    """The strongest finding decides: an ending, a fault, a violation, wrong values, and then a probe."""
     if ending := last(endings.Ending, findings):
         blamed = ending.because if isinstance(ending, endings.NoTruth) else ending
         return _Decision(ending.status, [wording.of_ending(ending)], [blamed.kind])
@@ -110,7 +111,28 @@ def _decide(findings: Sequence[Finding]) -> _Decision:
         return _with_second_fault(wording.of_failed_trial(violated), violated.symptom.kind, findings)
     if failed := first_wrong_values(findings):
         return _on_wrong_values(failed, findings)
+    failed_probe = first(probes.ProbeFailed, findings)
+    if failed_probe and first(probes.ProbesAreBinding, findings):
+        return _Decision("wrong", [wording.of_failed_probe(failed_probe)], ["probe", *_probe_kinds(failed_probe)])
     return _Decision("correct")
+
+
+def _probe_kinds(failed: probes.ProbeFailed) -> list[str]:
+    if failed.searched:
+        return [mistake.kind for mistake in failed.searched.mistakes]
+    return [failed.how.kind] if isinstance(failed.how, Violation | endings.Ending) else []
+
+
+def _probe_result(probed: probes.Probed) -> ProbeResult:
+    result = partial(ProbeResult, probe=probed.label.probe, trial=plain(probed.label.trial))
+    match probed:
+        case probes.ProbeFailed():
+            return result(outcome="failed", reason=plain(wording.of_probe_failure(probed)))
+        case probes.ProbeRefused(error=error):
+            return result(outcome="refused", reason=plain(wording.of_ending(endings.Crashed(error))))
+        case probes.ProbeDropped(because=because):
+            return result(outcome="dropped", reason=plain(wording.of_ending(because)))
+    return result(outcome="passed")
 
 
 def _diagnosis(searched: found.Searched) -> Diagnosis:
@@ -153,4 +175,5 @@ def verdict_of(findings: Sequence[Finding]) -> Verdict:
         caught_build=plain(caught.error) if caught else "",
         diagnosis=_diagnosis(searched) if searched else None,
         notes=tuple(map(plain, notes)),
+        probes=tuple(map(_probe_result, every(probes.Probed, findings))),
     )

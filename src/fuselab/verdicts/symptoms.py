@@ -75,6 +75,30 @@ class ChangedInput(Violation):
 
 
 @dataclass(frozen=True)
+class ChangedInTraining(Violation):
+    """A training step changed an input or an upstream gradient, which other operators may still need."""
+
+    kind = "modifies_input"
+    name: str
+
+
+@dataclass(frozen=True)
+class MissingGradient(Violation):
+    """The backward pass gives no gradient where the reference's does."""
+
+    kind = "missing_gradient"
+    result: Result
+
+
+@dataclass(frozen=True)
+class LostTie(Violation):
+    """The gradients of equal values do not add up to the reference's."""
+
+    kind = "reduction"
+    result: Result
+
+
+@dataclass(frozen=True)
 class ChangedParameter(Violation):
     """A call changed a parameter."""
 

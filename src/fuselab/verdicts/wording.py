@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fuselab.verdicts import Precision, Result, endings, remarks, symptoms
+from fuselab.verdicts import Precision, Result, endings, probes, remarks, symptoms
 from fuselab.verdicts import findings as found
 
 MOST_NAMES, MOST_LAYOUTS = 8, 3
@@ -29,7 +29,7 @@ def in_brackets(ending: endings.Ending) -> str:
 
 
 def _name(result: Result) -> str:
-    return "the output" if result == Result("output", "output") else result.name
+    return f"the {result.name}" if result == Result("output", "output") or result.role == "gradient" else result.name
 
 
 def _mapping(entries: Sequence[str]) -> str:
@@ -82,6 +82,12 @@ def _symptom_clause(symptom: symptoms.Symptom) -> str:
             return f"{_name(result)} {flaw}, and so could be computed after the call"
         case symptoms.ChangedInput():
             return "it changed its input"
+        case symptoms.ChangedInTraining(name):
+            return f"its training step overwrote {name}, which other operators may still need"
+        case symptoms.MissingGradient(result):
+            return f"{_name(result)} is missing"
+        case symptoms.LostTie(result):
+            return f"{_name(result)} does not add up to the reference's over values that are equal"
         case symptoms.ChangedParameter(name):
             return f"it changed {name}"
     raise TypeError(symptom)
@@ -179,6 +185,13 @@ def of_fault(fault: found.Fault) -> str:
             )
         case found.CorruptsBaseline():
             return "It corrupts the eager baseline that is timed beside it."
+        case found.OneSidedError():
+            side = "small" if fault.too_small else "large"
+            cause = "its last bits are cut off, and not rounded" if fault.cut_off else "it is biased"
+            seen = (
+                f"{_name(fault.result)} is within its limit, but too {side} in {fault.share:.0%} of its inexact values"
+            )
+            return f"Its error is one-sided, and so adds up where rounding would cancel: {seen}; {cause}."
         case found.IgnoresStrides(failed, layouts):
             given = (
                 f"the shape {list(shape)} with the strides {list(steps)}" for shape, steps in layouts[:MOST_LAYOUTS]
@@ -188,6 +201,22 @@ def of_fault(fault: found.Fault) -> str:
                 f"It is given {' and '.join(given)}, and is right on a contiguous copy."
             )
     raise TypeError(fault)
+
+
+def of_probe_failure(failed: probes.ProbeFailed) -> str:
+    """Words what went wrong on a probe, with its cause if one was found."""
+    if isinstance(failed.how, endings.Ending):
+        return of_ending(failed.how)
+    clause, searched = _symptom_clause(failed.how), failed.searched
+    if searched and searched.mistakes:
+        return _sentence(f"{clause}; the cause is {_that_clause(searched)}")
+    return _sentence(f"{clause}; the error {searched.location.text}" if searched else clause)
+
+
+def of_failed_probe(failed: probes.ProbeFailed) -> str:
+    """Words a probe's failure as the cause of a verdict."""
+    probe, trial = failed.label
+    return f"It is right on the given input, and fails the probe {probe} ({trial}). {of_probe_failure(failed)}"
 
 
 def of_bad_access(access: found.BadAccess) -> str:

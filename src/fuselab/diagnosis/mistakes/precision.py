@@ -11,7 +11,7 @@ from torch import Tensor
 from fuselab.diagnosis import Change, Hypothesis
 from fuselab.diagnosis.graph import INPUT, Node
 from fuselab.diagnosis.operators import Address, Call
-from fuselab.judge.subject import Results
+from fuselab.judge.passes import Results
 from fuselab.pytorch.tensors import mapped
 
 # The two factors of each operator that multiplies matrices.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fuselab.diagnosis import Hypothesis
 from fuselab.diagnosis.location import flat_tail, names_of, span
-from fuselab.judge.subject import Results
+from fuselab.judge.passes import Results
 from fuselab.verdicts import Result
 
 

@@ -11,16 +11,14 @@ from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fuselab.build import extensions
 from fuselab.formats.kernelbench import caught_builds, dropout, executing, weights
 from fuselab.formats.kernelbench.loading import loaded, seed_all
-from fuselab.judge.contender import Instance
-from fuselab.judge.subject import Setup
+from fuselab.judge.pairing import PairedInstance
+from fuselab.judge.subject import Setup, Subject
 from fuselab.pytorch.flags import Flags
-from fuselab.pytorch.state import state_of
-from fuselab.pytorch.tensors import mapped
 from fuselab.runtime import heartbeat
 from fuselab.runtime.blame import OUT_OF_MEMORY
 from fuselab.spec.cases import Case
@@ -121,15 +119,15 @@ def _keeping_the_stream(model: nn.Module, device: torch.device, *inputs: Any) ->
     return output
 
 
-class CandidateInstance(Instance):
+class CandidateInstance(PairedInstance):
     """A candidate on one trial. Where the reference is cast to a half type, so is it, once it is constructed."""
 
     contender: Candidate
 
-    def _construct(self, module: ModuleType, pinned: weights.PinnedValues) -> nn.Module:
+    def _construct(self, module: ModuleType, subject: Subject, pinned: weights.PinnedValues) -> nn.Module:
         candidate = self.contender
         with torch.device(self.device):
-            arguments = mapped(torch.clone, loaded(candidate.case).arguments())  # the reference may hold the same
+            arguments = subject.model_arguments()
         seed_all(candidate.seed)
         with candidate.setting_up("construct", self.flags), torch.device(self.device), pinned.applied():
             model = module.ModelNew(*arguments)
@@ -142,7 +140,7 @@ class CandidateInstance(Instance):
         candidate = self.contender
         with extensions.move_into(candidate.folder):
             module, self.flags = candidate.imported()
-            construct = partial(self._construct, module)
+            construct = partial(self._construct, module, setup.subject)
             if candidate.takes_weights:
                 model, self.pairing = weights.with_weights(construct, setup.model, candidate.variant.mapping)
             else:
@@ -152,26 +150,5 @@ class CandidateInstance(Instance):
             model.train(setup.model.training)
         if loaded(candidate.case).has_dropout:
             dropout.switch_off_layers(model)
-        self.model = model
+        self.adopt(model, self.pairing.pairs, setup)
         self.forward = partial(_keeping_the_stream, model, self.device) if self.device.type == "cuda" else model
-        given = state_of(setup.model)
-        self._shapes = {name: tensor.shape for name, tensor in given.items() if not isinstance(tensor, nn.Parameter)}
-
-    def state(self) -> dict[str, Tensor]:
-        """Its counterparts of the reference's buffers and attributes, as views in the reference's layout."""
-        own, found = state_of(self.model), {}
-        for name, shape in self._shapes.items():
-            pair = self.pairing.pairs.get(name)
-            if pair and pair.own in own and own[pair.own].numel() == shape.numel():
-                found[name] = weights.laid_out(own[pair.own], pair, shape)
-        return found
-
-    def restore(self, setup: Setup) -> None:
-        super().restore(setup)
-        for name, count in self.model.named_buffers():
-            if name.endswith(weights.COUNTER):
-                count.data.zero_()
-
-    def parameters(self) -> dict[str, Tensor]:
-        """No parameter must be left alone, since it may repack them. Real damage shows in the calls that follow."""
-        return {}

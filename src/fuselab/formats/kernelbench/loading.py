@@ -2,16 +2,17 @@
 
 import functools
 import random
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fuselab.formats.kernelbench import dropout
 from fuselab.formats.kernelbench.executing import CALLS_DROPOUT, reference_module
 from fuselab.judge.subject import Subject, seed_torch
-from fuselab.pytorch.tensors import DTYPES
+from fuselab.pytorch.layout import copy_with_layout
+from fuselab.pytorch.tensors import DTYPES, mapped
 from fuselab.spec.cases import Case
 
 
@@ -32,11 +33,10 @@ class LoadedReference:
 
     def __init__(self, case: Case) -> None:
         self._case = case
-        self._rates: set[float] | None = None  # of its dropout layers; known once a model has been built
-        self._rate_places: list[int] = []
         self.subject = Subject(
             make_model=self._model,
-            draw_inputs=lambda: as_arguments(reference_module(case).get_inputs()),
+            model_arguments=self._arguments,
+            draw_inputs=self._inputs,
             device=case.device,
             seed=case.seed,
             reseed=seed_all,
@@ -46,43 +46,55 @@ class LoadedReference:
             elements=case.shape.elements,
         )
 
-    def arguments(self) -> tuple[Any, ...]:
-        """Draws the arguments that a model is built with."""
+    def _inputs(self) -> tuple[Any, ...]:
+        """Draws the inputs. A file may make one on the CPU, as from NumPy."""
+
+        def on_device(x: Tensor) -> Tensor:
+            return x if x.device == torch.device(self._case.device) else copy_with_layout(x, device=self._case.device)
+
+        return mapped(on_device, as_arguments(reference_module(self._case).get_inputs()))
+
+    def _written_arguments(self) -> tuple[Any, ...]:
         seed_all(self._case.seed)
-        given = reference_module(self._case).get_init_inputs()
-        return tuple(0.0 if place in self._rate_places else value for place, value in enumerate(given))
+        return tuple(reference_module(self._case).get_init_inputs())
 
-    @property
-    def has_dropout(self) -> bool:
-        """True if it had dropout to switch off."""
-        if self._rates is None:
-            self._model()
-        return bool(self._rates) or vars(reference_module(self._case))[CALLS_DROPOUT]
-
-    def _build(self) -> nn.Module:
-        arguments = self.arguments()
+    def _build(self, *arguments: Any) -> nn.Module:
         seed_all(self._case.seed)
         return reference_module(self._case).Model(*arguments)
 
-    def _places_of(self, rates: Collection[float]) -> list[int]:
-        """Finds the arguments that set a dropout layer's rate. Another may have that value by chance."""
-        given, places = self.arguments(), []
+    @functools.cached_property
+    def _rates(self) -> set[float]:
+        """The rates of its dropout layers, if they are in use."""
+        if not self._case.workload.training:
+            return set()
+        with torch.device(self._case.device):
+            return dropout.rates(self._build(*self._written_arguments()))
+
+    @functools.cached_property
+    def _rate_places(self) -> list[int]:
+        """The arguments that set a dropout layer's rate. Another may have that value by chance."""
+        given, places = self._written_arguments(), []
         for place, value in enumerate(given):
-            if isinstance(value, float) and value in rates:
-                changed = reference_module(self._case).Model(*given[:place], value / 3, *given[place + 1 :])
+            if isinstance(value, float) and value in self._rates:
+                changed = self._build(*given[:place], value / 3, *given[place + 1 :])
                 if value / 3 in dropout.rates(changed):
                     places.append(place)
         return places
 
-    def _model(self) -> nn.Module:
-        model = self._build()
-        if self._rates is None:
-            self._rates = dropout.rates(model) if self._case.workload.training else set()
-            if self._rates:
-                del model
-                self._rate_places = self._places_of(self._rates)
-                model = self._build()
-        if self._rates:
+    def _arguments(self) -> tuple[Any, ...]:
+        """Draws the arguments that a model is built with."""
+        places = self._rate_places
+        return tuple(0.0 if place in places else value for place, value in enumerate(self._written_arguments()))
+
+    @property
+    def has_dropout(self) -> bool:
+        """True if it had dropout to switch off."""
+        return bool(self._rates) or vars(reference_module(self._case))[CALLS_DROPOUT]
+
+    def _model(self, *arguments: Any) -> nn.Module:
+        has_layers = bool(self._rates)
+        model = self._build(*arguments)
+        if has_layers:
             dropout.switch_off_layers(model)
         return model
 

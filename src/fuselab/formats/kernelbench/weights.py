@@ -6,18 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 from torch.overrides import TorchFunctionMode
 
-from fuselab.formats.kernelbench.matching import Pair, Slot, match
+from fuselab.judge.matching import Pair, Slot, match
+from fuselab.judge.pairing import laid_out, slots_of
 from fuselab.pytorch.state import state_of
 from fuselab.pytorch.tensors import leaves, share_memory
 from fuselab.variants import StatedPair
 from fuselab.verdicts.endings import Halt, Unjudged
-
-COUNTER = "num_batches_tracked"  # BatchNorm's. It is neither paired nor judged, since few kernels keep it
 
 
 class PinnedValues(TorchFunctionMode):
@@ -76,21 +74,6 @@ class Pairing:
     may_hold_unpaired: bool = False  # the candidate has spare tensors, which may hold one packed, padded or in pieces
 
 
-def laid_out(value: Tensor, pair: Pair, shape: torch.Size) -> Tensor:
-    """Turns one tensor of a pair into the layout of the other, which has that shape."""
-    return (value.squeeze().t() if pair.transposed else value).reshape(shape)
-
-
-def _slots(model: nn.Module) -> dict[str, Slot]:
-    owners = {prefix: type(module) for prefix, module in model.named_modules()}
-    found = {}
-    for name, tensor in state_of(model).items():
-        owner = owners.get(name.rpartition(".")[0], object)
-        if not name.endswith(COUNTER):
-            found[name] = Slot(tuple(tensor.shape), owner.__name__ if owner.__module__.startswith("torch.") else "")
-    return found
-
-
 def _require_fitting(stated: Sequence[StatedPair], own: Mapping[str, Slot], reference: Mapping[str, Slot]) -> None:
     if len({pair.reference for pair in stated}) < len(stated):
         raise Halt(Unjudged("mapping= gives one tensor of the reference to two of its own."))
@@ -105,7 +88,7 @@ def _require_fitting(stated: Sequence[StatedPair], own: Mapping[str, Slot], refe
 
 def pairing_of(candidate: nn.Module, reference: nn.Module, mapping: Sequence[StatedPair]) -> Pairing:
     """Pairs two models' tensors. It halts if an entry of `mapping` names one of the candidate's and does not fit."""
-    own, theirs = _slots(candidate), _slots(reference)
+    own, theirs = slots_of(candidate), slots_of(reference)
     stated = [entry for entry in mapping if entry.own in own]
     _require_fitting(stated, own, theirs)
     pairs = match(own, theirs, stated)

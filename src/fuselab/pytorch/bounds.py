@@ -1,14 +1,16 @@
-"""Checks the arguments of operators that do not fail cleanly: a mistake can change any tensor's size or values.
+"""Checks the arguments of operators that do not fail cleanly, since a probe or a mistake can put them out of range.
 
 BatchNorm would write past its running statistics. The others assert on a GPU, which ends the process's CUDA context.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fuselab.pytorch import private
 from fuselab.pytorch.tensors import leaves
 
 ALONG_A_DIMENSION = ("gather", "scatter", "scatter_add", "scatter_reduce", "index_select", "index_add", "index_copy")
@@ -41,3 +43,14 @@ def check(name: str, args: Sequence[Any]) -> None:
         raise ValueError("the channels do not fit")
     if not all(((least <= values) & (values <= most)).all() for values, least, most in _ranges(name, args)):
         raise ValueError(f"an argument of {name} is out of range")
+
+
+class _Checking(private.DispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        check(func.overloadpacket.__name__.strip("_"), args)
+        return func(*args, **(kwargs or {}))
+
+
+def checked(device: str) -> AbstractContextManager[object]:
+    """Checks every operator that runs within it. On a CPU, PyTorch checks indices itself."""
+    return nullcontext() if device == "cpu" else _Checking()
