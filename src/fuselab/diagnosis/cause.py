@@ -44,10 +44,12 @@ def _drops_nan(wrong: WrongResult, check: Check) -> bool:
 def _by_mutation(subject: Subject, targets: Sequence[Target], wrong: WrongResult, result: Result) -> Explanation:
     """Searches among the reference's mutants, and the mistakes that can be read from `result` itself."""
     # A counter such as num_batches_tracked follows from other mistakes, so it counts only if nothing else is wrong.
-    counters = [target for target in targets if not target.result.is_output and "int" in target.stored.dtype]
+    counters = [target for target in targets if target.result.role == "buffer" and "int" in target.stored.dtype]
     wanted = [target for target in targets if target not in counters or target.result == result]
+    if result.role != "gradient":  # a mutant's backward pass does not follow a mistake in its forward pass
+        wanted = [target for target in wanted if target.result.role != "gradient"]
     more: list[Hypothesis] = []
-    if result.is_output:
+    if result.role != "buffer":
         more += unwritten.tails(result, load(wrong.results[result]), load(wrong.truth.tensors[result]))
     elif any(target.result == result for target in counters):
         more.append(unwritten.counter(result))
@@ -89,11 +91,12 @@ def search(subject: Subject, wrong: WrongResult, truths: Sequence[Truth]) -> Sea
     return Searched(
         check=failed,
         location=location,
-        output_location=location if failed.result.is_output else location_of(checks[0]),
+        output_location=location if failed.role != "buffer" else location_of(checks[0]),
         mistakes=_as_mistakes(found.mistakes),
         rivals=_as_mistakes(found.rivals),
         unexplained=found.unexplained[0].check if found.unexplained else None,
         approximate=any(mistake.approximate for mistake in found.mistakes),
         probable=found.probable,
         tried=found.tried,
+        cut_short=found.cut_short,
     )

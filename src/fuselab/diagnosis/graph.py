@@ -59,11 +59,17 @@ class Node:
     shape: torch.Size = field(default_factory=torch.Size)  # of its first result
     dtype: torch.dtype = torch.float64
     title: str = ""  # its name in a sentence, such as "linear (fc)" or "exp in softmax #2"
+    is_backward: bool = False
     groups: tuple[str, ...] = ()  # names for it and others like it, which one kernel may compute; the widest first
 
     @property
     def name(self) -> str:
         return self.addresses[0][-1][0]
+
+    @property
+    def is_entry(self) -> bool:
+        """True if it only marks where the gradient enters a step's backward pass. It has that step's title."""
+        return self.is_backward and self.name == operators.ENTRY
 
     @property
     def inner(self) -> bool:
@@ -108,30 +114,50 @@ def _numbered(names: list[str]) -> list[str]:
     return numbered
 
 
-def _entitle(calls: list[tuple[str, list[Node]]]) -> None:
-    """Sets the nodes' titles and groups.
+@dataclass(eq=False)
+class _Call:
+    """A torch call, or its backward pass."""
 
-    The one operator that does a torch call's work has the call's name, and any other is named as a part of it.
-    """
-    for title, (_, nodes) in zip(_numbered([name for name, _ in calls]), calls, strict=True):
-        outer = [node for node in nodes if not node.inner]
-        working = [node for node in outer if not node.is_view] or outer
-        parts = [node for node in nodes if [node] != working]
-        names = [re.sub("^(native|safe|linalg|unsafe)_|_forward$|_with_indices$", "", node.name) for node in parts]
-        for node in working:
-            node.title, node.groups = title, (node.step,)
-        for node, name, numbered in zip(parts, names, _numbered(names), strict=True):
-            node.title = f"{numbered} in {title}"
-            node.groups = f"{name} in {node.step}", f"{numbered} in {node.step}"
+    step: str
+    title: str
+    nodes: list[Node] = field(default_factory=list)
+    forward: "_Call | None" = None  # the call that this is the backward pass of
 
 
-class _Recorder:
+def _entitle_nodes(nodes: list[Node], title: str, group: str) -> None:
+    """The one operator that does a call's work has the call's title, and any other is named as a part of it."""
+    outer = [node for node in nodes if not node.inner]
+    working = [node for node in outer if not node.is_view] or outer
+    parts = [node for node in nodes if [node] != working]
+    names = [re.sub("^(native|safe|linalg|unsafe)_|_forward$|_with_indices$", "", node.name) for node in parts]
+    for node in working:
+        node.title, node.groups = title, (group,)
+    for node, name, numbered in zip(parts, names, _numbered(names), strict=True):
+        node.title = f"{numbered} in {title}"
+        node.groups = f"{name} in {group}", f"{numbered} in {group}"
+
+
+def _entitle(calls: list[_Call]) -> None:
+    """Sets the nodes' titles and groups."""
+    forward = [call for call in calls if not call.forward]
+    for call, title in zip(forward, _numbered([call.title for call in forward]), strict=True):
+        call.title = title
+        _entitle_nodes(call.nodes, title, call.step)
+    for call in calls:
+        if call.forward:
+            steps = [node for node in call.nodes if not node.is_entry]
+            _entitle_nodes(steps, f"the backward pass of {call.forward.title}", f"backward pass of {call.step}")
+            for node in set(call.nodes) - set(steps):
+                node.title, node.groups = call.forward.title, (call.step,)
+
+
+class _Recorder(operators.Listener):
     """Makes a node for each operator that runs, and follows each tensor by its address."""
 
     def __init__(self, setup: Setup) -> None:
         self.origins: dict[int, Node | str | None] = {x.data_ptr(): INPUT for x in leaves(setup.inputs)}
         self.origins |= {tensor.data_ptr(): name for name, tensor in state_of(setup.model).items()}
-        self.calls: list[tuple[str, list[Node]]] = []  # each torch call's title, and its nodes
+        self.calls: list[_Call] = []
         self.step = ""  # the name of the present torch call
         self.repeated: dict[Hashable, Node] = {}  # the nodes of that call, by `_identity`
         self.count = 0
@@ -139,14 +165,20 @@ class _Recorder:
     def _origin(self, x: Tensor) -> Node | str | None:
         return self.origins.get(x.data_ptr())
 
-    def enter(self, step: steps.Step) -> None:
+    def enter(self, step: steps.Step) -> int:
         """Starts a torch call. Its title names the layer whose tensors it reads, if there is one."""
         origins = map(self._origin, leaves((step.args, step.kwargs)))
         layers = (name.rpartition(".")[0] for name in origins if isinstance(name, str))
         layer = next(filter(None, layers), None)
         self.step = "transpose" if step.name == "get" else step.name.removesuffix("_forward")  # `get` reads .T or .mT
         self.repeated = {}
-        self.calls.append((f"{self.step} ({layer})" if layer else self.step, []))
+        self.calls.append(_Call(self.step, f"{self.step} ({layer})" if layer else self.step))
+        return len(self.calls) - 1
+
+    def enter_backward(self, number: int) -> None:
+        forward = self.calls[number]
+        self.step, self.repeated = f"backward pass of {forward.step}", {}
+        self.calls.append(_Call(forward.step, forward.title, forward=forward))
 
     def _operand(self, x: Tensor) -> Operand:
         return Operand(x.shape, x.dtype, self._origin(x), contiguous=x.is_contiguous(), transposed=is_transposed(x))
@@ -175,12 +207,13 @@ class _Recorder:
             addresses=[operation.address],
             args=private.tree_map_only(Tensor, self._operand, given),
             step=self.step,
+            is_backward=self.calls[-1].forward is not None,
             is_view=operation.operator.is_view or operation.name in COPIES,
             live=any(origin.live if isinstance(origin, Node) else origin == INPUT for origin in origins),
         )
         self.repeated[key] = node
         if self.count <= MOST_NODES:
-            self.calls[-1][1].append(node)
+            self.calls[-1].nodes.append(node)
         return node
 
     def take(self, operation: Operation) -> Any:
@@ -205,7 +238,7 @@ class _Recorder:
 def list_operators(setup: Setup) -> list[Node]:
     """Calls a model that is in float64, which may change it, and returns its operators in order."""
     recorder = _Recorder(setup)
-    operators.run(setup, recorder.take, recorder.enter)
-    calls = [(name, nodes) for name, nodes in recorder.calls if nodes]
+    operators.run(setup, recorder.take, recorder)
+    calls = [call for call in recorder.calls if call.nodes]
     _entitle(calls)
-    return [node for _, nodes in calls for node in nodes if node.shape.numel()]
+    return [node for call in calls for node in call.nodes if node.shape.numel()]

@@ -27,7 +27,9 @@ Address = tuple[tuple[str, int], ...]
 # The decompositions of scans and pools are left out: they take memory of the square of a row, or of every window.
 FUSED = re.compile(
     r"norm$|softmax$|loss|entropy|logsumexp|^std|xlogy|^(ge|si|ce|e|g)lu$|.relu|^hard|^soft|mish|_sigmoid"
+    r"|(norm|softmax|silu|gelu)_backward"
 )
+ENTRY = "alias_copy"  # an operator that we add where the gradient enters the backward pass of a torch call
 LARGEST_OPENED = {"cpu": 2**26, "cuda": 2**29}  # elements of an operand; a decomposition holds a few such tensors
 
 
@@ -181,13 +183,35 @@ def _backend_for(step: steps.Step) -> Any:
     return _without_cudnn() if step.name.endswith(("_norm", "lstm", "gru", "rnn_tanh", "rnn_relu")) else nullcontext()
 
 
-def run(setup: Setup, take: Callable[[Operation], Any], enter: Callable[[steps.Step], object] = id) -> Results:
-    """Calls a model that is in float64. `enter` is told of each torch call, and `take` runs each of its operators."""
+class Listener:
+    """Is told which torch call the operators that follow belong to."""
+
+    def enter(self, step: steps.Step) -> int:
+        """A torch call starts. Returns a number for it."""
+        return 0
+
+    def enter_backward(self, number: int) -> None:
+        """The backward pass of the torch call with that number starts."""
+
+
+def _entering(listener: Listener, number: int, gradient: Tensor | None) -> Tensor | None:
+    listener.enter_backward(number)
+    return None if gradient is None else getattr(aten, ENTRY)(gradient)
+
+
+def run(setup: Setup, take: Callable[[Operation], Any], listener: Listener | None = None) -> Results:
+    """Calls a model that is in float64, with `take` running each of its operators."""
+    listener = listener or Listener()
 
     def take_step(step: steps.Step) -> Any:
-        enter(step)
+        number = listener.enter(step)
+        earlier = [x.grad_fn for x in leaves((step.args, step.kwargs))] if torch.is_grad_enabled() else []
         with _backend_for(step):
-            return step()
+            result = step()
+        for x in leaves(result) if earlier else ():
+            if x.grad_fn and x.grad_fn not in earlier:
+                x.register_hook(functools.partial(_entering, listener, number))
+        return result
 
     with _Dispatching(take):
         return steps.run(setup, torch.float64, take_step)

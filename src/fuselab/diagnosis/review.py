@@ -5,7 +5,6 @@ The search names the first mistake that fits, so each one that it finds is compa
 """
 
 import copy
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -51,7 +50,7 @@ class Review:
     target: Target
     hypotheses: Sequence[Hypothesis | Fit]
     nodes: Sequence[Node]
-    until: float  # the time.monotonic() at which it gives up
+    until: float  # the work at which it gives up
 
     def _gaps(self, mistakes: Mistakes) -> dict[Target, Gap]:
         return {target: target.gap(results) for target, results in self.standing.run_on_all(mistakes)}
@@ -79,7 +78,7 @@ class Review:
         if mistake.kind not in POSITIONAL or mistake.is_factor:
             return mistake
         for fit in self.hypotheses:
-            if time.monotonic() > self.until:
+            if self.standing.meter.spent > self.until:
                 break
             if isinstance(fit, Fit) and fit.is_factor:
                 factor = self._fitted(rest, fit)
@@ -107,7 +106,8 @@ class Review:
 
     def _is_different(self, mistake: Hypothesis, other: Hypothesis, rest: Mistakes) -> bool:
         """True if they are two mistakes, and not two descriptions of one."""
-        if mistake.kind == other.kind and mistake.kind in LOCAL and self._order.of(mistake) - self._order.of(other):
+        is_local = mistake.kind in LOCAL and self.target.result.role != "gradient"  # one gradient passes many steps
+        if is_local and mistake.kind == other.kind and self._order.of(mistake) - self._order.of(other):
             return True
         ours, theirs = (mutant(self._with_noise, [*self.standing.exact, *rest, one]) for one in (mistake, other))
         if ours is None or theirs is None:
@@ -133,7 +133,7 @@ class Review:
         for mistake in claims:
             rest = tuple(one for one in found if one is not mistake)
             for other in self._nearest(mistake):
-                if time.monotonic() > self.until:
+                if self.standing.meter.spent > self.until:
                     return None
                 if other in found or not self._fits_as_well((*rest, other), usual):
                     continue

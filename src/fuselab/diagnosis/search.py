@@ -1,12 +1,11 @@
 """Looks for the set of mistakes that reproduces a contender's results on every trial."""
 
 import math
-import time
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fuselab.diagnosis import Fit, Hypothesis, Mistakes, mistakes
+from fuselab.diagnosis import Fit, Hypothesis, Mistakes, budget, mistakes
 from fuselab.diagnosis.evidence import Gap, Target, finite_or_zero
 from fuselab.diagnosis.graph import Node, list_operators
 from fuselab.diagnosis.pairs import Tried, closest, likely_pairs
@@ -15,10 +14,10 @@ from fuselab.diagnosis.sequence import OperatorOrder
 from fuselab.diagnosis.standing import MANY, NEARLY_SHARE, Standing
 from fuselab.judge.passes import Results
 from fuselab.judge.subject import Subject
+from fuselab.judge.trials import survey_of
 from fuselab.judge.truth import KeptResults
+from fuselab.verdicts import Role
 
-BUDGET_S = 20
-REVIEW_S = 2  # for each find, to look for other mistakes that fit as well
 # Shares of the error: the most that a mistake may leave of it.
 EXACT_SHARE = 0.3  # even within the limits, since a slight error fits many mistakes
 ROUNDING_SHARE = 0.8  # for a rounding, which never matches bit for bit
@@ -34,6 +33,7 @@ class Explanation(NamedTuple):
     probable: bool = False  # the evidence is of a kind that another mistake could give too
     tried: int = 0
     rivals: Mistakes = ()  # each could stand in for one of the mistakes
+    cut_short: bool = False  # the budget was spent
 
 
 class _Round(NamedTuple):
@@ -58,10 +58,9 @@ class Search:
         self.rivals: Mistakes = ()
         self.tried = 0
         self.probable = False
-        self.until = math.inf  # the clock starts once there are hypotheses
 
-    def _has_time(self) -> bool:
-        return time.monotonic() <= self.until
+    def _has_budget(self) -> bool:
+        return self.standing.meter.spent <= budget.SEARCH
 
     def _hypotheses(self, target: Target) -> list[Hypothesis | Fit]:
         """Derives the hypotheses for the mode of the target's trial, once."""
@@ -71,8 +70,11 @@ class Search:
             values = finite_or_zero(target.sample())
             fills = [values.min().item(), values.max().item()]
             self.nodes[mode] = list_operators(setup)
-            self.derived[mode] = [*self.more, *mistakes.derive(setup.model, self.nodes[mode], fills)]
-            self.until = min(self.until, time.monotonic() + BUDGET_S)
+            # A gradient is the target only where the outputs are right, and so then is the forward pass.
+            suspects = [node for node in self.nodes[mode] if node.is_backward == (target.result.role == "gradient")]
+            self.derived[mode] = [*self.more, *mistakes.derive(setup.model, suspects, fills)]
+            flops, back_end = survey_of(setup.subject, eval_mode=mode).flops, setup.subject.back_end
+            self.standing.meter.price = budget.price_of_a_run(self.nodes[mode], flops, target.size, back_end)
         return self.derived[mode]
 
     def _comes_close(self, target: Target, gap: Gap, before: Gap) -> bool:
@@ -85,7 +87,7 @@ class Search:
     ) -> Hypothesis | None:
         """Finds a variance that cancels as the contender's does. It can match only in size and in pattern."""
         for mistake in cancellations:
-            if not (self._has_time() and self.standing.errs_as_much(target, given, mistake)):
+            if not (self._has_budget() and self.standing.errs_as_much(target, given, mistake)):
                 continue
             results = self.standing.run(target.trial, (*given, mistake))
             if results is None:
@@ -113,7 +115,7 @@ class Search:
         cancellations: list[Hypothesis] = []
         misses: list[Tried] = []
         for hypothesis in hypotheses:
-            if not self._has_time():
+            if not self._has_budget():
                 break
             if hypothesis in (*standing.chosen, *given):
                 continue
@@ -163,7 +165,7 @@ class Search:
     ) -> Mistakes | None:
         """Adds one mistake after another to each start, in an order that names the fewest mistakes."""
         waiting = deque({miss.mistakes: miss for miss in starts}.values())
-        while waiting and self._has_time():
+        while waiting and self._has_budget():
             miss = waiting.popleft()
             found, further = self._one_more(target, miss.mistakes, hypotheses)
             if found:
@@ -217,7 +219,7 @@ class Search:
             target=target,
             hypotheses=self._hypotheses(target),
             nodes=self.nodes[target.trial.eval_mode],
-            until=time.monotonic() + REVIEW_S,
+            until=self.standing.meter.spent + budget.REVIEW,
         )
         found = review.plainest(found)
         if rival := review.rival(found):
@@ -225,16 +227,16 @@ class Search:
             self.probable = True
         return found
 
-    def _sort_of(self, target: Target) -> tuple[bool, bool]:
-        """Sorts targets by role and mode. If no mistake explains one, none is likely to explain its like."""
-        has_modes = not all(other.result.is_output for other in self.standing.targets)
-        return target.result.is_output, target.trial.eval_mode and has_modes
+    def _sort_of(self, target: Target) -> tuple[Role, bool]:
+        """Sorts targets by role and by mode. If no mistake explains one, none is likely to explain another like it."""
+        has_modes = any(other.result.role == "buffer" for other in self.standing.targets)
+        return target.result.role, target.trial.eval_mode and has_modes
 
     def run(self) -> Explanation:
-        """Searches until every target is reproduced or given up, or the time is over."""
+        """Searches until every target is reproduced or given up, or the budget is spent."""
         standing = self.standing
-        given_up: set[tuple[bool, bool]] = set()
-        while self._has_time():
+        given_up: set[tuple[Role, bool]] = set()
+        while self._has_budget():
             target = next((target for target in standing.open if self._sort_of(target) not in given_up), None)
             if target is None:
                 break
@@ -252,4 +254,5 @@ class Search:
             probable=self.probable,
             tried=self.tried,
             rivals=self.rivals,
+            cut_short=bool(standing.open) and not self._has_budget(),
         )

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fuselab.diagnosis import Fit, Hypothesis, Mistakes
+from fuselab.diagnosis.budget import Meter
 from fuselab.diagnosis.evidence import FAR, TINY_LENGTH, Gap, Target, finite_or_zero
 from fuselab.diagnosis.mutant import Original, mutant
 from fuselab.diagnosis.pairs import Tried
@@ -41,6 +42,7 @@ class Standing:
         self.on_large = on_large  # the contender's outputs on the input of large values, if they were kept
         cached = functools.lru_cache(None if subject.elements < LARGE else 1)
         self.original_of = cached(lambda trial: Original(set_up(subject, trial)))
+        self.meter = Meter()
         self.chosen: Mistakes = ()
         self.open = [target for target in targets if not target.check.passed]  # not yet reproduced
         self.allowed = dict.fromkeys(targets, 0.0)  # in norm, for the errors of the approximate mistakes so far
@@ -54,6 +56,7 @@ class Standing:
         self, trial: Trial, added: Mistakes = (), *, rounded: bool = False, largest: float = math.inf
     ) -> Results | None:
         """Runs a mutant on a trial, as `mutant` does."""
+        self.meter.count_run()
         return mutant(self.original_of(trial), [*self.exact, *added], rounded=rounded, largest=largest)
 
     def run_on_all(self, added: Mistakes) -> Iterator[tuple[Target, Results | None]]:

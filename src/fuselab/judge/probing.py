@@ -17,15 +17,16 @@ from fuselab.judge.policy import TIMED, Policy, Trial
 from fuselab.judge.probes import Rearranged, Repeated, Tied, contents, offsets, sizes, strides
 from fuselab.judge.storage import keep_all, load
 from fuselab.judge.subject import Setup, Subject
+from fuselab.judge.survey import largest_score
 from fuselab.judge.trials import set_up, survey_of
 from fuselab.judge.truth import ILL_CONDITIONED, Judgement, Truth, WrongResult
 from fuselab.pytorch import bounds
 from fuselab.pytorch.tensors import leaves
-from fuselab.verdicts import Precision, RelativeError, Result, symptoms
+from fuselab.verdicts import ANY_FINITE, Precision, RelativeError, Result, symptoms
 from fuselab.verdicts.endings import Halt, Skipped, first_line
 from fuselab.verdicts.probes import Probe, ProbeDropped, ProbeFailed, ProbePassed, ProbeRefused
 
-ANY_FINITE = RelativeError(norm=1e300, element=1e300)  # a limit that only a value which is not finite exceeds
+PEAKED = 100  # from such scores on, a softmax's gradient is a difference of nearly equal terms
 FINEST_TIE = 1e-5  # the least tolerance on the gradients of equal values, which may be sums themselves
 
 
@@ -43,7 +44,7 @@ def probe_trials(subject: Subject, probes: Collection[Probe]) -> list[Trial]:
     """Lists the trials of those probes that there is anything to try for. Those that could crash a kernel are last."""
     setup = set_up(subject, TIMED)
     lazily: dict[Probe, Iterable[Trial]] = {
-        "large_values": contents.large_values(setup),
+        "large_values": contents.large_values(setup, survey_of(subject)),
         "non_finite": contents.non_finite(setup),
         "masks": contents.masks(setup, survey_of(subject)),
         "sizes": sizes.trials(setup, partial(_reference_accepts, subject)),
@@ -75,6 +76,24 @@ def _limit_on_a_probe(result: Result, limit: RelativeError, truth: Truth, first:
     return limit
 
 
+def _with_large_scores(truth: Truth, score: float) -> Truth:
+    """Allows for a kernel that keeps each row's log-sum-exp, as flash attention does, which is then rounded."""
+    lost = MULTIPLE * ROUNDOFF["fp32"] * score
+    if lost > ILL_CONDITIONED:
+        raise Halt(Skipped("Its softmax has scores whose differences fp32 cannot hold."))
+
+    def widened(result: Result, limit: RelativeError) -> RelativeError:
+        if result.role == "gradient" and score > PEAKED and math.isfinite(limit.norm):
+            return ANY_FINITE
+        return RelativeError(norm=limit.norm + lost, element=limit.element + MULTIPLE * lost)
+
+    limits = {
+        precision: {result: widened(result, limit) for result, limit in given.items()}
+        for precision, given in truth.limits.items()
+    }
+    return replace(truth, limits=limits)
+
+
 def _for_a_probe(truth: Truth, first: Truth) -> Truth:
     """Keeps only as much of a truth as the reference answers well."""
     is_new = any(first.tensors[result].finite and not kept.finite for result, kept in truth.outputs.items())
@@ -100,6 +119,8 @@ def probe_truth(
             if isinstance(trial.variation, Rearranged):
                 return _with_the_same_values(subject, trial, first)
             truth = compute_truth(subject, trial, policy=policy, precisions=[precision], folder=folder)
+            if trial.probe == "large_values" and survey_of(subject).has_softmax:
+                truth = _with_large_scores(truth, largest_score(set_up(subject, trial)))
         return _for_a_probe(truth, first)
     except Halt as halt:
         return ProbeDropped(trial.label, halt.ending)

@@ -15,6 +15,7 @@ from fuselab.pytorch.tensors import leaves, share_memory
 LOSSES_WITH_LABELS = ("cross_entropy", "nll_loss")
 COMPARISONS = ("eq", "ne")
 SOFTMAXES = ("softmax", "log_softmax", "logsumexp", "cross_entropy")
+ATTENTION = "scaled_dot_product_attention"
 IGNORE_INDEX = -100  # PyTorch's default
 
 
@@ -30,6 +31,7 @@ class Survey:
     has_kinks: bool = False  # its gradient jumps somewhere, as at a ReLU or a maximum
     ignored_labels: set[int] = field(default_factory=set)  # the values that it treats as no label
     scores: set[int] = field(default_factory=set)  # the inputs that it takes a softmax of
+    has_softmax: bool = False
     competing: set[int] = field(default_factory=set)  # the inputs among whose values it picks an extreme
 
 
@@ -67,6 +69,7 @@ class _Surveyor:
             self._note_linear(step)
         self._note_labels(step, operands)
         self.survey.has_kinks |= step.has_kink
+        self.survey.has_softmax |= step.name in (*SOFTMAXES, ATTENTION)
         if step.name in SOFTMAXES:
             self.survey.scores |= self._places(operands[0])
         if step.picks_an_extreme and all(map(self._places, operands)):
@@ -84,3 +87,20 @@ def take_survey(setup: Setup) -> Survey:
     survey.flops = counter.flops
     survey.longest_sum, survey.longest_batch_sum = counter.longest_sum, counter.longest_batch_sum
     return survey
+
+
+def largest_score(setup: Setup) -> float:
+    """Calls the setup's model, and returns about the largest value that it takes a softmax of."""
+    found = [0.0]
+
+    def take(step: steps.Step) -> Any:
+        operands = [x.detach() for x in leaves((step.args, step.kwargs))]
+        if step.name in SOFTMAXES and operands[0].numel():
+            found.append(operands[0].max().item())
+        elif step.name == ATTENTION:
+            query, key = (x.float().norm(dim=-1).max().item() for x in operands[:2])
+            found.append(query * key * (step.kwargs.get("scale") or operands[0].shape[-1] ** -0.5))
+        return step()
+
+    steps.call(setup, take)
+    return max(found)

@@ -11,7 +11,7 @@ from fuselab.judge.subject import Setup
 from fuselab.pytorch.tensors import leaves
 from fuselab.verdicts import Check, Precision, ProbeResult, Verdict
 
-MOST_DESCRIBED = 8  # tensors
+MOST_DESCRIBED = 6  # tensors
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Passed:
 
 
 def _described(name: str, x: Tensor) -> str:
-    text = f"{name} is {str(x.dtype).removeprefix('torch.')} {list(x.shape)}"
+    text = f"{name}: {str(x.dtype).removeprefix('torch.')} {list(x.shape)}"
     if not x.is_contiguous():
         text += f" with the strides {list(x.stride())}"
     return f"{text} at the offset {x.storage_offset()}" if x.storage_offset() else text
@@ -72,10 +72,12 @@ class WrongKernel(AssertionError):
     def of(cls, verdict: Verdict, setup: Setup) -> "WrongKernel":
         """Words a verdict, with the input that shows it."""
         tensors = list(zip(setup.input_names, leaves(setup.inputs), strict=True))[:MOST_DESCRIBED]
-        lines = [verdict.cause, f"There {', '.join(_described(name, x) for name, x in tensors)}."]
+        lines = [verdict.cause, *(f"  {_described(name, x)}" for name, x in tensors)]
         if "missing_gradient" in verdict.cause_kind:
             lines.append("For a kernel that has no backward pass, give backward=False.")
-        lines.append(f"This exception holds them as .inputs and .upstream, and seed={setup.subject.seed} repeats them.")
+        lines.append(
+            f"This exception holds these as .inputs and .upstream, and seed={setup.subject.seed} repeats them."
+        )
 
         error = cls("\n".join(lines))
         arguments = tuple(given for given in setup.inputs if not isinstance(given, Upstream))

@@ -34,6 +34,9 @@ class RelativeError:
     element: float  # the largest error_i / (|t_i| + rms(t))
 
 
+ANY_FINITE = RelativeError(norm=1e300, element=1e300)  # as a limit, it asks only that the values are finite
+
+
 @dataclass(frozen=True, kw_only=True)
 class Check:
     """The comparison of one result, on one trial, with its truth."""
@@ -56,6 +59,8 @@ class Check:
 
     def is_within(self, limit: RelativeError) -> bool:
         """False for an error that is NaN."""
+        if limit == ANY_FINITE:
+            return not self.non_finite
         return self.error.norm <= limit.norm and self.error.element <= limit.element
 
 

@@ -189,6 +189,7 @@ class Searched(Finding):
     approximate: bool = False
     probable: bool = False  # the evidence is of a kind that another mistake could give too
     tried: int = 0
+    cut_short: bool = False  # the budget was spent before every result was explained or given up
 
 
 # The pairing of a candidate's tensors with the reference's.

@@ -141,6 +141,10 @@ def of_open_questions(searched: found.Searched) -> list[str]:
     sentences = [f"These results would also fit the mistake that {rival.text}." for rival in searched.rivals]
     if searched.mistakes and (rest := searched.unexplained):
         sentences.append(f"Another fault, of unknown cause, shows in {_name(rest.result)} on the {rest.trial} input.")
+    if searched.cut_short:
+        sentences.append(
+            f"The search was cut short after {searched.tried:,} hypotheses; at a smaller size it tries more."
+        )
     return sentences
 
 

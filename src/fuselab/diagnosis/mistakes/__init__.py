@@ -17,6 +17,7 @@ from fuselab.diagnosis.mistakes import (
     constants,
     dataflow,
     exponentials,
+    gradients,
     layouts,
     masks,
     order,
@@ -162,10 +163,15 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
 
     `fills` are values of the wrong result that may stand in for an infinity.
     """
-    nodes = [node for node in nodes if not constants.is_half_of_a_scale(node)]
+    entries = [node for node in nodes if node.is_entry]
+    nodes = [node for node in nodes if not (node.is_entry or constants.is_half_of_a_scale(node))]
+    backward = [node for node in nodes if node.is_backward and not node.is_view]
     outer = [node for node in nodes if not node.inner]
     inner = [node for node in nodes if node.inner]
     families = [
+        _at_nodes(gradients.dropped, entries),  # a chain of steps passes one gradient, and is named by its last
+        _at_nodes(gradients.misread, backward),
+        _at_nodes(gradients.short_sums, backward),
         _at_nodes(dataflow.left_out, outer),
         (Found(*one) for one in parameters.of_each(model)),
         (Found(*one) for one in recurrent.of_each(model)),
@@ -174,6 +180,7 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
         _at_nodes(dataflow.left_out, inner),
         *(_at_nodes(rule, nodes) for rule in LATER_RULES),
         (Found(mistake, "", (mistake.text,)) for mistake in parameters.swaps(model)),
+        _at_nodes(gradients.factors, entries),
         _at_nodes(constants.arguments, outer),
         _at_nodes(constants.factors, outer[::-1]),  # a factor commutes with linear steps, and is named at the last
         # A candidate need not have the parts of PyTorch's decompositions, so these come after a plain factor.

@@ -24,12 +24,14 @@ def _arguments(setup: Setup) -> list[tuple[int, Tensor, str]]:
     return [(place, x, setup.input_names[place]) for place, x in enumerate(tensors) if x.numel() > 1]
 
 
-def large_values(setup: Setup) -> Iterator[Trial]:
+def large_values(setup: Setup, survey: Survey) -> Iterator[Trial]:
     """Lists the trials: exp overflows fp32 from 89 on, a square overflows fp16 from 256, and an offset cancels."""
     free = [(place, name) for place, x, name in _arguments(setup) if is_free(x)]
     if not free:
         return
     first, name = free[0]
+    if survey.has_softmax:  # a nearly even one hides mistakes in the scores
+        yield Trial("values of about 2", probe="large_values", signed=True, scale=2)
     yield Trial("values of about 30", probe="large_values", signed=True, scale=30)
     yield Trial(f"{name} times 300", probe="large_values", scale=300, only=first)
     yield Trial("values of about 10,000", probe="large_values", signed=True, scale=1e4)
