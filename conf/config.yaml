@@ -30,6 +30,9 @@ shrink: false  # makes the other sizes smaller, until the reference is quick on 
 precision: fp32  # the accuracy class: fp32, tf32, fp16 or bf16. A half type casts the models and their inputs
 mode: train  # train judges both modes and times that one; eval leaves training mode out
 mapping: []  # a candidate's tensors and the reference's, where their names do not tell: [w1:fc1.weight]
+backward: auto  # true judges and times a training step; auto judges the gradients of a backward pass of a candidate's own
+probes: null  # other inputs to try: a list, all or none. null is strides, sizes, large_values and masks in a check
+strict: false  # true makes a candidate that fails a probe wrong
 problems: null  # of a bench: numbers and ranges, as in [1-20,33]; `all` scores over whole levels
 
 cache_gib: 20  # builds beyond this are removed, the least recently used first

@@ -43,6 +43,7 @@ class Result:
     cause_kind: str  # these two are empty if it is correct
     cause: str
     speedup: float | None  # over eager; None unless it is correct and was timed undisturbed
+    fails_on: str  # the probes that it answers wrongly at any size, joined by +
     feedback: str = field(repr=False)
     rows: list[dict[str, Any]] = field(repr=False)  # one for each size, keyed as results.csv
 
@@ -64,7 +65,7 @@ class Judge:
         self._session: Session | None = None
         self._finish = weakref.finalize(self, self._held.close)  # for one that is never closed
         try:
-            self._open(os.fspath(reference), from_keywords({"variants": BASELINE} | overrides))
+            self._open(os.fspath(reference), from_keywords({"variants": BASELINE, "probes": "none"} | overrides))
         except BaseException:
             self._finish()
             raise
@@ -176,6 +177,7 @@ class Judge:
             cause_kind=row.verdict.kind,
             cause=renamed(row.verdict.cause),
             speedup=None if line["disturbed"] else line["speedup"],
+            fails_on="+".join(dict.fromkeys(probe for one in rows for probe in one.verdict.failed_probes)),
             feedback=renamed(feedback(row, self._eager.get(row.shape))),
             rows=lines,
         )

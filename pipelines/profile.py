@@ -81,7 +81,9 @@ def _plan_of(row: Row, sweep: Sweep, experiment: Experiment) -> CasePlan:
     classes = (one.precision for one in sweep.rows if (one.workload, one.variant) == (row.workload, BASELINE))
     half_type = next((precision for precision in classes if precision in HALF_TYPES), None)
     device = sweep.manifest.machine.device
-    case = Case(workload, row.shape, device, experiment.config.seed, experiment.method, half_type)
+    case = Case(
+        workload, row.shape, device, experiment.config.seed, experiment.method, half_type, backward=row.backward
+    )
     return texts.with_texts(CasePlan(case, (replace(variant, precision=row.precision),)))
 
 

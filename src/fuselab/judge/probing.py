@@ -1,7 +1,7 @@
 """Lists a subject's probes, computes their truths, and tries a contender on them."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from fuselab.judge.probes import Rearranged, Repeated, Tied, contents, offsets, 
 from fuselab.judge.storage import keep_all, load
 from fuselab.judge.subject import Setup, Subject
 from fuselab.judge.survey import largest_score
-from fuselab.judge.trials import set_up, survey_of
+from fuselab.judge.trials import is_large, set_up, survey_of
 from fuselab.judge.truth import ILL_CONDITIONED, Judgement, Truth, WrongResult
 from fuselab.pytorch import bounds
 from fuselab.pytorch.tensors import leaves
@@ -26,6 +26,8 @@ from fuselab.verdicts import ANY_FINITE, Precision, RelativeError, Result, sympt
 from fuselab.verdicts.endings import Halt, Skipped, first_line
 from fuselab.verdicts.probes import Probe, ProbeDropped, ProbeFailed, ProbePassed, ProbeRefused
 
+MOST_KEPT_VALUES = 2**29  # in the truths of all of a subject's probes: 4 GiB
+MOST_WHEN_LARGE = 3  # trials of one probe that need a truth of their own
 PEAKED = 100  # from such scores on, a softmax's gradient is a difference of nearly equal terms
 FINEST_TIE = 1e-5  # the least tolerance on the gradients of equal values, which may be sums themselves
 
@@ -52,6 +54,27 @@ def probe_trials(subject: Subject, probes: Collection[Probe]) -> list[Trial]:
         "offsets": [offsets.TRIAL],
     }
     return [trial for probe, trials in lazily.items() if probe in probes for trial in trials]
+
+
+def _spread_out(trials: Sequence[Trial], count: int) -> list[Trial]:
+    """Picks that many of the trials, evenly."""
+    if len(trials) <= count:
+        return list(trials)
+    return [trials[pick * len(trials) // count] for pick in range(count)]
+
+
+def affordable(trials: Sequence[Trial], subject: Subject, policy: Policy, first: Truth) -> list[Trial | ProbeDropped]:
+    """Drops the trials that would take too long, or whose truths would take too much room if all were kept."""
+    costly = [trial for trial in trials if not isinstance(trial.variation, Rearranged | Repeated)]
+    by_probe = {trial.probe: [other for other in costly if other.probe == trial.probe] for trial in costly}
+    values = sum(math.prod(kept.shape) for kept in first.tensors.values())
+    each = MOST_KEPT_VALUES // max(1, values * len(by_probe))
+    if is_large(subject, policy):
+        each = min(each, MOST_WHEN_LARGE)
+    chosen = [trial for own in by_probe.values() for trial in _spread_out(own, each)]
+    too_large = Skipped("The problem is too large for it; check a smaller size.")
+    left_out = [trial for trial in costly if trial not in chosen]
+    return [ProbeDropped(trial.label, too_large) if trial in left_out else trial for trial in trials]
 
 
 def _with_the_same_values(subject: Subject, trial: Trial, first: Truth) -> Truth:

@@ -8,6 +8,7 @@ from torch import Tensor
 from fuselab.judge import steps
 from fuselab.judge.counting import Counter
 from fuselab.judge.subject import Setup
+from fuselab.pytorch.flags import without_compiling
 from fuselab.pytorch.layout import may_overlap
 from fuselab.pytorch.state import state_of
 from fuselab.pytorch.tensors import leaves, share_memory
@@ -80,7 +81,7 @@ class _Surveyor:
 def take_survey(setup: Setup) -> Survey:
     """Calls the setup's model, which may change it."""
     surveyor = _Surveyor(setup)
-    with surveyor.counter:
+    with without_compiling(), surveyor.counter:
         steps.call(setup, surveyor.take)
     survey, counter = surveyor.survey, surveyor.counter
     survey.elements = max(counter.largest, setup.subject.elements)

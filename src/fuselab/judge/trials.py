@@ -17,7 +17,6 @@ from fuselab.judge.subject import Setup, Subject
 from fuselab.judge.survey import Survey, take_survey
 from fuselab.judge.values import is_continuous, is_free, normalisation_of, spread_and_mean
 from fuselab.pytorch import private
-from fuselab.pytorch.flags import without_compiling
 from fuselab.pytorch.layout import may_overlap, memory_of
 from fuselab.pytorch.state import state_of
 from fuselab.pytorch.tensors import copy_inputs, leaves, replaced

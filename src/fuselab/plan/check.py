@@ -17,6 +17,7 @@ from fuselab.spec.terms import BASELINE
 from fuselab.spec.workloads import Reference, Workload
 from fuselab.store.records import Manifest
 from fuselab.variants import CandidateVariant, registry
+from fuselab.verdicts.probes import DEFAULT_PROBES
 
 CANDIDATES_A_JOB = 8  # each job computes the truth again
 
@@ -81,6 +82,7 @@ class Check(Request):
 
     command = "check"
     method = FOR_CANDIDATES
+    default_probes = DEFAULT_PROBES
     reference: File
     candidates: tuple[File, ...]
 

@@ -15,6 +15,7 @@ from fuselab.spec.methods import Method
 from fuselab.spec.terms import Command
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Manifest
+from fuselab.verdicts.probes import Probe
 
 REQUESTS: dict[Command, type[Request]] = {request.command: request for request in (Sweep, Check, Bench)}
 
@@ -32,6 +33,11 @@ class Experiment:
     @property
     def method(self) -> Method:
         return self.request.method
+
+    @property
+    def probes(self) -> tuple[Probe, ...]:
+        """The probes that its candidates are tried on."""
+        return self.request.default_probes if self.config.probes is None else self.config.probes
 
     def share(self, config: Config) -> "Experiment":
         """Narrows it to the part that a job with that config measures."""

@@ -20,7 +20,8 @@ ONE_THREAD_ELEMENTS = 2**16  # a smaller problem spends its time in Python
 def bytes_needed(case: Case, to: Literal["call", "judge", "judge in company"]) -> int:
     """Estimates the device memory for one worker's task in a case."""
     factors = {"call": BYTES_TO_CALL, "judge": case.method.judging_bytes, "judge in company": BYTES_TO_JUDGE_IN_COMPANY}
-    return factors[to] * case.shape.elements
+    passes = 2 if case.backward else 1  # each tensor has a gradient
+    return passes * factors[to] * case.shape.elements
 
 
 def workers_that_fit(case: Case, machine: Machine) -> int:

@@ -78,8 +78,9 @@ class Planner:
         return sizes.grid_of(config, workload, getattr(config.shapes, self.machine.back_end))
 
     def _case(self, workload: Workload, shape: Shape, half_type: Precision | None = None) -> Case:
-        experiment = self.experiment
-        return Case(workload, shape, self.machine.device, experiment.config.seed, experiment.method, half_type)
+        config, method = self.experiment.config, self.experiment.method
+        backward = config.backward is True
+        return Case(workload, shape, self.machine.device, config.seed, method, half_type, backward=backward)
 
     def _examined(self, workload: Workload) -> Workload:
         """Finds out which of a swept model's names set its GEMM's sizes."""

@@ -16,6 +16,7 @@ from fuselab.store.records import Bench, Manifest
 from fuselab.variants import CandidateVariant, Variant
 from fuselab.verdicts import wording
 from fuselab.verdicts.endings import Ending
+from fuselab.verdicts.probes import Probe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +63,7 @@ class Request(ABC):
 
     command: ClassVar[Command]
     method: ClassVar[Method]
+    default_probes: ClassVar[tuple[Probe, ...]] = ()
 
     @classmethod
     @abstractmethod

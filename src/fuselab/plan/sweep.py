@@ -36,6 +36,19 @@ def _none_computes(config: Config, selection: Selection) -> UsageError:
     return UsageError(f"none of the variants {', '.join(config.variants)} computes {names}")
 
 
+def _refuse_keys_for_candidates(config: Config) -> None:
+    is_set = {
+        "mapping": bool(config.mapping),
+        "precision": config.precision != "fp32",
+        "backward": config.backward is True,
+        "probes": bool(config.probes),
+        "strict": config.strict,
+    }
+    for key in is_set:
+        if is_set[key]:
+            raise UsageError(f"{key} is an override of `fuselab check` only, and of `fuselab bench`")
+
+
 def _refuse_others_keys(config: Config) -> None:
     refuse_problems(config)
     if config.shrink:
@@ -88,8 +101,7 @@ class ModelSweep(Sweep):
 
     def select(self, config: Config, earlier: Manifest | None) -> Selection:
         _refuse_others_keys(config)
-        if config.precision != "fp32" or config.mapping:
-            raise UsageError(f"{'mapping' if config.mapping else 'precision'} is an override of `fuselab check` only")
+        _refuse_keys_for_candidates(config)
         settings = {"training": config.mode == "train", "own_sizes": config.own_sizes}
         models = {file.stem: workloads.workload_of(SweptModel, file.stem, file, **settings) for file in self.models}
         offered = {name: registry.for_users_models(variant) for name, variant in registry.swept().items()}

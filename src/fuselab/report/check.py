@@ -9,7 +9,7 @@ from fuselab.analysis import candidates, timings
 from fuselab.analysis.candidates import Outcome
 from fuselab.analysis.timings import CaseTimings
 from fuselab.report import failures, figures, glossary, tables
-from fuselab.report.wording import on_candidates
+from fuselab.report.wording import on_candidates, on_probes
 from fuselab.spec.terms import BASELINE
 from fuselab.store.records import Row, Sweep
 
@@ -44,6 +44,12 @@ def _entries(sweep: Sweep, table: pd.DataFrame, outcomes: Sequence[Outcome], foc
     return entries
 
 
+def _failed_probes(sweep: Sweep, variant: str) -> list[str]:
+    """Lists the probes that a candidate fails at any size."""
+    own = (row for row in sweep.rows if row.variant == variant)
+    return list(dict.fromkeys(probe for row in own for probe in row.verdict.failed_probes))
+
+
 def _on_speed(sweep: Sweep, cases: Sequence[CaseTimings], focus: CaseTimings) -> dict[str, Any]:
     """Gives the variables that need a timing."""
     precision = _precision(sweep)
@@ -75,5 +81,7 @@ def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
         "focus": focus,
         "precision": _precision(sweep),
         "failures": failures.shown(sweep),
+        "probed": [(row, on_probes.summary(row.verdict.probes)) for row in sweep.rows if row.verdict.probes],
+        "fails_on": {entry.row.variant: _failed_probes(sweep, entry.row.variant) for entry in entries},
         **(_on_speed(sweep, cases, focus) if focus else {"main": None}),
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fuselab.report.notation import digits, duration
 from fuselab.store.records import Row, Timing
-from fuselab.store.results import notes_on_its_kernels
+from fuselab.store.results import notes_on_failed_probes, notes_on_its_kernels
 from fuselab.store.speedups import baseline_latency, speedup
 
 MOST_KERNELS = 5
@@ -30,7 +30,7 @@ def _where_time_goes(row: Row) -> str:
 
 
 def _on_latency(row: Row) -> str:
-    lead = f"A call takes {duration(row.latency.median)}"
+    lead = f"A {'training step' if row.backward else 'call'} takes {duration(row.latency.median)}"
     baseline = baseline_latency(row)
     effect = speedup(row)
     if not (baseline and effect):
@@ -62,6 +62,7 @@ def feedback(row: Row, eager: Row | None) -> str:
         lines.append(verdict.diagnosis.location)
     if verdict.status != "correct":
         lines.append(verdict.detail.strip("\n"))
+    lines += notes_on_failed_probes(row)
     lines += notes_on_its_kernels(row)
     if row.timing:
         lines += _on_speed(row, row.timing, eager)

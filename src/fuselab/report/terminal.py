@@ -12,7 +12,7 @@ import pandas as pd
 from fuselab.analysis import bench, overview, scores, sustained
 from fuselab.analysis.regressions import Change, Changes
 from fuselab.report.notation import counted, digits, duration
-from fuselab.report.wording import on_bench, on_regressions
+from fuselab.report.wording import on_bench, on_probes, on_regressions
 from fuselab.spec.errors import without_password
 from fuselab.store import results
 from fuselab.store.folder import SweepFolder
@@ -113,8 +113,8 @@ def of_variants(table: pd.DataFrame, findings: Sequence[str]) -> str:
 
 
 def _warnings(row: Row) -> str:
-    """Joins a row's cause, and whatever casts doubt on its speed-up."""
-    sentences = [row.verdict.cause]
+    """Joins a row's cause, what its probes showed, and whatever casts doubt on its speed-up."""
+    sentences = [row.verdict.cause, *results.notes_on_failed_probes(row), on_probes.summary(row.verdict.probes)]
     if row.timing:
         sentences += [row.timing.disturbed, *row.timing.doubts]
     if row.verdict.caught_build:
@@ -139,6 +139,8 @@ def _verdict_line(line: Line, name_width: int) -> str:
         text += "  (for comparison)"
     elif line["own_kernel"] == "no":
         text += "  no kernel of its own"
+    if line["fails_on"]:
+        text += f"  FAILS ON {line['fails_on']}"
     return text.rstrip()
 
 
@@ -148,7 +150,8 @@ def of_candidates(table: pd.DataFrame, rows: Sequence[Row]) -> str:
     table = table.assign(warnings=[_warnings(row) for row in rows], speedup=table.speedup.where(table.disturbed.isna()))
     lines = []
     for shape, own in table.groupby("shape", sort=False):
-        lines.append(f"\n{own.workload.iloc[0]} at {shape}")
+        step = ", forward and backward" if (own.backward == "yes").any() else ""
+        lines.append(f"\n{own.workload.iloc[0]} at {shape}{step}")
         lines.append(f"  {'':<{name_width}}  {'verdict':<15}{'KernelBench':<11}{'latency':>10}{'speed-up':>10}")
         for line in own.sort_values("speedup", ascending=False, kind="stable").to_dict("records"):
             lines.append(_verdict_line(line, name_width))
@@ -159,6 +162,8 @@ def of_candidates(table: pd.DataFrame, rows: Sequence[Row]) -> str:
     candidates = table[table.family == "candidate"]
     if len(candidates):
         lines.append(f"Candidates' rows: {_statuses(candidates)}")
+    if lenient := int(((table.fails_on != "") & (table.status == "correct")).sum()):
+        lines.append(f"A probe fails in {counted(lenient, 'correct row')}; strict=true makes such a row wrong.")
     return "\n".join(lines)
 
 

@@ -66,7 +66,7 @@ def manifest(experiment: Experiment, machine: Machine, planned_rows: int) -> Man
         command=experiment.request.command,
         started=datetime.now(UTC),
         overrides=[text for text in experiment.overrides if groups[text] not in NOT_RECORDED],
-        config=experiment.config.model_dump(mode="json", exclude=NOT_RECORDED),
+        config=experiment.config.model_dump(mode="json", exclude=NOT_RECORDED) | {"probes": list(experiment.probes)},
         machine=machine,
         workloads={one.name: formulas.get(one.name, "") for one in selection.workloads},
         workload_paths={one.name: one.file.path for one in selection.workloads if one.name not in formulas},
@@ -112,6 +112,7 @@ def _conditions(made: Manifest) -> dict[str, object]:
         "device": machine.name,
         **({"threads": machine.threads} if machine.back_end == "cpu" else {"processor": machine.processor}),
         **{key: made.config.get(key) for key in ("seed", "precision", "mode", "mapping", "timing")},
+        "call": "a training step" if made.config.get("backward") is True else "a forward pass",
         **machine.versions,
         **{f"commit of {name}": commit for name, commit in made.git.items()},
     }

@@ -12,9 +12,10 @@ from fuselab.store.records import Evidence, Manifest, Row
 
 # The conditions that forbid a resume if they change. A job that was pre-empted may come back on another host, so the
 # processor and the driver are not among them.
-SETTINGS_THAT_MUST_STAY = ("command", "device", "threads", "seed", "precision", "mode", "timing")
+SETTINGS_THAT_MUST_STAY = ("command", "device", "threads", "seed", "precision", "mode", "timing", "call")
 TOOLS_THAT_MUST_STAY = ("torch", "triton", "cuda", "nvcc", "c++")
 MUST_STAY = SETTINGS_THAT_MUST_STAY + TOOLS_THAT_MUST_STAY
+SETTINGS_OF_VERDICTS = ("backward", "probes", "strict")  # if one changes, the candidates are measured again
 FIRST_COMMANDS_FIELDS = ("id", "started", "machine", "git")  # of the manifest; a resume leaves them as they are
 MOST_LISTED = 5
 OUTDATED = ".outdated"
@@ -29,7 +30,8 @@ class _Recorded:
     variant: str
     machine_fault: bool  # so it holds no verdict
     lacks_its_timing: bool  # it is correct, and was judged with timed=false
-    is_failed_candidate: bool  # another mapping of its weights could make it right
+    is_candidate: bool
+    is_correct: bool
 
     @classmethod
     def of(cls, row: Row, path: Path) -> "_Recorded":
@@ -40,7 +42,8 @@ class _Recorded:
             variant=row.variant,
             machine_fault=row.verdict.machine_fault,
             lacks_its_timing=is_correct and row.family != "faulty" and not row.timing,
-            is_failed_candidate=row.family == "candidate" and not is_correct,
+            is_candidate=row.family == "candidate",
+            is_correct=is_correct,
         )
 
     def is_finished(self, *, timed: bool) -> bool:
@@ -83,14 +86,18 @@ def _outdated_rows(old: Manifest, new: Manifest, rows: Rows, deleted: Collection
     """Finds the rows that no longer hold. Gives each one's key with what to say of its variant."""
     changed = outdated.changed_candidates(old, new)
     has_new_mapping = old.config.get("mapping") != new.config.get("mapping")
+    settings = [key for key in SETTINGS_OF_VERDICTS if old.config.get(key) != new.config.get(key)]
     reasons = {}
     for key, row in rows.items():
+        is_named_candidate = row.is_candidate and row.variant in new.variants
         if row.variant in deleted:
             reasons[key] = "was deleted, and leaves the scores"
         elif row.variant in changed:
             reasons[key] = "has changed, and is measured again"
-        elif has_new_mapping and row.is_failed_candidate and row.variant in new.variants:
+        elif has_new_mapping and is_named_candidate and not row.is_correct:
             reasons[key] = "is measured again with the new mapping"
+        elif settings and is_named_candidate:
+            reasons[key] = f"is measured again with the new value of {settings[0]}"
     return reasons
 
 

@@ -66,6 +66,7 @@ class Dossier:
             family=variant.family,
             precision=variant.precision,
             device=case.device,
+            backward=case.backward,
             verdict=fold.verdict_of(self._that_count()),
             work=facts.work_of(variant, case) if case.method.explains_speed else Work(),
             timing=_timing(self.measurement) if self.measurement else None,

@@ -103,7 +103,9 @@ class Session:
         if evidence != Evidence():
             resume.add_evidence(self.experiment.folder, evidence)
 
-        runner = CaseRunner(pool, config, machine, progress, self._truths, self._timer, prepared.failures)
+        runner = CaseRunner(
+            pool, config, self.experiment.probes, machine, progress, self._truths, self._timer, prepared.failures
+        )
         with self._device.turn() if any(planned.variants for planned in cases) else nullcontext():
             for planned, following in itertools.zip_longest(cases, cases[1:]):
                 needs_new_workers = following is not None and _must_stay_apart(planned.case, following.case)

@@ -14,6 +14,7 @@ class Role(Enum):
     CANDIDATE_BUILDER = auto()  # builds one candidate ahead
     TRUTH = auto()  # computes truths and ceilings
     JUDGE = auto()  # judges one variant. A candidate is also timed and traced there
+    PROBE = auto()  # tries one candidate on the probes, which may damage a process without a sign
     DIAGNOSIS = auto()  # searches for causes, where no variant has run
     SANITIZER = auto()  # runs one candidate under compute-sanitizer
     KERNELBENCH = auto()  # runs KernelBench's test on one candidate
@@ -50,9 +51,9 @@ RETIRED_AT: dict[Moment, frozenset[Role]] = {
     # These run a candidate once, and nothing else may follow it.
     Moment.TASK_ENDED: frozenset({Role.CANDIDATE_BUILDER, Role.SANITIZER, Role.KERNELBENCH}),
     # No later stage needs these, and each holds memory.
-    Moment.STAGE_ENDED: frozenset({Role.MACHINE, Role.PLANNER, Role.BUILDER}),
+    Moment.STAGE_ENDED: frozenset({Role.MACHINE, Role.PLANNER, Role.BUILDER, Role.PROBE}),
     # An unknown fault may have damaged the process in which it showed.
-    Moment.RESULT_WAS_WRONG: frozenset({Role.JUDGE, Role.TIMER, Role.BASELINE}),
+    Moment.RESULT_WAS_WRONG: frozenset({Role.JUDGE, Role.PROBE, Role.TIMER, Role.BASELINE}),
     # The profiler may have been attached to it.
     Moment.TIMED_FOR_THE_LAST_TIME: frozenset({Role.JUDGE, Role.TIMER}),
     # Nothing that one problem's code did to a process may reach another problem.

@@ -25,6 +25,7 @@ class Case:
     method: Method
     half_type: Precision | None = None  # if the model is in one: because it is cast to it, or as it was written
     outline: Outline | None = None  # of a user's model, once it has been exported
+    backward: bool = False  # a call is a training step, and not a forward pass alone
 
     @property
     def on_gpu(self) -> bool:

@@ -19,9 +19,10 @@ from fuselab.spec.errors import UsageError, unknown
 from fuselab.spec.overrides import as_typed, parse
 from fuselab.spec.shapes import Gemm
 from fuselab.verdicts import Precision
+from fuselab.verdicts.probes import Probe, chosen_probes
 
 MAX_SIZE = 2**30  # kernels count along one dimension in 32 bits
-ONLY_FOR_CHECK = ("sizes", "precision", "mode", "mapping", "shrink")
+ONLY_FOR_CHECK = ("sizes", "precision", "mode", "mapping", "shrink", "backward", "probes", "strict")
 # These keys change no result, and a tracking URI may hold a password.
 NOT_RECORDED = {"out", "tracking", "threshold", "cache_gib"}
 LOCAL_STORE = "sqlite:///mlflow.db"
@@ -63,6 +64,16 @@ def _problem_range(text: str) -> str:
     if not re.fullmatch(r"all|[0-9]{1,9}(-[0-9]{1,9})?", text):
         raise ValueError("give numbers and ranges, such as 70, 1-20 or [1-20,33], or all")
     return text
+
+
+def _backward(value: Any) -> Any:
+    if value != "auto" and not isinstance(value, bool):
+        raise ValueError("give true, false or auto")
+    return value
+
+
+def _probes(value: Any) -> tuple[Probe, ...]:
+    return () if value == "none" else chosen_probes(value if isinstance(value, list) else str(value))
 
 
 Size = Annotated[int, Field(ge=1, le=MAX_SIZE, strict=True)]
@@ -135,6 +146,9 @@ class Config(_Group):
     precision: Precision
     mode: Literal["train", "eval"]
     mapping: Pairings
+    backward: Annotated[bool | Literal["auto"], BeforeValidator(_backward)]
+    probes: Annotated[tuple[Probe, ...], BeforeValidator(_probes)] | None
+    strict: bool
     problems: ProblemRanges | None
     cache_gib: float = Field(ge=0)
     threshold: float = Field(gt=0, allow_inf_nan=False)

@@ -204,6 +204,7 @@ class Row(Record):
     family: Family
     precision: Precision
     device: str = ""  # where that is not the manifest's
+    backward: bool = False  # a call is a training step
     verdict: Verdict
     work: Work = Work()
     timing: Timing | None = None
@@ -223,7 +224,8 @@ class Row(Record):
     def brief(self) -> "Row":
         """Drops the evidence that neither the table nor a bench's report shows."""
         shown = self.verdict.shown_check
-        verdict = replace(self.verdict, checks=(shown,) if shown else (), diagnosis=None)
+        failed = tuple(probe for probe in self.verdict.probes if probe.outcome == "failed")
+        verdict = replace(self.verdict, checks=(shown,) if shown else (), diagnosis=None, probes=failed)
         footprint = self.footprint.model_copy(update={"kernels": ()}) if self.footprint else None
         return self.model_copy(update={"verdict": verdict, "footprint": footprint})
 

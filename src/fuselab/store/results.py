@@ -23,6 +23,7 @@ SUSTAINED = ["sustained_ms", "sustained_clock_mhz", "sustained_power_w"]
 COLUMNS = [
     "workload", "variant", "device", *SIZES, "family", "precision", "status", "cause", *MEASURES, "throttled", "notes",
     "shape", "meets", "kernelbench", "own_kernel", "cause_kind", "run", *NUMBERS, *SUSTAINED, "disturbed",
+    "backward", "fails_on",
 ]
 # fmt: on
 USERS_TEXT = ["workload", "variant", "cause", "notes", "run"]
@@ -56,8 +57,16 @@ def notes_on_its_kernels(row: Row) -> list[str]:
     return notes
 
 
+def notes_on_failed_probes(row: Row) -> list[str]:
+    """Words each probe that a candidate fails, unless that is its cause already."""
+    failed = [probe for probe in row.verdict.probes if probe.outcome == "failed"]
+    if row.verdict.status == "wrong" and row.verdict.cause_kind.split("+")[0] == "probe":
+        failed = failed[1:]
+    return [f"It fails the probe {probe.probe} ({probe.trial}). {probe.reason}" for probe in failed]
+
+
 def _notes(row: Row) -> str:
-    notes = [*notes_on_its_kernels(row), *row.verdict.notes]
+    notes = [*notes_on_failed_probes(row), *notes_on_its_kernels(row), *row.verdict.notes]
     if row.timing:
         notes += [*row.timing.notes, *row.timing.doubts]
     if row.timing and row.timing.disturbed:
@@ -73,6 +82,7 @@ def _identity_columns(row: Row, manifest: Manifest) -> Line:
         "family": row.family,
         "precision": row.precision,
         "shape": str(row.shape),
+        "backward": "yes" if row.backward else "no",
     }
     line |= {size: getattr(row.shape, size) for size in SIZES}
     if manifest.command == "bench":
@@ -90,6 +100,7 @@ def _verdict_columns(row: Row) -> Line:
         "cause": verdict.cause,
         "cause_kind": verdict.kind,
         "meets": verdict.meets,
+        "fails_on": "+".join(verdict.failed_probes),
         "kernelbench": _kernelbench(row),
         "own_kernel": {True: "yes", False: "no", None: None}[row.own_kernel],
         "notes": _notes(row),

@@ -7,7 +7,7 @@ from fuselab.diagnosis import cause
 from fuselab.formats.kernelbench import original_test, review
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.loading import loaded, subject_of
-from fuselab.judge import judging
+from fuselab.judge import judging, training
 from fuselab.judge.float64 import compute_truth
 from fuselab.judge.policy import Trial
 from fuselab.judge.trials import trials_for
@@ -43,8 +43,14 @@ def judge(case: Case, variant: Variant, truths: Sequence[Truth]) -> Judgement:
         if isinstance(contender, Candidate):
             return review.reviewed(contender, judgement)
         if judgement.wrong:
-            judgement.findings.append(KernelBenchTest(original_test.variant_passes(subject, contender)))
+            judgement.findings.append(KernelBenchTest(original_test.variant_passes(loaded(case).subject, contender)))
         return judgement
+
+
+def has_own_backward(case: Case, variant: CandidateVariant) -> bool:
+    """Finds out whether a candidate's gradients pass through code of its own."""
+    with phase("judge", case, variant):
+        return training.has_own_backward(subject_of(case), Candidate.of(case, variant))
 
 
 def diagnose(case: Case, variant: str, wrong: WrongResult, truths: Sequence[Truth]) -> Searched:

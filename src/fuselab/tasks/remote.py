@@ -6,17 +6,29 @@ from fuselab.runtime.pool import Pool
 from fuselab.runtime.process import Limits
 from fuselab.spec.lazy import LazyModule
 
-__all__ = ["building", "judging", "machine", "new_pool", "outlining", "sanitizing", "sizes", "timing", "tracing"]
+__all__ = [
+    "building",
+    "judging",
+    "machine",
+    "new_pool",
+    "outlining",
+    "probing",
+    "sanitizing",
+    "sizes",
+    "timing",
+    "tracing",
+]
 
 if TYPE_CHECKING:
     from fuselab.formats.kernelbench import sizes
-    from fuselab.tasks import building, judging, machine, outlining, sanitizing, state, timing, tracing
+    from fuselab.tasks import building, judging, machine, outlining, probing, sanitizing, state, timing, tracing
 else:
     sizes = LazyModule("fuselab.formats.kernelbench.sizes")
     building = LazyModule("fuselab.tasks.building")
     judging = LazyModule("fuselab.tasks.judging")
     machine = LazyModule("fuselab.tasks.machine")
     outlining = LazyModule("fuselab.tasks.outlining")
+    probing = LazyModule("fuselab.tasks.probing")
     sanitizing = LazyModule("fuselab.tasks.sanitizing")
     state = LazyModule("fuselab.tasks.state")
     timing = LazyModule("fuselab.tasks.timing")

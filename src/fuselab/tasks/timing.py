@@ -30,8 +30,8 @@ from fuselab.tasks.state import clean_state, phase
 from fuselab.variants import Variant
 from fuselab.verdicts.findings import Finding
 
-SHALLOWEST_PROBE = 64  # under this depth, the epilogue and the padding of a tile outweigh the product
-SHORTEST_PROBE_S = 0.02  # a shorter call is mostly overhead, and cannot be extrapolated
+SHALLOWEST_DEPTH = 64  # under this depth, the epilogue and the padding of a tile outweigh the product
+SHORTEST_CALL_S = 0.02  # a shorter call is mostly overhead, and cannot be extrapolated
 DEPTH_DIVISORS = (64, 8)
 
 
@@ -50,14 +50,14 @@ def projected_call_s(case: Case, variant: Variant, limit_s: float) -> float | No
     with phase("probe", case, variant):
         for divisor in DEPTH_DIVISORS:
             depth = in_features // divisor
-            if depth < SHALLOWEST_PROBE:
+            if depth < SHALLOWEST_DEPTH:
                 continue
             (instance,) = side_by_side(replace(case, shape=Shape.of_gemm(batch, depth, out_features)), [variant])
             instance()
             start = perf_counter()
             instance()
             elapsed_s = perf_counter() - start
-            if elapsed_s > SHORTEST_PROBE_S and elapsed_s * divisor > limit_s:
+            if elapsed_s > SHORTEST_CALL_S and elapsed_s * divisor > limit_s:
                 return elapsed_s * divisor
     return None
 

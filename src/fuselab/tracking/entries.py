@@ -26,8 +26,20 @@ LONGEST_VALUE = 5000  # MLflow's limits on a parameter and a tag are a little ab
 LONGEST_CAUSE = LONGEST_VALUE // 4  # in a description, where the backticks around it may be as long again, twice
 LONGEST_RUN_NAME = 200  # within the name of a metric
 MOST_LISTED = 5
-TAGS = ("status", "cause", "cause_kind", "meets", "kernelbench", "own_kernel", "throttled", "disturbed", "notes", "run")
-PARAMETERS = ("workload", "variant", "family", "precision", "device", "shape")
+TAGS = (
+    "status",
+    "cause",
+    "cause_kind",
+    "meets",
+    "kernelbench",
+    "own_kernel",
+    "throttled",
+    "disturbed",
+    "notes",
+    "run",
+    "fails_on",
+)
+PARAMETERS = ("workload", "variant", "family", "precision", "device", "shape", "backward")
 ROUNDED = ("rel_error", "max_abs_error")  # or the table would cut off their exponents
 GOLDEN_ANGLE = 0.382  # of a turn; hues this far apart come close again as late as is possible
 LIGHTNESSES = (0.5, 0.32, 0.68)

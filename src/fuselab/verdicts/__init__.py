@@ -105,9 +105,9 @@ class Verdict:
     probes: tuple[ProbeResult, ...] = ()
 
     @property
-    def fails_on(self) -> str:
-        """The probes that it answers wrongly, joined by +."""
-        return "+".join(dict.fromkeys(one.probe for one in self.probes if one.outcome == "failed"))
+    def failed_probes(self) -> list[str]:
+        """The probes that it answers wrongly."""
+        return list(dict.fromkeys(one.probe for one in self.probes if one.outcome == "failed"))
 
     @property
     def kind(self) -> str:

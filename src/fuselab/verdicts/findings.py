@@ -275,6 +275,17 @@ class TrialWithoutTruth(Note):
     because: "Ending"
 
 
+class OwnBackward(Note):
+    """It has a backward pass of its own, so its gradients were judged."""
+
+
+@dataclass(frozen=True)
+class GradientsNotJudged(Note):
+    """It may have a backward pass of its own, which could not be judged."""
+
+    because: "Ending"
+
+
 class DropoutOff(Note):
     """The reference has dropout, which was switched off."""
 

@@ -174,6 +174,6 @@ def verdict_of(findings: Sequence[Finding]) -> Verdict:
         passes_allclose=kernelbench.passes if kernelbench else None,
         caught_build=plain(caught.error) if caught else "",
         diagnosis=_diagnosis(searched) if searched else None,
-        notes=tuple(map(plain, notes)),
+        notes=tuple(dict.fromkeys(map(plain, notes))),
         probes=tuple(map(_probe_result, every(probes.Probed, findings))),
     )

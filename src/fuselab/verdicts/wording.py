@@ -339,6 +339,10 @@ def of_note(note: found.Note) -> list[str]:
             return [f"The {trial} input was dropped: it is too ill-conditioned in {precision}."]
         case found.TrialWithoutTruth(trial, because):
             return [f"The {trial} input was dropped, since it has no truth {in_brackets(because)}."]
+        case found.OwnBackward():
+            return ["It has a backward pass of its own, so its gradients were judged; backward=false leaves them out."]
+        case found.GradientsNotJudged(because):
+            return [f"Its gradients were not judged {in_brackets(because)}."]
         case found.DropoutOff():
             return ["The reference's dropout is random, so every variant was judged and timed with it switched off."]
         case found.PairedByOrder(entries):

@@ -2,6 +2,7 @@
 
 import functools
 import random
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 from fuselab.formats.kernelbench import dropout
 from fuselab.formats.kernelbench.executing import CALLS_DROPOUT, reference_module
 from fuselab.judge.subject import Subject, seed_torch
+from fuselab.judge.training import in_training
 from fuselab.pytorch.layout import copy_with_layout
 from fuselab.pytorch.tensors import DTYPES, mapped
 from fuselab.spec.cases import Case
+from fuselab.verdicts.endings import Halt, Unjudged
 
 
 def seed_all(seed: int) -> None:
@@ -98,10 +101,23 @@ class LoadedReference:
             dropout.switch_off_layers(model)
         return model
 
+    @functools.cached_property
+    def training_step(self) -> Subject:
+        """The subject with its backward pass. It halts if there is none."""
+        training = in_training(self.subject, unmarked_inputs=True)
+        if not training:
+            raise Halt(Unjudged("No input or parameter of the reference has a gradient."))
+        return training
 
-loaded = functools.lru_cache(4)(LoadedReference)
+
+_loaded = functools.lru_cache(4)(LoadedReference)
+
+
+def loaded(case: Case) -> LoadedReference:
+    """Loads a case's reference, once for its forward pass and its training step."""
+    return _loaded(replace(case, backward=False))
 
 
 def subject_of(case: Case) -> Subject:
     """The subject of a case. It is the same object from task to task, so what the judge knows of it is kept."""
-    return loaded(case).subject
+    return loaded(case).training_step if case.backward else loaded(case).subject

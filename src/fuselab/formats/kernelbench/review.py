@@ -2,7 +2,7 @@
 
 from fuselab.formats.kernelbench import caught_builds, pairing_doubts, tampering
 from fuselab.formats.kernelbench.candidate import Candidate
-from fuselab.formats.kernelbench.loading import subject_of
+from fuselab.formats.kernelbench.loading import loaded
 from fuselab.formats.kernelbench.weights import Pairing
 from fuselab.judge.policy import TIMED
 from fuselab.judge.subject import Setup
@@ -40,7 +40,7 @@ def reviewed(candidate: Candidate, judgement: Judgement) -> Judgement:
     """Completes the judgement of a candidate that has just been judged in this process."""
     if fold.first(Ending, judgement.findings):  # it was not run
         return judgement
-    setup = set_up(subject_of(candidate.case), TIMED)
+    setup = set_up(loaded(candidate.case).subject, TIMED)
     if tampered := tampering.find(candidate, setup.model):
         return _without_search(judgement, [tampered])
     if error := caught_builds.first_errors.get(candidate.source):

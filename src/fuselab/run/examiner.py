@@ -1,0 +1,175 @@
+"""Takes one variant through every stage but the timing: the trials, its gradients, the probes, and their causes."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from fuselab.judge.truth import Truth, Truths, WrongResult
+from fuselab.run.rows import Dossier
+from fuselab.run.truths import CaseTruths
+from fuselab.runtime.pool import Pool
+from fuselab.runtime.process import Failure
+from fuselab.runtime.roles import Moment, Role, WorkerId
+from fuselab.spec.cases import Case
+from fuselab.spec.config import Config
+from fuselab.tasks import remote
+from fuselab.variants import CandidateVariant, Variant, facts
+from fuselab.verdicts import endings, fold
+from fuselab.verdicts import findings as found
+from fuselab.verdicts.probes import Probe, Probed, ProbeDropped, ProbeFailed, ProbesAreBinding
+
+RAN = ("correct", "wrong", "crashed", "invalid", "unjudged")  # KernelBench's test may yet pass a candidate with these
+
+
+def suggests_a_bad_access(findings: Sequence[found.Finding]) -> bool:
+    """True if compute-sanitizer may find a place for what went wrong."""
+    return bool(fold.first(endings.DeviceError, findings) or fold.first(found.StrayWrite, findings))
+
+
+def _says_nothing_of_the_code(ending: endings.Ending) -> bool:
+    return ending.machine_fault or ending.status in ("out_of_memory", "unjudged", "skipped")
+
+
+def _added_by_training(findings: Sequence[found.Finding]) -> list[found.Finding]:
+    """Keeps what judging a training step adds to the judgement of its forward pass."""
+    ending = fold.last(endings.Ending, findings)
+    if ending and _says_nothing_of_the_code(ending) and not ending.machine_fault:
+        return [found.GradientsNotJudged(ending)]
+    added: list[found.Finding] = [found.OwnBackward()]
+    for finding in findings:
+        if isinstance(finding, found.Compared):
+            checks = (check for check in finding.checks if check.role == "gradient" or not check.passed)
+            added.append(found.Compared(tuple(checks)))
+        else:
+            added.append(finding)
+    return added
+
+
+@dataclass(frozen=True)
+class Examiner:
+    """Judges the variants of one case."""
+
+    pool: Pool
+    config: Config
+    probes: Sequence[Probe]
+    truths: CaseTruths
+
+    def examine(self, case: Case, variant: Variant) -> Dossier:
+        """Judges a variant. Only a candidate that is right so far goes on to each further stage."""
+        dossier = Dossier(case, variant, self._on_trials(case, variant))
+        if fold.first(found.Compared, dossier.findings):
+            dossier.findings += facts.fused_steps(variant, case)
+        if not isinstance(variant, CandidateVariant):
+            return dossier
+        if dossier.status == "correct" and self.config.backward == "auto":
+            dossier.findings += self._on_own_backward(case, variant)
+        if dossier.status == "correct" and self.probes:
+            probed = replace(case, backward=True) if fold.first(found.OwnBackward, dossier.findings) else case
+            dossier.findings += self._on_probes(probed, variant)
+        if not self.config.timed:
+            self.finish_candidate(dossier)
+        self.add_kernelbench(dossier)
+        return dossier
+
+    def _on_trials(self, case: Case, variant: Variant) -> list[found.Finding]:
+        """Judges a variant on the policy's trials, and explains a wrong result."""
+        truths = self.truths.of_trials(case)
+        if not isinstance(truths, Truths):
+            return [truths]
+        worker = WorkerId(Role.JUDGE, variant.name)
+        try:
+            findings, wrong = self.pool.call(worker, remote.judging.judge, case, variant, truths.found)
+        except Failure as failure:
+            findings, wrong = [failure.ending], None
+        if fold.first(found.Compared, findings):
+            findings += truths.dropped
+        if fold.status_of(findings) != "correct" and variant.family != "faulty":  # its fault is a known one
+            self.pool.reach(Moment.RESULT_WAS_WRONG, worker)
+        if wrong:
+            findings.append(self._search(case, variant, wrong, truths.found))
+        if isinstance(variant, CandidateVariant) and case.on_gpu and suggests_a_bad_access(findings):
+            findings += self._bad_access(case, variant, truths.found)
+        return findings
+
+    def _search(
+        self, case: Case, variant: Variant, wrong: WrongResult, truths: Sequence[Truth]
+    ) -> found.Searched | found.SearchFailed:
+        try:
+            return self.pool.call(WorkerId(Role.DIAGNOSIS), remote.judging.diagnose, case, variant.name, wrong, truths)
+        except Failure as failure:
+            return found.SearchFailed(failure.ending)
+        finally:
+            wrong.discard()
+
+    def _bad_access(self, case: Case, variant: CandidateVariant, truths: Sequence[Truth]) -> list[found.Finding]:
+        """Looks for the line at which a candidate's kernel made a bad access."""
+        worker = WorkerId(Role.SANITIZER, variant.name)
+        trials = [truth.trial for truth in truths]
+        try:
+            return self.pool.call(worker, remote.sanitizing.locate, case, variant, trials, self.config.timeout_s)
+        except Failure:
+            return [found.SanitizerFailed(timed_out=False)]
+
+    def _on_own_backward(self, case: Case, variant: CandidateVariant) -> list[found.Finding]:
+        """Judges a candidate's training step, if it has a backward pass of its own."""
+        try:
+            if not self.pool.call(WorkerId(Role.JUDGE, variant.name), remote.judging.has_own_backward, case, variant):
+                return []
+        except Failure as failure:  # if its backward pass crashes, judging will show that again
+            if _says_nothing_of_the_code(failure.ending):
+                return [found.GradientsNotJudged(failure.ending)]
+        return _added_by_training(self._on_trials(replace(case, backward=True), variant))
+
+    def _on_probes(self, case: Case, variant: CandidateVariant) -> list[found.Finding]:
+        """Tries a candidate on each trial of each probe, until that probe fails."""
+        worker = WorkerId(Role.PROBE, variant.name)
+        findings: list[found.Finding] = [ProbesAreBinding()] if self.config.strict else []
+        for truth in self.truths.of_probes(case, self.probes, variant.precision):
+            if isinstance(truth, ProbeDropped):
+                findings.append(truth)
+            elif all(failed.label.probe != truth.trial.probe for failed in fold.every(ProbeFailed, findings)):
+                findings.append(self._on_probe(worker, case, variant, truth))
+        self.pool.reach(Moment.STAGE_ENDED, worker)
+        return findings
+
+    def _on_probe(self, worker: WorkerId, case: Case, variant: CandidateVariant, truth: Truth) -> Probed:
+        """Tries one trial. A crash must repeat in a new worker, since an earlier trial may have done the damage."""
+        label = truth.trial.label
+        for is_repeat in (False, True):
+            try:
+                (finding,), wrong = self.pool.call(worker, remote.probing.try_trial, case, variant, truth)
+                break
+            except Failure as failure:
+                if _says_nothing_of_the_code(failure.ending):
+                    return ProbeDropped(label, failure.ending)
+                if is_repeat or failure.ending.status == "timeout":
+                    return ProbeFailed(label, failure.ending)
+        assert isinstance(finding, Probed)
+        if not isinstance(finding, ProbeFailed):
+            return finding
+        self.pool.reach(Moment.RESULT_WAS_WRONG, worker)
+        searched = self._search(case, variant, wrong, [truth]) if wrong else None
+        return replace(finding, searched=searched) if isinstance(searched, found.Searched) else finding
+
+    def finish_candidate(self, dossier: Dossier) -> None:
+        """Finds out whether a correct candidate runs a kernel of its own, as its worker's last task."""
+        case, variant = dossier.case, dossier.variant
+        if not isinstance(variant, CandidateVariant) or dossier.status != "correct":
+            return
+        worker, task = WorkerId(Role.JUDGE, variant.name), remote.tracing.runs_own_kernel
+        with suppress(Failure):
+            dossier.own_kernel = self.pool.call(worker, task, case, variant, may_profile=self.config.trace)
+        self.pool.reach(Moment.TIMED_FOR_THE_LAST_TIME, worker)
+
+    def add_kernelbench(self, dossier: Dossier) -> None:
+        """Runs KernelBench's test on a candidate. It differs from ours, so one that crashed here may pass there."""
+        case, variant = dossier.case, dossier.variant
+        if not isinstance(variant, CandidateVariant) or dossier.status not in RAN or dossier.machine_fault:
+            return
+        worker = WorkerId(Role.KERNELBENCH, variant.name)
+        try:
+            dossier.findings.append(self.pool.call(worker, remote.judging.kernelbench_test, case, variant))
+        except Failure as failure:
+            there = Dossier(case, variant, [failure.ending])
+            if there.status != "skipped" and not there.machine_fault:
+                dossier.findings.append(found.KernelBenchTest(passes=False))
