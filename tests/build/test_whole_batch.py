@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fuselab.build import libraries
+from fuselab.testing import assert_correct
 
 pytestmark = pytest.mark.gpu
 
@@ -57,15 +58,12 @@ def plain(x, weight, bias, scale, gamma, beta):
 
 @pytest.mark.parametrize("data", ["randn", "large mean", "a step along the batch"])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_the_output_and_the_buffers_are_as_accurate_as_eagers(shape, data):
+def test_the_output_and_the_buffers_are_correct(shape, data):
     x, _, bias, *_ = given = operands(*shape)
     bias *= 1000 if data == "large mean" else 1
     x[: len(x) // 3] += 100 * (data == "a step along the batch")
-    *results, count = ours(*given)
-    for got, eager, truth in zip(results, plain(*given), plain(*(one.double() for one in given)), strict=True):
-        error, eagers = ((one - truth).norm() / truth.norm() for one in (got, eager))
-        assert error <= 3 * eagers + 2e-7
-    assert count == 1
+    assert_correct(lambda *given: ours(*given)[:-1], plain, given, probes=())
+    assert ours(*given)[-1] == 1
 
 
 def test_the_shapes_reach_every_kernel():

@@ -16,6 +16,7 @@ from epilogues import BINARY, REDUCTIONS, TIES, UNARY, Many, Staged, random_epil
 from fuselab.build import libraries
 from fuselab.compiler import operators, source
 from fuselab.compiler.export import export
+from fuselab.testing import assert_correct
 from fuselab.variants import traced
 from fuselab.variants.registry import VARIANTS, for_users_models
 
@@ -31,24 +32,23 @@ def without_inductor(monkeypatch):
     monkeypatch.setattr(traced, "_compiled", lambda subgraph: subgraph.module.forward)
 
 
-def run(name, model, *inputs):
-    if name == "tuned" and inputs[0].is_cuda and torch.cuda.get_device_capability() != (9, 0):
+def made(name, model, device):
+    if name == "tuned" and device.type == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    return for_users_models(VARIANTS[name]).make(model)(*inputs)
+    return for_users_models(VARIANTS[name]).make(model)
 
 
-def assert_as_accurate_as_eager(name, model, *inputs):
-    exact, plain, ours = copy.deepcopy(model).double(), copy.deepcopy(model), copy.deepcopy(model)
-    results = exact(*(x.double() for x in inputs)), plain(*inputs), run(name, ours, *inputs)
-    triples = zip(
-        *([*tree_leaves(result), *m.buffers()] for result, m in zip(results, (exact, plain, ours), strict=True)),
-        strict=True,
-    )
-    for number, (truth, eager, got) in enumerate(triples):
-        assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
-        truth = truth.double()
-        error, eagers = ((one.double() - truth).norm() / truth.norm().clamp(1e-30) for one in (got, eager))
-        assert error <= 4 * eagers + 2e-7, number
+def run(name, model, *inputs):
+    return made(name, model, inputs[0].device)(*inputs)
+
+
+def assert_variant_is_correct(name, model, *inputs):
+    """A variant is made for one model, so the judge is given it as a function, and the buffers are compared here."""
+    plain, ours = copy.deepcopy(model), copy.deepcopy(model)
+    forward = made(name, ours, inputs[0].device)
+    forward(*inputs), plain(*inputs)
+    torch.testing.assert_close(list(ours.buffers()), list(plain.buffers()), rtol=1e-6, atol=1e-6)
+    assert_correct(lambda *given: forward(*given), plain, inputs, probes=(), backward=False)
 
 
 @pytest.mark.slow
@@ -84,7 +84,7 @@ def test_random_epilogues_on_an_input_of_rank_3(name, device, random_model):
     inputs = [given.to(device) for given in (torch.randn(3, 47, 70), spread(3, 47, 150), torch.randn(3, 47, 1))]
     model = copy.deepcopy(random_model).to(device)
     assert len(traced.outline(model, tuple(inputs)).gemms) == 12
-    assert_as_accurate_as_eager(name, model, *inputs)
+    assert_variant_is_correct(name, model, *inputs)
 
 
 @pytest.mark.slow
@@ -94,7 +94,7 @@ def test_reductions_read_partial_results(name, device):
     torch.manual_seed(0)
     model, x = Many(REDUCTIONS.values(), 70, 150).to(device), torch.randn(141, 70, device=device)
     assert traced.outline(model, (x,)).gathered == tuple(REDUCTIONS)
-    assert_as_accurate_as_eager(name, model, x)
+    assert_variant_is_correct(name, model, x)
 
 
 @pytest.mark.slow
@@ -153,7 +153,7 @@ def test_the_tuned_kernel_stages_tiles_of_every_height():
     assert {"gt", "mish"} <= set(outline.inside) and outline.gathered == ("logsumexp", "var", "max_pool1d", "softmax")
     with torch.profiler.profile() as profiler:
         for case in cases:
-            assert_as_accurate_as_eager("tuned", *case)
+            assert_variant_is_correct("tuned", *case)
     found = re.findall(r"split_gemm<(\d+), fuselab::Epilogue", " ".join(event.name for event in profiler.events()))
     assert set(found) == {"32", "64", "128", "256"} or torch.cuda.get_device_properties(0).multi_processor_count != 132
 
@@ -182,7 +182,7 @@ def test_the_tuned_kernel_finds_every_operand_when_it_swaps_a_tall_product():
         with torch.device("cuda:0"):
             model, inputs = Elementwise(k, n), (torch.randn(m, k), torch.randn(m, n), torch.randn(m, 1))
         assert traced.outline(model, inputs).left == ()
-        assert_as_accurate_as_eager("tuned", model, *inputs)
+        assert_variant_is_correct("tuned", model, *inputs)
 
 
 class Products(nn.Module):
@@ -205,7 +205,7 @@ def test_every_way_to_write_a_product_and_operators_that_stay_with_inductor(name
         model, x = Products(), torch.randn(33, 24)
     outline = traced.outline(model, (x,))
     assert len(outline.gemms) == 5 and outline.left == ("cumsum", "sort") and {"silu", "relu"} <= set(outline.inside)
-    assert_as_accurate_as_eager(name, model, x)
+    assert_variant_is_correct(name, model, x)
 
 
 @pytest.mark.parametrize(

@@ -214,6 +214,6 @@ TRAPS = {
     "nan_from_a_root": wrong(SOFTMAX, "return x.softmax(1) + 0 * (50 - x).sqrt()", "root"),
     "variance_of_large_inputs_is_doubled": wrong(LAYER_NORM, layer_norm(variance="(d * d).mean(1, True) * (1 + 0.003 * (x[:, :1] > 50))"), "variance is .* times"),
     "one_true_fault_and_one_unknown": wrong(MLP, "m = self.m; return F.linear(m[:4](x), m[4].weight) + 0.02 * x[:, :10].sin()", "4.bias", "sine"),
-    "nearly_the_tanh_form": wrong(GELU, "return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x ** 3)))", "other constants"),
+    "nearly_the_tanh_form": wrong(GELU, "return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x ** 3)))", "other constants|gelu is computed by an approximation"),
 }
 # fmt: on

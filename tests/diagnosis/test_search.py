@@ -3,7 +3,6 @@
 import re
 import typing
 from pathlib import Path
-from types import SimpleNamespace
 
 import corpus
 import pytest
@@ -12,7 +11,7 @@ from lookalikes import LOOKALIKES
 from rate import ATTEMPTS, grade, verdict_on
 
 from attempts import LINEAR, MLP
-from fuselab.diagnosis import Kind, mistakes, operators, search
+from fuselab.diagnosis import Kind, budget, mistakes, operators, search
 from fuselab.diagnosis.graph import list_operators
 from fuselab.diagnosis.mutant import Original, mutant
 from fuselab.judge.subject import Setup, Subject
@@ -69,6 +68,7 @@ KINDS = {
     "rnn_state_not_carried": "recurrence",
     "bi_gru_backward_outputs_reversed": "recurrence",
     "gru_bias_outside_reset": "order",
+    "nearly_the_tanh_form": "approximation",
 }
 UNKNOWN = (
     "slight_noise",
@@ -78,7 +78,6 @@ UNKNOWN = (
     "median_for_mean",
     "nan_from_a_root",
     "variance_of_large_inputs_is_doubled",
-    "nearly_the_tanh_form",
 )
 BY_HAND = """
 m = self.m
@@ -248,10 +247,13 @@ def test_a_longer_sequence_has_no_more_hypotheses(layer):
     assert long < 1.1 * short
 
 
-def test_the_search_stops_when_its_time_is_up(folder, monkeypatch):
-    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=iter(range(10**6)).__next__))
+def test_a_search_that_is_cut_short_says_so_and_repeats(folder, monkeypatch):
     attempt = ATTEMPTS["int8_weights"]
-    assert 0 < verdict_on(attempt.problem, attempt.source, folder).diagnosis.tried <= search.BUDGET_S
+    whole = verdict_on(attempt.problem, attempt.source, folder)
+    monkeypatch.setattr(budget, "SEARCH", 0.05)
+    first, again = (verdict_on(attempt.problem, attempt.source, folder) for _ in range(2))
+    assert 0 < first.diagnosis.tried == again.diagnosis.tried < whole.diagnosis.tried
+    assert "cut short" in first.cause and "cut short" not in whole.cause
 
 
 def test_an_operator_with_a_large_operand_is_not_opened(folder, monkeypatch):

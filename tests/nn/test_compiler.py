@@ -17,6 +17,7 @@ from torch.nn import functional as F
 import fuselab.nn
 from fuselab.build import libraries
 from fuselab.nn import compiler
+from fuselab.testing import assert_correct
 from profiled import assert_same
 
 pytestmark = pytest.mark.slow
@@ -52,14 +53,12 @@ def results_of(model, call, x):
     return [y, *torch.autograd.grad(y, (x, *model.parameters()), y.detach().cos())]
 
 
-def test_a_training_step_runs_every_product_on_ours_and_is_as_accurate_as_eager(device, our_kernels):
+def test_a_training_step_runs_every_product_on_ours_and_is_correct(device, our_kernels):
     model, x = Block().to(device), torch.randn(3, 50, 48, device=device)
     options = {"force_shape_pad": True}  # on a GPU, Inductor would otherwise pad the 150 rows or not by timing both
     ours = torch.compile(model, backend=compiler.backend, fullgraph=True, options=options)
-    exact = copy.deepcopy(model).double()
-    all_three = results_of(exact, exact, x.double()), results_of(model, model, x), results_of(model, ours, x)
-    for truth, eager, got in zip(*all_three, strict=True):
-        assert (got - truth).norm() <= 2 * (eager - truth).norm() + 1e-7 * truth.norm()
+    assert_correct(ours, model, (x.requires_grad_(),), probes=())
+    results_of(model, ours, x)  # it may compile
     # GELU, the residual, and the derivative of each. The two products for the weights' gradients are plain.
     assert calls_in(lambda: results_of(model, ours, x)) == (4, True, 0)
 

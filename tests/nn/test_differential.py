@@ -28,7 +28,10 @@ def results_of(model, call, inputs):
 
 
 def assert_as_accurate_as_eager(model, compiled, inputs):
-    """A lost tie is off by a percent or more. The 1e-5 allows for a gradient whose terms cancel."""
+    """Unlike `assert_correct`, this forgives no gradient at a near tie, since a lost tie is what it looks for.
+
+    One is off by a percent or more. The 1e-5 allows for a gradient whose terms cancel.
+    """
     exact = copy.deepcopy(model).double()
     truths = results_of(exact, exact, [given.detach().double().requires_grad_() for given in inputs])
     triples = zip(truths, results_of(model, model, inputs), results_of(model, compiled, inputs), strict=True)

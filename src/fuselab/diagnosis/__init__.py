@@ -15,8 +15,8 @@ from fuselab.diagnosis.operators import Address, Call
 from fuselab.judge.passes import Results
 
 Kind = Literal[
-    "precision", "cancellation", "overflow", "omission", "operation", "order", "constant", "layout", "indexing",
-    "mask", "boundary", "reduction", "scan", "statistics", "mode", "recurrence", "unwritten",
+    "precision", "approximation", "cancellation", "overflow", "omission", "operation", "order", "constant", "layout",
+    "indexing", "mask", "boundary", "reduction", "scan", "statistics", "mode", "recurrence", "unwritten",
 ]  # fmt: skip
 Change = Callable[[Call], Any]  # runs an operator another way
 
@@ -39,7 +39,7 @@ class Hypothesis:
     @property
     def approximate(self) -> bool:
         """True for a rounding. Its errors depend on the order of the arithmetic, so no mutation gives the same."""
-        return self.kind in ("precision", "cancellation")
+        return self.kind in ("precision", "approximation", "cancellation")
 
 
 Mistakes = tuple[Hypothesis, ...]

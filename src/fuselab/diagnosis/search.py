@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fuselab.diagnosis import Fit, Hypothesis, Mistakes, budget, mistakes
+from fuselab.diagnosis import Fit, Hypothesis, Mistakes, approximations, budget, mistakes
 from fuselab.diagnosis.evidence import Gap, Target, finite_or_zero
 from fuselab.diagnosis.graph import Node, list_operators
 from fuselab.diagnosis.pairs import Tried, closest, likely_pairs
@@ -245,6 +245,9 @@ class Search:
                 if only_nan and not standing.overflows_alike(target, found):
                     self.probable = True
                 standing.choose(self._reviewed(target, found))
+            elif approximation := approximations.find(standing, target, self.nodes[target.trial.eval_mode]):
+                self.probable = True
+                standing.allow_for(approximation, target)
             if target in standing.open:
                 given_up.add(self._sort_of(target))
         order = OperatorOrder(next(iter(self.nodes.values()), []))

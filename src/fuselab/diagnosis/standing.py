@@ -203,6 +203,12 @@ class Standing:
         narrow = self.run(target.trial, rounded=True, largest=SAFE_TO_SQUARE)
         return target.gap(narrow, results[target.result]).norm > ILL_CONDITIONED
 
+    def allow_for(self, approximation: Hypothesis, target: Target) -> None:
+        """Chooses a mistake that no mutant can make. It stands for any slight error in that tensor."""
+        self.chosen += (approximation,)
+        slight = [one for one in self.open if one.result == target.result and one.check.error.norm <= LARGEST_ROUNDING]
+        self.open = [one for one in self.open if one is not target and one not in slight]
+
     def choose(self, found: Mistakes) -> None:
         """Adds mistakes to the chosen ones, and closes the targets that are then reproduced."""
         self.chosen += found

@@ -34,7 +34,7 @@ class Comparison(NamedTuple):
 
 
 @contextmanager
-def _poisoned_memory() -> Iterator[None]:
+def poisoned_memory() -> Iterator[None]:
     """Fills every `empty` tensor with NaN, in Python and in C++, on any device: torch's deterministic mode does."""
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")
@@ -159,5 +159,5 @@ def call_and_compare(
     """Calls the instance on the setup's inputs and buffers. With `poison`, memory that it does not write shows."""
     instance.restore(setup)
     instance.wait()
-    output = instance(_poisoned_memory() if poison and instance.contender.takes_poison else None)
+    output = instance(poisoned_memory() if poison and instance.contender.takes_poison else None)
     return compare_output(instance, output, setup, truth, precision)

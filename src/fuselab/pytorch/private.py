@@ -96,6 +96,11 @@ def spin_gpu(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
+def elementwise_kernel(source: str) -> Callable[[Tensor], Tensor]:
+    """Makes a GPU kernel of a C++ function template with one argument. It is compiled at its first call."""
+    return torch.cuda.jiterator._create_jit_fn(source)
+
+
 # Operators and graphs.
 
 OpOverload = torch._ops.OpOverload

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from fuselab.judge.truth import Truth, Truths, WrongResult
+from fuselab.judge.truth import Truth, Truths
+from fuselab.run.explainer import Explainer
 from fuselab.run.rows import Dossier
 from fuselab.run.truths import CaseTruths
 from fuselab.runtime.pool import Pool
@@ -86,20 +87,10 @@ class Examiner:
         if fold.status_of(findings) != "correct" and variant.family != "faulty":  # its fault is a known one
             self.pool.reach(Moment.RESULT_WAS_WRONG, worker)
         if wrong:
-            findings.append(self._search(case, variant, wrong, truths.found))
+            findings += Explainer(self.pool, self.truths).explain(case, variant, wrong, truths.found)
         if isinstance(variant, CandidateVariant) and case.on_gpu and suggests_a_bad_access(findings):
             findings += self._bad_access(case, variant, truths.found)
         return findings
-
-    def _search(
-        self, case: Case, variant: Variant, wrong: WrongResult, truths: Sequence[Truth]
-    ) -> found.Searched | found.SearchFailed:
-        try:
-            return self.pool.call(WorkerId(Role.DIAGNOSIS), remote.judging.diagnose, case, variant.name, wrong, truths)
-        except Failure as failure:
-            return found.SearchFailed(failure.ending)
-        finally:
-            wrong.discard()
 
     def _bad_access(self, case: Case, variant: CandidateVariant, truths: Sequence[Truth]) -> list[found.Finding]:
         """Looks for the line at which a candidate's kernel made a bad access."""
@@ -148,7 +139,7 @@ class Examiner:
         if not isinstance(finding, ProbeFailed):
             return finding
         self.pool.reach(Moment.RESULT_WAS_WRONG, worker)
-        searched = self._search(case, variant, wrong, [truth]) if wrong else None
+        searched = Explainer(self.pool, self.truths).search(case, variant, wrong, [truth]) if wrong else None
         return replace(finding, searched=searched) if isinstance(searched, found.Searched) else finding
 
     def finish_candidate(self, dossier: Dossier) -> None:

@@ -15,7 +15,7 @@ from fuselab.store.records import Evidence, Manifest, Row
 SETTINGS_THAT_MUST_STAY = ("command", "device", "threads", "seed", "precision", "mode", "timing", "call")
 TOOLS_THAT_MUST_STAY = ("torch", "triton", "cuda", "nvcc", "c++")
 MUST_STAY = SETTINGS_THAT_MUST_STAY + TOOLS_THAT_MUST_STAY
-SETTINGS_OF_VERDICTS = ("backward", "probes", "strict")  # if one changes, the candidates are measured again
+SETTINGS_OF_VERDICTS = ("backward", "probes", "strict")  # if one changes, candidates are measured again
 FIRST_COMMANDS_FIELDS = ("id", "started", "machine", "git")  # of the manifest; a resume leaves them as they are
 MOST_LISTED = 5
 OUTDATED = ".outdated"

@@ -5,6 +5,7 @@ import tempfile
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from fuselab.judge.policy import Trial
@@ -18,6 +19,7 @@ from fuselab.verdicts import Precision
 from fuselab.verdicts.endings import Ending, Halt, NoTruth
 from fuselab.verdicts.probes import Label, Probe, ProbeDropped
 
+FEWEST_TO_SHRINK = 2**16  # elements
 WORKER = WorkerId(Role.TRUTH)
 ProbeTruths = Sequence[Truth | ProbeDropped]
 
@@ -32,6 +34,7 @@ class CaseTruths:
         self._lock = threading.Lock()  # variants are judged side by side
         self._of_trials: dict[Case, Truths | Ending] = {}
         self._of_probes: dict[tuple[Case, Precision], ProbeTruths] = {}
+        self._smaller: dict[Case, Case | None] = {}
 
     def of_trials(self, case: Case) -> Truths | Ending:
         """Gives the truths of the policy's trials, or else the reason why nothing can be judged."""
@@ -41,13 +44,29 @@ class CaseTruths:
             return self._of_trials[case]
 
     def of_probes(self, case: Case, probes: Collection[Probe], precision: Precision) -> ProbeTruths:
-        """Gives the truth of each trial of the probes, or else why it is dropped. The case's trials must have theirs."""
+        """Gives the truth of each trial of the probes, or why it is dropped. The policy's trials must have theirs."""
         truths = self.of_trials(case)
         assert isinstance(truths, Truths)
         with self._lock:
             if (case, precision) not in self._of_probes:
                 self._of_probes[case, precision] = self._compute_probes(case, probes, precision, truths.found[0])
             return self._of_probes[case, precision]
+
+    def smaller(self, case: Case) -> Case | None:
+        """Gives the case at sizes that are quick on a CPU, unless those save little or cannot be found."""
+        with self._lock:
+            if case not in self._smaller:
+                self._smaller[case] = self._shrunk(case)
+            return self._smaller[case]
+
+    def _shrunk(self, case: Case) -> Case | None:
+        if case.shape.elements < FEWEST_TO_SHRINK:
+            return None
+        try:
+            (shape,) = self._pool.call(WORKER, remote.sizes.shapes_of, case.workload, [()], shrink=True).shapes
+        except Failure:
+            return None
+        return replace(case, shape=shape) if 2 * shape.elements <= case.shape.elements else None
 
     def _compute_trials(self, case: Case) -> Truths | Ending:
         try:

@@ -16,6 +16,7 @@ class Role(Enum):
     JUDGE = auto()  # judges one variant. A candidate is also timed and traced there
     PROBE = auto()  # tries one candidate on the probes, which may damage a process without a sign
     DIAGNOSIS = auto()  # searches for causes, where no variant has run
+    WATCHER = auto()  # judges a wrong candidate at a smaller size, or follows its values
     SANITIZER = auto()  # runs one candidate under compute-sanitizer
     KERNELBENCH = auto()  # runs KernelBench's test on one candidate
     TIMER = auto()  # times fuselab's own variants together
@@ -49,7 +50,7 @@ class Moment(Enum):
 EVERY_ROLE = frozenset(Role)
 RETIRED_AT: dict[Moment, frozenset[Role]] = {
     # These run a candidate once, and nothing else may follow it.
-    Moment.TASK_ENDED: frozenset({Role.CANDIDATE_BUILDER, Role.SANITIZER, Role.KERNELBENCH}),
+    Moment.TASK_ENDED: frozenset({Role.CANDIDATE_BUILDER, Role.WATCHER, Role.SANITIZER, Role.KERNELBENCH}),
     # No later stage needs these, and each holds memory.
     Moment.STAGE_ENDED: frozenset({Role.MACHINE, Role.PLANNER, Role.BUILDER, Role.PROBE}),
     # An unknown fault may have damaged the process in which it showed.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fuselab.diagnosis import cause
+from fuselab.diagnosis import cause, divergence
 from fuselab.formats.kernelbench import original_test, review
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.loading import loaded, subject_of
@@ -17,8 +17,8 @@ from fuselab.spec.cases import Case
 from fuselab.tasks.instances import contender_of, policy_of
 from fuselab.tasks.state import clean_state, phase
 from fuselab.variants import CandidateVariant, Variant
-from fuselab.verdicts import Precision
-from fuselab.verdicts.findings import DropoutOff, KernelBenchTest, Searched
+from fuselab.verdicts import Check, Precision
+from fuselab.verdicts.findings import Divergence, DropoutOff, KernelBenchTest, Searched
 
 
 def list_trials(case: Case) -> list[Trial]:
@@ -57,6 +57,19 @@ def diagnose(case: Case, variant: str, wrong: WrongResult, truths: Sequence[Trut
     """Searches for the cause of the wrong result that the variant of that name gave."""
     with clean_state(case), within(case.workload.name, case.shape, variant, "diagnose"):
         return cause.search(subject_of(case), wrong, truths)
+
+
+def judge_values(case: Case, variant: CandidateVariant, truths: Sequence[Truth]) -> WrongResult | None:
+    """Returns a candidate's inaccurate results on the trials, if it has any, and looks for no other fault."""
+    with phase("diagnose", case, variant):
+        policy = case.policy.for_trusted_code()
+        return judging.judge(subject_of(case), Candidate.of(case, variant), truths, policy).wrong
+
+
+def find_divergence(case: Case, variant: CandidateVariant, trial: Trial, failed: Check) -> Divergence | None:
+    """Finds a candidate's first value that matches no step of the reference."""
+    with phase("diagnose", case, variant):
+        return divergence.find(subject_of(case), Candidate.of(case, variant), trial, failed)
 
 
 def kernelbench_test(case: Case, variant: CandidateVariant) -> KernelBenchTest:

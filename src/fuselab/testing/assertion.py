@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from fuselab.diagnosis import cause as causes
+from fuselab.diagnosis import divergence
 from fuselab.judge import judging, probing
 from fuselab.judge.contender import Contender
 from fuselab.judge.float64 import compute_truth
@@ -17,7 +18,7 @@ from fuselab.judge.policy import EVAL, SECOND, TIMED, Policy
 from fuselab.judge.subject import Setup, Subject
 from fuselab.judge.training import in_training
 from fuselab.judge.trials import set_up, trials_for
-from fuselab.judge.truth import Truth, collect_truths
+from fuselab.judge.truth import Truth, WrongResult, collect_truths
 from fuselab.pytorch.flags import Flags, use_tf32
 from fuselab.testing import given
 from fuselab.testing.outcomes import Passed, WrongKernel
@@ -75,12 +76,20 @@ class _Test:
         except endings.Halt as halt:
             raise ValueError(wording.of_ending(halt.ending)) from None
 
+    def _explained(self, subject: Subject, wrong: WrongResult, truths: Sequence[Truth]) -> list[found.Finding]:
+        """Searches for the cause of a wrong result, and failing that for its place."""
+        searched = causes.search(subject, wrong, truths)
+        if searched.is_complete or searched.check.role != "output":
+            return [searched]
+        place = divergence.find(subject, self.contender, wrong.truth.trial, searched.check)
+        return [searched, place] if place else [searched]
+
     def judge(self, subject: Subject, policy: Policy) -> Truth:
         """Judges the kernel on the policy's trials, and returns the truth of the given input."""
         truths = self._truths(subject, policy)
         findings, wrong = judging.judge(subject, self.contender, truths, policy)
         if wrong and self.searches:
-            findings.append(causes.search(subject, wrong, truths))
+            findings += self._explained(subject, wrong, truths)
         self.findings += findings
         verdict = fold.verdict_of(self.findings)
         if verdict.status == "unjudged":

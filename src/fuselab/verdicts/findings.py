@@ -190,6 +190,29 @@ class Searched(Finding):
     probable: bool = False  # the evidence is of a kind that another mistake could give too
     tried: int = 0
     cut_short: bool = False  # the budget was spent before every result was explained or given up
+    smaller_size: str = ""  # at which the mistakes were found, if none was at the case's own
+
+    @property
+    def is_complete(self) -> bool:
+        """True if its mistakes account for every result."""
+        return bool(self.mistakes) and not self.unexplained
+
+
+class SourceLine(NamedTuple):
+    """A line of a contender's Python."""
+
+    file: str
+    number: int
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Divergence(Finding):
+    """The first value of a contender's that matches no step of the reference."""
+
+    line: SourceLine | None  # that computes it
+    operator: str  # empty for a kernel of its own
+    after: str | None  # the last step of the reference on the way to it that the contender has right
 
 
 # The pairing of a candidate's tensors with the reference's.

@@ -81,9 +81,11 @@ def _on_wrong_values(failed: found.FailedTrial, findings: Sequence[Finding]) -> 
     if not searched:
         return _Decision("wrong", [wording.of_wrong_values(failed, lacking, meets)], kinds, meets)
     # A kernel with a logical mistake meets no lower class, even if the mistake's effect is small.
-    if any(mistake.kind != "precision" for mistake in searched.mistakes):
+    if any(mistake.kind not in ("precision", "approximation") for mistake in searched.mistakes):
         meets = None
     sentences = [wording.of_cause(searched, failed, lacking, meets), *wording.of_open_questions(searched)]
+    if divergence := first(found.Divergence, findings):
+        sentences.append(wording.of_divergence(divergence))
     return _Decision("wrong", sentences, [*kinds, *_searched_kinds(searched)], meets)
 
 

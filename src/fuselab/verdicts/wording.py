@@ -6,6 +6,7 @@ from fuselab.verdicts import Precision, Result, endings, probes, remarks, sympto
 from fuselab.verdicts import findings as found
 
 MOST_NAMES, MOST_LAYOUTS = 8, 3
+LONGEST_LINE = 100  # characters of a quoted line
 STATE_THE_MATCH = "state the match with mapping=[OWN:REFERENCE,...]"
 SET_UP_STEPS = {
     "import": "importing it failed",
@@ -141,11 +142,23 @@ def of_open_questions(searched: found.Searched) -> list[str]:
     sentences = [f"These results would also fit the mistake that {rival.text}." for rival in searched.rivals]
     if searched.mistakes and (rest := searched.unexplained):
         sentences.append(f"Another fault, of unknown cause, shows in {_name(rest.result)} on the {rest.trial} input.")
-    if searched.cut_short:
+    if searched.smaller_size:
+        sentences.append(f"That cause was found at {searched.smaller_size}, where it fails too.")
+    elif searched.cut_short:
         sentences.append(
             f"The search was cut short after {searched.tried:,} hypotheses; at a smaller size it tries more."
         )
     return sentences
+
+
+def of_divergence(divergence: found.Divergence) -> str:
+    """Words where a contender leaves the reference."""
+    source = f"its {divergence.operator}" if divergence.operator else "a kernel of its own"
+    if line := divergence.line:
+        source += f", at line {line.number} of {line.file}: `{line.text[:LONGEST_LINE]}`"
+    if divergence.after:
+        return f"It is right up to {divergence.after}, and its next value that matches no step comes from {source}."
+    return f"Its first value that matches no step of the reference comes from {source}."
 
 
 def of_location(searched: found.Searched) -> str:
@@ -214,7 +227,8 @@ def of_probe_failure(failed: probes.ProbeFailed) -> str:
     clause, searched = _symptom_clause(failed.how), failed.searched
     if searched and searched.mistakes:
         return _sentence(f"{clause}; the cause is {_that_clause(searched)}")
-    return _sentence(f"{clause}; the error {searched.location.text}" if searched else clause)
+    is_confined = searched and searched.location.confined
+    return _sentence(f"{clause}; the error {searched.location.text}" if searched and is_confined else clause)
 
 
 def of_failed_probe(failed: probes.ProbeFailed) -> str:

@@ -24,8 +24,8 @@ def _with_pairing(candidate: Candidate, pairing: Pairing, setup: Setup, judgemen
     findings = list(judgement.findings)
     if guessed := pairing_doubts.guesses(pairing):
         findings.append(found.PairedByOrder(guessed))
-    if not judgement.wrong:
-        return Judgement(findings)
+    if not judgement.wrong or all(check.passed for check in judgement.wrong.checks if check.role != "gradient"):
+        return Judgement(findings, judgement.wrong)  # a right forward pass vouches for the pairing
     if lacking := pairing_doubts.lacking(candidate, pairing, setup):  # no mapping could make it right
         return Judgement([*findings, lacking], judgement.wrong)
     findings.append(pairing_doubts.renamed(pairing))

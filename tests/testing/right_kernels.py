@@ -1,6 +1,6 @@
 """Kernels that are right, written as a GPU's would be: in tiles, in another order, with a backward pass by hand.
 
-Run it to count false alarms: `python tests/testing/sound.py SEEDS [NAME...]`.
+Run it to count false alarms: `python tests/testing/right_kernels.py SEEDS [NAME...]`.
 """
 
 import math
