@@ -41,12 +41,12 @@ def test_the_binding_compiles_for_cuda(tmp_path):
 def test_the_cache_key_follows_headers_and_flags(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(libraries, "KERNELS", shutil.copytree(KERNELS, tmp_path / "kernels"))
-    folders = [libraries.folder_of("sound", None), libraries.folder_of("sound", None)]
+    folders = [libraries.folder_of("standard", None), libraries.folder_of("standard", None)]
     with (tmp_path / "kernels/cpu/common/tile.h").open("a") as header:
         header.write("\n")
-    folders.append(libraries.folder_of("sound", None))
+    folders.append(libraries.folder_of("standard", None))
     monkeypatch.setattr(libraries, "CPU_FLAGS", [*libraries.CPU_FLAGS, "-g"])
-    folders.append(libraries.folder_of("sound", None))
+    folders.append(libraries.folder_of("standard", None))
     assert folders[0] == folders[1] and len(set(folders)) == 3
 
 

@@ -22,7 +22,7 @@ def built(folder, size, age):
 
 def test_the_least_recently_used_builds_go_until_the_rest_fits_but_not_one_in_use(root):
     busy, oldest, older, recent = (built(cache.candidate_folder(str(age), "x"), MIB, age) for age in (9, 8, 7, 1))
-    library, empty = built(root / "fuselab_cpu_sound", MIB, 99), built(cache.candidate_folder("plain", "x"), 0, 0)
+    library, empty = built(root / "fuselab_cpu_standard", MIB, 99), built(cache.candidate_folder("plain", "x"), 0, 0)
     with cache.use(busy) as file:
         os.utime(file.fileno(), (0, 0))
         cache.trim(3 / 1024)

@@ -30,7 +30,7 @@ def sanitize(tool, *families):
 
 @pytest.mark.parametrize("families", ["separate_kernels fused_epilogue", "manual_gemm", "tuned"])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_it_finds_nothing_in_the_sound_kernels(tool, families):
+def test_it_finds_nothing_in_the_standard_kernels(tool, families):
     done = sanitize(tool, *families.split())
     assert done.returncode == 0, done.stdout[:3000] + done.stderr[-1000:]
     assert re.search(r"[1-9]\d* calls", done.stdout) and re.search(r"SUMMARY: 0 (errors|hazards)", done.stdout)

@@ -13,6 +13,7 @@ from rate import ATTEMPTS, grade, verdict_on
 from attempts import LINEAR, MLP
 from fuselab.diagnosis import Kind, budget, mistakes, operators, search
 from fuselab.diagnosis.graph import list_operators
+from fuselab.diagnosis.mistakes import changes
 from fuselab.diagnosis.mutant import Original, mutant
 from fuselab.judge.subject import Setup, Subject
 from fuselab.verdicts import Result, Status
@@ -266,3 +267,8 @@ def test_the_docs_list_every_kind():
     text = (Path(__file__).parents[2] / "docs" / "causes.md").read_text().partition("## Kinds")[2]
     listed = set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*", text, re.M))))
     assert {*typing.get_args(Kind), "unknown", *typing.get_args(Status)} - {"correct", "wrong"} <= listed
+
+
+def test_a_stride_that_reaches_far_past_a_tensor_takes_no_more_memory():
+    x = torch.arange(1.0, 7)
+    assert changes.strided((3, 2), (2**40, 1), x, start=-1).tolist() == [[0, 1], [0, 0], [0, 0]]

@@ -1,4 +1,4 @@
-"""Sound candidates and unusual references, which must not be blamed."""
+"""Right candidates and unusual references, which must not be blamed."""
 
 import pytest
 

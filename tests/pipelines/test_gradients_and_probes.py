@@ -82,7 +82,7 @@ def test_backward_true_requires_one_and_times_the_training_step(tmp_path):
     assert done.returncode == 1 and "forward and backward" in done.stdout
     assert lines["forward_only"]["cause_kind"] == "missing_gradient"
     assert lines["right"]["speedup"] and lines["right"]["backward"] == lines["eager"]["backward"] == "yes"
-    assert "aten::cos" in (tmp_path / "out/rows/model/default sizes/eager.json").read_text()
+    assert "aten::cos" in (tmp_path / "out/records/model/default sizes/eager.json").read_text()
 
     again = fuselab(tmp_path, "check", *paths, *QUICK)
     assert again.returncode == 2 and "was a training step and is a forward pass" in again.stderr
@@ -136,7 +136,7 @@ def test_a_bad_value_is_refused(tmp_path, override, said):
 
 def test_a_cause_that_is_out_of_reach_at_full_size_is_found_at_a_smaller_one(tmp_path):
     """The mistake's rule looks at no more than 512 tiles along K."""
-    deep = Problem("m, k = 24, 20000", "torch.rand(m, k), torch.rand(k, m)", "", "pass", "return a @ b", "a, b")
-    short_sums = "y = 0\nfor u, v in zip(a.split(8, 1), b.split(8)): y = (y + u @ v).bfloat16().float()\nreturn y"
+    deep = Problem("m, k = 12, 20000", "torch.randn(m, k), torch.randn(k, m)", "", "pass", "return a @ b", "a, b")
+    short_sums = "y = 0\nfor u, v in zip(a.split(32, 1), b.split(32)): y = (y + u @ v).half().float()\nreturn y"
     verdict = check(tmp_path, deep, {"short": deep.candidate(short_sums)}, "timed=false")["short"].verdict
-    assert "accumulates in the lower precision bf16" in verdict.cause and "where it fails too" in verdict.cause
+    assert "accumulates in the lower precision fp16" in verdict.cause and "where it fails too" in verdict.cause

@@ -33,16 +33,18 @@ def smoke(request, tmp_path_factory):
     return home, pd.read_csv(home / "sweep/results.csv"), done
 
 
-def test_sound_variants_are_correct_and_timed_and_faulty_ones_are_caught(smoke):
+def test_standard_variants_are_correct_and_timed_and_faulty_ones_are_caught(smoke):
     _, table, done = smoke
     assert set(table.variant) == set(registry.swept())
     assert table.cause.isna().equals(table.status == "correct")
     ran = table[table.status != "skipped"]
-    sound, faulty = ran[ran.family != "faulty"], ran[ran.family == "faulty"]
-    assert sound.family.nunique() == 5 and (sound.status == "correct").all()
-    assert ((sound.latency_low_ms <= sound.latency_ms) & (sound.latency_ms <= sound.latency_high_ms)).all()
-    assert (sound.speedup > 0).all() and (sound[sound.variant == "eager"].speedup == 1).all()
-    assert (sound[sound.precision == "fp32"].peak_memory_bytes >= 4 * (sound.batch * sound.out_features).max()).all()
+    others, faulty = ran[ran.family != "faulty"], ran[ran.family == "faulty"]
+    assert others.family.nunique() == 5 and (others.status == "correct").all()
+    assert ((others.latency_low_ms <= others.latency_ms) & (others.latency_ms <= others.latency_high_ms)).all()
+    assert (others.speedup > 0).all() and (others[others.variant == "eager"].speedup == 1).all()
+    assert (
+        others[others.precision == "fp32"].peak_memory_bytes >= 4 * (others.batch * others.out_features).max()
+    ).all()
     assert faulty.variant.nunique() >= 8 and faulty.status.isin(["wrong", "crashed"]).all()
     assert faulty[faulty.status == "wrong"].cause.str.startswith("The cause is that").sum() >= 8
     assert faulty.latency_ms.isna().all() and faulty.speedup.isna().all()
@@ -125,7 +127,7 @@ def test_an_interruption_keeps_finished_rows_and_leaves_no_process(tmp_path, how
         assert "incomplete" in (tmp_path / "sweep/report.html").read_text()
 
 
-def test_a_sound_variant_that_fails_is_a_finding(tmp_path, monkeypatch):
+def test_a_standard_variant_that_fails_is_a_finding(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     done = fuselab(tmp_path, "sweep", *TINY, "variants=compiled")
     assert done.returncode == 1 and "FINDING: compiled on sigmoid_residual at 4x5x6" in done.stdout

@@ -41,9 +41,9 @@ def verdicts(case, folder, wanted):
     return {variant.name: verdict_of(case, variant, truths, search=False) for variant in variants}
 
 
-def assert_sound_kernels_pass(case, folder):
+def assert_standard_kernels_pass(case, folder):
     # Triton compiles for each divisibility of the sizes; test_tuned.py covers it with fewer shapes.
-    found = verdicts(case, folder, lambda variant: variant.library in ("sound", "tuned"))
+    found = verdicts(case, folder, lambda variant: variant.library in ("standard", "tuned"))
     assert len(found) >= 8
     assert {name: verdict.cause for name, verdict in found.items() if verdict.status != "correct"} == {}
 
@@ -52,8 +52,8 @@ def assert_sound_kernels_pass(case, folder):
     "shape", [*AWKWARD[:4], *(pytest.param(s, marks=pytest.mark.slow) for s in AWKWARD[4:])], ids=str
 )
 @pytest.mark.parametrize("workload", BUILT_IN)
-def test_sound_kernels_are_correct_at_awkward_sizes(device, workload, shape, tmp_path):
-    assert_sound_kernels_pass(built_in_case(workload, shape, device), tmp_path)
+def test_standard_kernels_are_correct_at_awkward_sizes(device, workload, shape, tmp_path):
+    assert_standard_kernels_pass(built_in_case(workload, shape, device), tmp_path)
 
 
 @pytest.mark.slow
@@ -62,8 +62,8 @@ def test_sound_kernels_are_correct_at_awkward_sizes(device, workload, shape, tmp
     workload=st.sampled_from(list(BUILT_IN)),
     seed=st.integers(0, 1000),
 )
-def test_sound_cpu_kernels_are_correct_at_any_size_and_seed(tmp_path_factory, shape, workload, seed):
-    assert_sound_kernels_pass(built_in_case(workload, shape, seed=seed), tmp_path_factory.mktemp("truth"))
+def test_standard_cpu_kernels_are_correct_at_any_size_and_seed(tmp_path_factory, shape, workload, seed):
+    assert_standard_kernels_pass(built_in_case(workload, shape, seed=seed), tmp_path_factory.mktemp("truth"))
 
 
 # The one that faults on a GPU would ruin this process; test_sweep_command.py meets it in a worker.

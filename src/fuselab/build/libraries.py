@@ -22,7 +22,7 @@ from fuselab.build import KERNELS
 from fuselab.build.cache import cache_folder
 from fuselab.pytorch.gpu import capability_of
 
-FOLDERS = {"sound": ".", "faulty": "faulty", "tuned": "tuned"}
+FOLDERS = {"standard": ".", "faulty": "faulty", "tuned": "tuned"}
 # Libraries hold the same symbols, and must not see each other's.
 HOST_FLAGS = ["-O3", "-fvisibility=hidden"]
 # Neither of the last two changes a result; they let loops with a select or a square root vectorise.

@@ -22,7 +22,7 @@ class _Prices(NamedTuple):
 
 
 PRICES = {
-    "cpu": _Prices(run=3e-4, operator=4e-5, element=5e-10, compared=1e-8, flop=2e-11),
+    "cpu": _Prices(run=5e-4, operator=6e-5, element=1e-9, compared=2e-8, flop=4e-11),
     "cuda": _Prices(run=8e-4, operator=5e-5, element=5e-12, compared=1e-10, flop=3e-14),
 }
 

@@ -84,9 +84,13 @@ def _first_stray(values: Sequence[Value], known: Sequence[_Step], tolerance: flo
     right = _with_ancestors(reached)
     first_missed = [step.node for step in known if step.node and step.node not in right][:1]
     leading_up = [node for node in _with_ancestors(first_missed) if node in reached]
-    last_right = max(leading_up, key=lambda node: (reached[node], node.number), default=None)
-    since = reached[last_right] if last_right else -1
-    stray = values[next((number for number in strays if number > since), -1)]
+    since = max((reached[node] for node in leading_up), default=-1)
+    place = next((number for number in strays if number > since), len(values) - 1)
+    while earlier := values[place].operands.intersection(strays):  # it only passes on the error of another branch
+        place = min(earlier)
+    before = [node for node in leading_up if reached[node] < place]
+    last_right = max(before, key=lambda node: (reached[node], node.number), default=None)
+    stray = values[place]
     return Divergence(line=stray.line, operator=stray.operator, after=last_right.title if last_right else None)
 
 

@@ -4,6 +4,7 @@ An operator is seen by a dispatch mode. A kernel of its own is not, however it i
 that has changed with no operator to account for it.
 """
 
+import functools
 import linecache
 import re
 import sys
@@ -43,11 +44,18 @@ class Value(NamedTuple):
     sketch: Sketch
     line: SourceLine | None
     operator: str  # empty for a kernel of its own
+    operands: frozenset[int] = frozenset()  # the numbers of the values that an operator read; a kernel's are not known
 
 
+@functools.cache
 def _is_contenders(file: str) -> bool:
     is_standard = file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
     return not (is_standard or file.startswith(OWN_FOLDER) or LIBRARIES.search(file))
+
+
+def _line_of(frame: FrameType) -> SourceLine:
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    return SourceLine(Path(file).name, number, linecache.getline(file, number).strip())
 
 
 def _sample(x: Tensor) -> Tensor:
@@ -63,7 +71,8 @@ class _Watcher(private.DispatchMode):
         super().__init__()
         self.values: list[Value] = []
         self.line: SourceLine | None = None
-        self.live = set(map(_address, inputs))  # the memory whose values depend on the input
+        # The memory whose contents depend on the input, with the numbers of the values that it holds.
+        self.live: dict[int, frozenset[int]] = dict.fromkeys(map(_address, inputs), frozenset())
         self.watched: deque[tuple[Tensor, Tensor]] = deque(maxlen=MOST_WATCHED)  # each with a sample of its values
         self.looks = 0
 
@@ -76,40 +85,46 @@ class _Watcher(private.DispatchMode):
             now = _sample(x)
             if not identical(now, before):
                 self.watched[place] = x, now
-                self.live.add(_address(x))
-                self.values.append(Value(sketch_of(x), self.line, operator=""))
+                self._add(x, Value(sketch_of(x), self.line, operator=""))
 
-    def _note(self, x: Tensor, operator: str, *, is_live: bool) -> None:
-        others = [(other, sample) for other, sample in self.watched if not share_memory(other, x)]
-        self.watched = deque([*others, (x, _sample(x))], maxlen=MOST_WATCHED)
-        if not is_live:
-            self.live.discard(_address(x))
-            return
-        self.live.add(_address(x))
-        if not NO_ARITHMETIC.search(operator) and self.looks <= MOST_LOOKS:
-            self.values.append(Value(sketch_of(x), self.line, operator))
+    def _add(self, x: Tensor, value: Value) -> None:
+        self.live[_address(x)] = frozenset([len(self.values)])
+        self.values.append(value)
+
+    def _note(self, x: Tensor, operator: str, operands: frozenset[int] | None) -> None:
+        """Follows an operator's result. `operands` is None if it does not depend on the input."""
+        is_real = x.is_floating_point()
+        if is_real:
+            others = [(other, sample) for other, sample in self.watched if not share_memory(other, x)]
+            self.watched = deque([*others, (x, _sample(x))], maxlen=MOST_WATCHED)
+        if operands is None:
+            self.live.pop(_address(x), None)
+        elif is_real and not NO_ARITHMETIC.search(operator) and self.looks <= MOST_LOOKS:
+            self._add(x, Value(sketch_of(x), self.line, operator, operands))
+        else:
+            self.live[_address(x)] = operands
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.look_for_writes()
         result = func(*args, **(kwargs or {}))
         if func.is_view:
             return result
-        operands = [x for x in leaves((args, kwargs)) if x.layout == torch.strided]
-        is_live = any(_address(x) in self.live for x in operands)
+        addresses = [_address(x) for x in leaves((args, kwargs)) if x.layout == torch.strided]
+        read = [self.live[address] for address in addresses if address in self.live]
         for x in leaves(result)[:1]:
-            if x.layout == torch.strided and x.is_floating_point() and x.numel():
-                self._note(x, name_of(func), is_live=is_live)
+            if x.layout == torch.strided and x.numel():
+                self._note(x, name_of(func), frozenset().union(*read) if read else None)
         return result
 
     def follow(self, frame: FrameType, event: str, _: Any) -> Callable[..., Any] | None:
         """Is Python's trace function. It looks for writes after each line of the contender's."""
-        file = frame.f_code.co_filename
-        if not _is_contenders(file):
+        if not _is_contenders(frame.f_code.co_filename):
             return None
         with private.without_dispatch_modes():
             self.look_for_writes()
-        if event == "line":
-            self.line = SourceLine(Path(file).name, frame.f_lineno, linecache.getline(file, frame.f_lineno).strip())
+        current = frame.f_back if event == "return" else frame
+        if current and _is_contenders(current.f_code.co_filename):
+            self.line = _line_of(current)
         return self.follow
 
 

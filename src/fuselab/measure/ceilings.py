@@ -70,7 +70,7 @@ def _bare_rate(device: str) -> float:
     """Measures a loop of bare fp32 multiply-adds, which may beat the library's product."""
     batch, depth, out = (2048, 1, 384) if device == "cpu" else (4096, 16, 1024)
     x, weight, y = torch.rand(batch, depth), torch.empty(out, depth), torch.empty(batch, out)
-    linear = libraries.operators("sound", torch.device(device)).linear
+    linear = libraries.operators("standard", torch.device(device)).linear
     flops = 2 * BARE_MULTIPLY_ADDS * batch * depth * out
     return flops / _best_s(device, lambda: linear("ceiling", x, weight, None, y))
 

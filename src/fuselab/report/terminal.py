@@ -100,9 +100,9 @@ def of_variants(table: pd.DataFrame, findings: Sequence[str]) -> str:
 
     lines.append("")
     is_faulty = table.family == "faulty"
-    for kind, own in (("Sound", table[~is_faulty]), ("Faulty", table[is_faulty])):
+    for kind, own in (("Rows", table[~is_faulty]), ("Rows of the faulty variants", table[is_faulty])):
         if len(own):
-            lines.append(f"{kind} variants' rows: {_statuses(own)}")
+            lines.append(f"{kind}: {_statuses(own)}")
     disturbed = table.disturbed.dropna()
     if len(disturbed):
         lines.append(f"{counted(len(disturbed), 'disturbed timing')}, left out above. {disturbed.iloc[0]}")

@@ -22,7 +22,7 @@ from fuselab.verdicts import endings, wording
 
 WARM_UP_SHAPE = Shape.of_gemm(3, 17, 5)  # it is autotuned on a busy device, so nobody should measure it
 BUILDS = re.compile(r"cpp_extension|load_inline|subprocess|os\.system|torch\.compile")
-REPORTED_LIBRARIES = ("sound", "tuned")
+REPORTED_LIBRARIES = ("standard", "tuned")
 Step = Callable[[], object]
 
 
@@ -104,7 +104,7 @@ def _on_the_device(
 
     progress.say("measuring the device's ceilings")
     ceilings = None
-    has_own = "sound" in libraries and "sound" not in unbuilt
+    has_own = "standard" in libraries and "standard" not in unbuilt
     try:
         ceilings = pool.call(WorkerId(Role.TRUTH), timing.measure_ceilings, plans[0].case, with_own_kernel=has_own)
     except Failure as failure:

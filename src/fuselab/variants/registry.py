@@ -28,7 +28,7 @@ def _kernels(
     *,
     gemm: str | None = None,
     epilogue: str | None = None,
-    library: str = "sound",
+    library: str = "standard",
     **rest: Any,
 ) -> Variant:
     """Declares a GEMM and an epilogue, by their kernels' names, as `kernels.compose` takes them."""

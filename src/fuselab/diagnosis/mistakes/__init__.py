@@ -172,6 +172,7 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
     inner = [node for node in nodes if node.inner]
     families = [
         _at_nodes(gradients.dropped, entries),  # a chain of steps passes one gradient, and is named by its last
+        _at_nodes(gradients.lost_terms, backward),
         _at_nodes(gradients.misread, backward),
         _at_nodes(gradients.short_sums, backward),
         _at_nodes(dataflow.left_out, outer),

@@ -36,7 +36,14 @@ def on_result(rewrite: Rewrite, call: Call) -> Tensor:
 def strided(shape: Sequence[int], strides: Sequence[int], x: Tensor, start: int = 0) -> Tensor:
     """Reads a contiguous tensor's memory with these strides, as a kernel would. Outside the tensor it reads zeros."""
     last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return pad(x.reshape(-1), (-start, last + 1 - x.numel())).as_strided(tuple(shape), tuple(strides))
+    if last < 2 * x.numel():
+        return pad(x.reshape(-1), (-start, last + 1 - x.numel())).as_strided(tuple(shape), tuple(strides))
+    # So many zeros may not fit in memory.
+    offsets = torch.tensor(start, device=x.device)
+    for size, stride in zip(shape, strides, strict=True):
+        offsets = offsets[..., None] + stride * torch.arange(size, device=x.device)
+    between_zeros = pad(x.reshape(-1), (1, 1))
+    return between_zeros[offsets.clamp(-1, x.numel()) + 1]
 
 
 def along(dim: int, shape: torch.Size, values: Tensor) -> Tensor:

@@ -34,6 +34,14 @@ def factors(node: Node) -> Iterator[Fit]:
     yield Fit(1.0, partial(_scaled, node))
 
 
+def lost_terms(node: Node) -> Iterator[Hypothesis]:
+    """Yields a derivative that lacks one of two terms, as when a norm's statistics are taken for constants."""
+    if node.name in ("add", "sub") and len(node.operands) == 2:
+        for key, lost in (("other", "second"), ("self", "first")):
+            change = partial(on_argument, key, torch.zeros_like)
+            yield node.mistake("omission", f"the {lost} term of {{}} is left out", change)
+
+
 def _first_row(x: Tensor) -> Tensor:
     return x[(0,) * (x.dim() - 1)].expand(x.shape)
 
