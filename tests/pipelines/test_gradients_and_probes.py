@@ -82,7 +82,7 @@ def test_backward_true_requires_one_and_times_the_training_step(tmp_path):
     assert done.returncode == 1 and "forward and backward" in done.stdout
     assert lines["forward_only"]["cause_kind"] == "missing_gradient"
     assert lines["right"]["speedup"] and lines["right"]["backward"] == lines["eager"]["backward"] == "yes"
-    assert "aten::cos" in (tmp_path / "out/records/model/default sizes/eager.json").read_text()
+    assert "SinBackward" in (tmp_path / "out/records/model/default sizes/eager.json").read_text()
 
     again = fuselab(tmp_path, "check", *paths, *QUICK)
     assert again.returncode == 2 and "was a training step and is a forward pass" in again.stderr

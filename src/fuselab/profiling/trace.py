@@ -31,7 +31,7 @@ GEMM_KERNEL = re.compile(
 # Categories of events.
 CUDA_CALLS = ("cuda_runtime", "cuda_driver")
 DEVICE_WORK = ("kernel", "gpu_memset", "gpu_memcpy")
-NO_WORK = re.compile(r"^aten::(new_)?empty")
+NO_WORK = re.compile(r"^aten::((new_)?empty|detach)")
 
 
 def _covers(span: Event, event: Event) -> bool:
