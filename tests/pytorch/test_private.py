@@ -239,3 +239,9 @@ def test_inductor_compiles_both_kinds_of_graph_with_an_operator_of_ours():
         return private.compile_dynamo_graph(graph, inputs, options, inner=private.compile_one_pass)
 
     assert torch.compile(lambda x: operator(x), backend=backend, fullgraph=True)(x).tolist() == [2, 2, 2]
+
+
+@pytest.mark.gpu
+def test_an_elementwise_kernel_is_made_from_its_source():
+    twice = private.elementwise_kernel("template <typename T> T twice(T x) { return 2 * x; }")
+    assert twice(torch.ones(3, device="cuda:0")).tolist() == [2, 2, 2]

@@ -1,6 +1,8 @@
 """Each probe finds its kind of fault in a kernel that is right on the given input."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -125,3 +127,23 @@ def test_an_index_that_wraps_around_is_found(monkeypatch):
     assert assert_correct(kernel(torch.int32), torch.sin, (rows(),), probes="offsets").passed == ("offsets",)
     with pytest.raises(WrongKernel, match="fails the probe offsets"):
         assert_correct(kernel(torch.int16), torch.sin, (rows(),), probes="offsets")
+
+
+FAULTING = """
+import torch
+from fuselab.testing import assert_correct
+
+def kernel(x):
+    return x[torch.arange(max(16, len(x)), device=x.device)].sin()
+
+try:
+    assert_correct(kernel, lambda x: x.sin(), (torch.randn(16, 64, device="cuda"),), probes="sizes", cause=False)
+except AssertionError as error:
+    print(error)
+"""
+
+
+@pytest.mark.gpu
+def test_a_fault_of_the_gpu_is_a_failure_and_no_refusal():
+    done = subprocess.run([sys.executable, "-c", FAULTING], capture_output=True, text=True)
+    assert "fails the probe sizes (x.shape[0] = 1)" in done.stdout, done.stderr

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
@@ -58,7 +58,8 @@ def _forked_generators(gpus: Sequence[torch.device]) -> Iterator[None]:
         yield
     finally:
         for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+            with suppress(torch.AcceleratorError):  # a kernel has ended this process's use of the GPU
+                generator.set_state(state)
 
 
 @dataclass
