@@ -104,3 +104,7 @@ def test_the_gpus_approximate_tanh_is_named_before_a_reduction():
     fast_tanh = private.elementwise_kernel(source)
     verdict = cause_of(lambda x: fast_tanh(x).sum(1), lambda x: x.tanh().sum(1), (500, 4), device="cuda:0")
     assert verdict.cause_kind == "approximation" and "--use_fast_math" in verdict.cause
+
+
+def test_a_shift_that_no_rule_makes_is_no_approximation():
+    assert "approx" not in cause_of(lambda x: (x.exp() + 0.013) * 1.01 * x, lambda x: x.exp() * x, (100, 12)).cause_kind

@@ -10,7 +10,7 @@ import torch
 from lookalikes import LOOKALIKES
 from rate import ATTEMPTS, grade, verdict_on
 
-from attempts import LINEAR, MLP
+from attempts import LINEAR, MLP, Problem
 from fuselab.diagnosis import Kind, budget, mistakes, operators, search
 from fuselab.diagnosis.graph import list_operators
 from fuselab.diagnosis.mistakes import changes
@@ -272,3 +272,20 @@ def test_the_docs_list_every_kind():
 def test_a_stride_that_reaches_far_past_a_tensor_takes_no_more_memory():
     x = torch.arange(1.0, 7)
     assert changes.strided((3, 2), (2**40, 1), x, start=-1).tolist() == [[0, 1], [0, 0], [0, 0]]
+
+
+def test_a_tile_that_is_loaded_with_one_thread_index_for_both_is_named(folder):
+    problem = corpus.problem("return a @ b.T", (32, 64), (48, 64), takes="a, b")
+    loads = "k = torch.arange(64); n = torch.arange(48)[:, None] // 16 * 16 + k % 16; return a @ b[n, k].T"
+    cause = verdict_on(problem, problem.candidate(loads), folder).cause
+    assert "loads only the diagonal of each tile of 16 of its second operand" in cause
+
+
+def test_one_norm_of_several_in_the_wrong_mode_is_named(folder):
+    layers = "self.first, self.second = nn.BatchNorm1d(20), nn.BatchNorm1d(20)"
+    problem = Problem("", "torch.rand(40, 20)", "", layers, "return self.second(self.first(x).relu())")
+    fused = (
+        "n = self.second; return F.batch_norm(self.first(x).relu(), n.running_mean, n.running_var, n.weight, n.bias)"
+    )
+    verdict = verdict_on(problem, problem.candidate(fused), folder)
+    assert verdict.cause_kind == "mode" and "that second is in the wrong mode" in verdict.cause

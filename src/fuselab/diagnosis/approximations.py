@@ -17,14 +17,22 @@ from fuselab.diagnosis.standing import Standing
 from fuselab.judge.storage import load
 
 FUNCTIONS = ("exp", "tanh", "sigmoid", "erf", "log", "log1p", "rsqrt", "sqrt", "sin", "cos", "gelu", "silu", "softplus")
-SAMPLE, FEWEST = 2**16, 256  # values
+SAMPLE, FEWEST = 2**16, 512  # values
 NUDGE = 1e-6
 LARGEST = 0.05  # of an approximation's error, relative to 1 plus the function's value
+CURVED = 0.3  # the least that a straight line must leave of the error; that would be a wrong constant or factor
 UNPREDICTED = 0.5  # the most that the neighbours may leave of the error, in norm
 
 
 def _sample(values: Tensor) -> Tensor:
     return values.reshape(-1)[:: (values.numel() // SAMPLE) | 1].cpu().double()
+
+
+def _is_curved(error: Tensor, effect: Tensor, value: Tensor) -> bool:
+    """True unless an offset and a factor on the function's value account for the error."""
+    basis = torch.stack([effect, effect * value], dim=1)
+    fitted = basis @ torch.linalg.lstsq(basis, error[:, None], driver="gelsd").solution
+    return bool((error - fitted[:, 0]).norm() >= CURVED * error.norm())
 
 
 def _is_approximated(standing: Standing, target: Target, node: Node, usual: Tensor) -> bool:
@@ -59,7 +67,8 @@ def _is_approximated(standing: Standing, target: Target, node: Node, usual: Tens
     in_function = finite_or_zero((weighted[:-2] + weighted[2:]) / (weights[:-2] + weights[2:]))
     is_predicted = (error[1:-1] - effect[1:-1] * in_function).norm() <= UNPREDICTED * error.norm()
     is_small = error.norm() <= LARGEST * (effect * (1 + value.abs())).norm()
-    return bool(is_predicted and is_small and len(seen["argument"].unique()) >= FEWEST)
+    is_enough = len(seen["argument"].unique()) >= FEWEST
+    return bool(is_predicted and is_small and is_enough) and _is_curved(error, effect, finite_or_zero(value))
 
 
 def find(standing: Standing, target: Target, nodes: Sequence[Node]) -> Hypothesis | None:

@@ -70,6 +70,7 @@ LATER_RULES: tuple[Callable[[Node], Iterable[Hypothesis]], ...] = (
     threads.threads,
     reductions.divisors,
     tiles.k_loop,
+    tiles.shared_tiles,
     tiles.softmaxes,
     dataflow.replaced,
     dataflow.added,

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fuselab.diagnosis import Change, Hypothesis
 from fuselab.diagnosis.graph import Node
@@ -24,6 +24,7 @@ from fuselab.diagnosis.operators import Call
 from fuselab.pytorch.tensors import leaves
 
 RUNNING_SUM_STEPS = 32  # the parts in which a kernel's running sum is imitated
+MOST_SINGLE_NORMS = 8  # in a model with more, no norm is tried in the wrong mode alone
 
 
 def _has_running_statistics(node: Node) -> bool:
@@ -40,7 +41,7 @@ def _by_updated_statistics(call: Call) -> Any:
 
 
 def modes(nodes: Sequence[Node]) -> Iterator[Hypothesis]:
-    """Yields a model whose norms all use the statistics of the other mode."""
+    """Yields a model whose norms use the statistics of the other mode: all of them, or one that was fused."""
     norms = [node for node in nodes if _has_running_statistics(node)]
     if not norms:
         return
@@ -53,6 +54,14 @@ def modes(nodes: Sequence[Node]) -> Iterator[Hypothesis]:
     addresses = [address for node in norms for address in node.addresses]
     yield Hypothesis("mode", f"{batch}, without storing them", dict.fromkeys(addresses, _by_batch_without_storing))
     yield Hypothesis("mode", f"{running}, once it has updated them", dict.fromkeys(addresses, _by_updated_statistics))
+    layers = [name.rpartition(".")[0] for name in buffers]
+    for layer, buffer in zip(layers, buffers, strict=True) if 1 < len(layers) <= MOST_SINGLE_NORMS else ():
+        text = f"{layer} is in the wrong mode, and uses the running statistics of eval mode while training"
+        yield Hypothesis("mode", text, before=partial(_set_to_eval, layer), alters=(buffer,))
+
+
+def _set_to_eval(layer: str, model: nn.Module) -> None:
+    model.get_submodule(layer).eval()
 
 
 def _stores_biased(call: Call) -> Any:

@@ -26,6 +26,7 @@ TRIANGLES: dict[str, Rewrite] = {
     "all but the diagonal": lambda x: x.tril().triu(),
 }
 ELEMENTWISE_BLOCKS = (4, *BLOCKS[2:])  # elements: of a float4, or of a block of threads
+SHARED_TILES = (16, 32)  # of a block with a thread for each element
 OUTPUT_TILES = (4, 16, 32)
 
 
@@ -93,6 +94,43 @@ def k_loop(node: Node) -> Iterator[Hypothesis]:
             for part, rewrite in TRIANGLES.items():
                 text = f"{{}} has bounds on K that leave out {part} of its {place} operand"
                 yield node.mistake("reduction", text, partial(on_argument, key, rewrite))
+
+
+def _by_tile(size: int, change: Rewrite, x: Tensor) -> Tensor:
+    """Changes each square tile of a matrix. The ragged ones are filled with zeros, as a masked load does."""
+    rows, columns = x.shape[-2:]
+    padded = pad(x, (0, -columns % size, 0, -rows % size))
+    tiles = padded.unflatten(-1, (-1, size)).unflatten(-3, (-1, size)).transpose(-3, -2)
+    changed = change(tiles).transpose(-3, -2).reshape(padded.shape)
+    return changed[..., :rows, :columns]
+
+
+def _transposed(tiles: Tensor) -> Tensor:
+    return tiles.mT
+
+
+def _diagonal_in_each_column(tiles: Tensor) -> Tensor:
+    return tiles.diagonal(dim1=-2, dim2=-1).unsqueeze(-1).expand(tiles.shape)
+
+
+def _diagonal_in_each_row(tiles: Tensor) -> Tensor:
+    return _diagonal_in_each_column(tiles).mT
+
+
+def shared_tiles(node: Node) -> Iterator[Hypothesis]:
+    """Yields a product that mixes up its two thread indices when it loads a tile into shared memory."""
+    if node.name not in FACTORS or node.name in ("convolution", "mv"):
+        return
+    diagonal = "takes one thread index for both the row and the column, and so loads only the diagonal of"
+    for size in SHARED_TILES:
+        for key, place in zip(FACTORS[node.name], ("first", "second"), strict=True):
+            tiles = f"each tile of {size} of its {place} operand"
+            loads = {
+                f"transposes {tiles}": _transposed,
+                f"{diagonal} {tiles}": _diagonal_in_each_column if place == "second" else _diagonal_in_each_row,
+            }
+            for text, change in loads.items():
+                yield node.mistake("layout", f"{{}} {text}", partial(on_argument, key, partial(_by_tile, size, change)))
 
 
 def _with_zeros(spare: int, call: Call) -> Tensor:
