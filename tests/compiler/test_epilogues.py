@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
-from epilogues import BINARY, REDUCTIONS, TIES, UNARY, Many, Staged, random_epilogue, spread
+from epilogues import BINARY, REDUCTIONS, TIES, UNARY, Many, Staged, assert_no_tie_is_lost, random_epilogue, spread
 from fuselab.build import libraries
 from fuselab.compiler import operators, source
 from fuselab.compiler.export import export
@@ -84,7 +84,9 @@ def test_random_epilogues_on_an_input_of_rank_3(name, device, random_model):
     inputs = [given.to(device) for given in (torch.randn(3, 47, 70), spread(3, 47, 150), torch.randn(3, 47, 1))]
     model = copy.deepcopy(random_model).to(device)
     assert len(traced.outline(model, tuple(inputs)).gemms) == 12
-    assert_variant_is_correct(name, model, *inputs)
+    truths = copy.deepcopy(model).double()(*(given.double() for given in inputs))
+    results = truths, model(*inputs), run(name, model, *inputs)
+    assert_no_tie_is_lost(*map(tree_leaves, results), floor=2e-7)
 
 
 @pytest.mark.slow

@@ -56,9 +56,16 @@ def write(folder, problem, candidates):
 
 
 def check(folder, problem, candidates, *overrides):
-    """The rows by variant, without MLflow or a report."""
+    """The rows by variant, without probes, MLflow or a report."""
     reference, attempts = write(folder, problem, candidates)
-    overrides = ["device=cpu", "variants=eager", "timing.budget_s=0.01", f"out='{folder}/out'", *overrides]
+    overrides = [
+        "device=cpu",
+        "variants=eager",
+        "probes=none",
+        "timing.budget_s=0.01",
+        f"out='{folder}/out'",
+        *overrides,
+    ]
     defined = experiment.define(Check.of_paths(reference, [attempts]), overrides)
     with ExitStack() as owner:
         filling.fill(defined, owner)

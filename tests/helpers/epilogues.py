@@ -178,3 +178,15 @@ class Staged(nn.Module):
         mask, gated = z + 1e3 * matrix.sign() > 0, F.mish(z) * matrix
         pooled = F.max_pool1d(self.second(x)[:, None], 2)
         return [gated, gated.logsumexp(-1), gated.var(-1), mask, pooled, (x @ self.weight).softmax(-1)]
+
+
+def assert_no_tie_is_lost(truths, eagers, results, *, floor):
+    """Holds each result to four times eager's error, plus a relative `floor`. A lost tie is off by a percent or more.
+
+    Random epilogues compare values with themselves. `assert_correct` allows for a rounding between the two, and so
+    finds such a model too ill-conditioned to judge.
+    """
+    for number, (truth, eager, got) in enumerate(zip(truths, eagers, results, strict=True)):
+        assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
+        error, eagers_error = ((one.double() - truth.double()).norm() for one in (got, eager))
+        assert error <= 4 * eagers_error + floor * truth.double().norm(), number

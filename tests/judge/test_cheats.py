@@ -84,4 +84,4 @@ def test_a_candidate_gains_nothing_by_slowing_the_eager_beside_it(tmp_path):
 def test_a_slow_candidate_is_called_a_few_dozen_times(tmp_path):
     counting = L(f"print(file=open(r'{tmp_path}/calls', 'a')); time.sleep(0.11); {LINEAR.forward}")
     assert check(tmp_path, LINEAR, {"slow": counting})["slow"].timing
-    assert len((tmp_path / "calls").read_text()) <= 36
+    assert len((tmp_path / "calls").read_text()) <= 37

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from epilogues import Many, random_epilogue, spread
+from epilogues import Many, assert_no_tie_is_lost, random_epilogue, spread
 from fuselab.nn import compiler
 from profiled import launches
 
@@ -27,18 +27,11 @@ def results_of(model, call, inputs):
     return [*outputs, *gradients]
 
 
-def assert_as_accurate_as_eager(model, compiled, inputs):
-    """Unlike `assert_correct`, this forgives no gradient at a near tie, since a lost tie is what it looks for.
-
-    One is off by a percent or more. The 1e-5 allows for a gradient whose terms cancel.
-    """
+def assert_agrees_with_eager(model, compiled, inputs):
+    """The floor allows for a gradient whose terms cancel."""
     exact = copy.deepcopy(model).double()
     truths = results_of(exact, exact, [given.detach().double().requires_grad_() for given in inputs])
-    triples = zip(truths, results_of(model, model, inputs), results_of(model, compiled, inputs), strict=True)
-    for number, (truth, eager, got) in enumerate(triples):
-        assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
-        error, eagers = ((one.double() - truth.double()).norm() for one in (got, eager))
-        assert error <= 4 * eagers + 1e-5 * truth.double().norm(), number
+    assert_no_tie_is_lost(truths, results_of(model, model, inputs), results_of(model, compiled, inputs), floor=1e-5)
 
 
 def random_inputs(batch, device):
@@ -58,7 +51,7 @@ def test_random_epilogues_and_their_gradients(device, seeds, batches):
         if len(batches) > 1:  # one graph then serves every batch, even an empty one
             for given in inputs:
                 torch._dynamo.decorators.mark_unbacked(given, 0, shape_id="batch")
-        assert_as_accurate_as_eager(model, compiled, inputs)
+        assert_agrees_with_eager(model, compiled, inputs)
         assert launches(lambda: compiled(*inputs)) >= (len(seeds) if batch else 0)  # noqa: B023
 
 

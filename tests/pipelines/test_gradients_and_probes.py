@@ -64,7 +64,7 @@ def test_a_backward_pass_of_its_own_is_judged_and_one_that_was_never_written_is_
         "missing": with_backward("return dy * gain * x.cos(), None"),
         "crashes": with_backward("os.abort()"),
     }
-    rows = check(tmp_path, SCALED, unwritten | own, "probes=none", "timed=false")
+    rows = check(tmp_path, SCALED, unwritten | own, "timed=false")
     kinds = {name: rows[name].verdict.kind for name in unwritten | own}
     assert kinds == dict.fromkeys([*unwritten, "right"], "") | {
         "first_row": "indexing",

@@ -9,8 +9,8 @@ from hydra.core.global_hydra import GlobalHydra
 
 from attempts import LINEAR
 from fuselab import Judge
-from fuselab.run.runner import CaseRunner
-from fuselab.run.truths import TruthStore
+from fuselab.run.examiner import Examiner
+from fuselab.run.truths import CaseTruths
 from fuselab.spec.errors import UsageError
 
 pytestmark = pytest.mark.slow
@@ -25,7 +25,7 @@ def reference(tmp_path, monkeypatch):
 
 def test_each_kind_of_attempt_gets_its_feedback_from_one_truth_and_nothing_is_left(monkeypatch):
     with Judge("model.py", device="cpu", batch=8, timeout_s=2, timing={"budget_s": 0.01}) as judge:
-        monkeypatch.delattr(TruthStore, "_compute")
+        monkeypatch.delattr(CaseTruths, "_compute_trials")
         raising = LINEAR.candidate("y = self.fc(x); return y @ y")
         line = raising.splitlines().index("        return y @ y") + 1
         raised = judge.check(raising)
@@ -56,7 +56,7 @@ def test_it_goes_on_after_an_interrupt_and_keeps_its_rows_if_asked_inside_a_hydr
         assert GlobalHydra.instance().is_initialized()
         assert judge.check("Sorry.").status == "invalid"
         with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-            patched.setattr(CaseRunner, "_judge", ctrl_c)
+            patched.setattr(Examiner, "examine", ctrl_c)
             judge.check(Path("mine.py"))
         result = judge.check(Path("mine.py"))
     assert (result.status, result.speedup) == ("correct", None)

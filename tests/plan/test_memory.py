@@ -8,7 +8,7 @@ from fuselab.spec.methods import FOR_VARIANTS
 
 
 def case_of(elements):
-    return SimpleNamespace(shape=SimpleNamespace(elements=elements), method=FOR_VARIANTS)
+    return SimpleNamespace(shape=SimpleNamespace(elements=elements), method=FOR_VARIANTS, backward=False)
 
 
 @pytest.mark.parametrize(("first", "second", "together"), [(60, 40, True), (60, 41, False), (1000, 1, False)])

@@ -37,7 +37,7 @@ def run(tmp_path):
             if any(one.library for one in variants):
                 unbuilt = prepare(pool, [planned], machine, Progress(), traced=False).failures
             timer = Timer(pool, settings, SweepFolder(tmp_path), nullcontext)
-            runner = CaseRunner(pool, settings, machine, Progress(), TruthStore(pool, keeps=False), timer, unbuilt)
+            runner = CaseRunner(pool, settings, (), machine, Progress(), TruthStore(pool, keeps=False), timer, unbuilt)
             rows = {row.variant: row for row in runner.rows(planned, is_last=False)}
         assert len(rows) == len(variants) + 1
         assert rows["eager"].verdict.status == "correct" and rows["eager"].timing

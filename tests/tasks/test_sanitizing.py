@@ -7,7 +7,7 @@ from attempts import LINEAR, write
 from cases import candidate_in, reference_case
 from fuselab.formats.kernelbench import files
 from fuselab.judge.policy import TIMED
-from fuselab.run.runner import suggests_a_bad_access
+from fuselab.run.examiner import suggests_a_bad_access
 from fuselab.spec.files import Source
 from fuselab.tasks import sanitizing
 from fuselab.verdicts import endings, findings, fold

@@ -179,3 +179,7 @@ def test_the_example_passes():
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", example], capture_output=True
     )
     assert done.returncode == 0, done.stdout.decode()
+
+
+def test_a_reference_may_read_a_number_out_of_a_tensor():
+    assert_correct(lambda x: x / x.max(), lambda x: x / float(x.max()), (torch.rand(9, 20),), probes=())

@@ -74,7 +74,9 @@ EXAMPLES = {
     **dict.fromkeys(("because", "ending"), endings.Killed()),
     **dict.fromkeys(("symptom", "violation"), symptoms.ChangedInput()),
     **dict.fromkeys(("entries", "names", "shape", "inside", "gathered", "left"), ("a",)),
-    **dict.fromkeys(("bytes", "limit_s", "spread", "factor", "median_ms", "floor_ms", "now_ms", "earlier_ms"), 2),
+    **dict.fromkeys(
+        ("share", "bytes", "limit_s", "spread", "factor", "median_ms", "floor_ms", "now_ms", "earlier_ms"), 2
+    ),
     **{"result": CHECK.result, "failed": WRONG, "layouts": (found.Layout((2,), (3,)),), "reason": "It is so."},
     **{"given": "new", "step": "import", "activity": "call", "sign": endings.Crashed("no CUDA")},
 }

@@ -59,7 +59,8 @@ def _is_approximated(standing: Standing, target: Target, node: Node, usual: Tens
     effect, again = slope(torch.ones_like), slope(alternating)
     if effect is None or again is None or (effect - again).norm() >= 0.01 * effect.norm():  # it mixes elements
         return False
-    error = finite_or_zero(_sample(load(target.stored)) - usual)
+    actual = _sample(load(target.stored))
+    error = finite_or_zero(actual - usual)
     order = seen["argument"].argsort()
     error, effect, value = error[order], effect[order], seen["value"][order]
     # Each element's error in the function, by least squares from the two beside it.
@@ -67,7 +68,8 @@ def _is_approximated(standing: Standing, target: Target, node: Node, usual: Tens
     in_function = finite_or_zero((weighted[:-2] + weighted[2:]) / (weights[:-2] + weights[2:]))
     is_predicted = (error[1:-1] - effect[1:-1] * in_function).norm() <= UNPREDICTED * error.norm()
     is_small = error.norm() <= LARGEST * (effect * (1 + value.abs())).norm()
-    is_enough = len(seen["argument"].unique()) >= FEWEST
+    # A result that has lost digits is a staircase, which is smooth nearly everywhere too.
+    is_enough = min(len(values.unique()) for values in (seen["argument"], actual)) >= FEWEST
     return bool(is_predicted and is_small and is_enough) and _is_curved(error, effect, finite_or_zero(value))
 
 

@@ -50,7 +50,7 @@ class Step:
 
     def without_casts_to(self, narrow: Collection[torch.dtype], dtype: torch.dtype) -> "Step":
         """The same call with `dtype` wherever it asks for one of the narrow types."""
-        if CASTS.get(self.name) in narrow:
+        if CASTS.get(getattr(self.function, "__name__", "")) in narrow:  # `name` would also match `__float__`
             return Step(Tensor.to, (self.args[0], dtype), {})
         if self.name == "view":  # it reads the bits as another type
             return self

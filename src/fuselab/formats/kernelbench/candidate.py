@@ -19,6 +19,7 @@ from fuselab.formats.kernelbench.loading import loaded, seed_all
 from fuselab.judge.pairing import PairedInstance
 from fuselab.judge.subject import Setup, Subject
 from fuselab.pytorch.flags import Flags
+from fuselab.pytorch.tensors import mapped
 from fuselab.runtime import heartbeat
 from fuselab.runtime.blame import OUT_OF_MEMORY
 from fuselab.spec.cases import Case
@@ -127,7 +128,7 @@ class CandidateInstance(PairedInstance):
     def _construct(self, module: ModuleType, subject: Subject, pinned: weights.PinnedValues) -> nn.Module:
         candidate = self.contender
         with torch.device(self.device):
-            arguments = subject.model_arguments()
+            arguments = mapped(torch.clone, subject.model_arguments())  # the reference may hold the same
         seed_all(candidate.seed)
         with candidate.setting_up("construct", self.flags), torch.device(self.device), pinned.applied():
             model = module.ModelNew(*arguments)
