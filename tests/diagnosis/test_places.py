@@ -108,3 +108,14 @@ def test_the_gpus_approximate_tanh_is_named_before_a_reduction():
 
 def test_a_shift_that_no_rule_makes_is_no_approximation():
     assert "approx" not in cause_of(lambda x: (x.exp() + 0.013) * 1.01 * x, lambda x: x.exp() * x, (100, 12)).cause_kind
+
+
+@pytest.mark.parametrize("factor", [1, 1.5])
+def test_a_store_at_an_index_that_was_divided_is_named_only_if_the_values_are_right(factor):
+    def kernel(x):
+        output = torch.zeros(x.numel())
+        output[:12] = factor * x.sin()[:, :, 2, 3].flatten()  # whichever thread came last
+        return output.view(x.shape)
+
+    verdict = cause_of(kernel, torch.sin, (3, 4, 5, 6))
+    assert ("flat index divided by 30, and so writes only the first 12" in verdict.cause) == (factor == 1)

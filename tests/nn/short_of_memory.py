@@ -80,5 +80,5 @@ def main(device):
 
 if __name__ == "__main__":
     if "triton" in sys.argv:
-        dispatch.build.nvcc_version = lambda: None
+        dispatch.libraries.nvcc_version = lambda: None
     main(sys.argv[1])

@@ -172,7 +172,7 @@ sys.addaudithook(refuse)
 def test_without_nvcc_a_data_centre_gpu_trains_on_triton():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    count, (warning,) = trains("cuda", "dispatch.build.nvcc_version = lambda: None")
+    count, (warning,) = trains("cuda", "dispatch.libraries.nvcc_version = lambda: None")
     assert count == 3 and "slower Triton kernels" in warning
 
 

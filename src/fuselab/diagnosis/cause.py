@@ -60,10 +60,14 @@ def _by_mutation(subject: Subject, targets: Sequence[Target], wrong: WrongResult
 
 
 def _explain(subject: Subject, wrong: WrongResult, truths: Sequence[Truth], failed: Check) -> Explanation:
-    """Finds the mistakes behind a failed check: a constant output, a mutant that fits, or else a dropped NaN."""
+    """Finds the mistakes behind a failed check: one that the output itself shows, a mutant, or a dropped NaN."""
     targets = targets_of(wrong, truths)
     if constant := _constant(targets, failed.result):
         return Explanation((Hypothesis("unwritten", constant),))
+    actual, truth = load(wrong.results[failed.result]), load(wrong.truth.tensors[failed.result])
+    is_real_output = failed.result.is_output and actual.is_floating_point()
+    if is_real_output and (divided := unwritten.divided_index(actual, truth, failed.limit.element)):
+        return Explanation((divided,))
     found = _by_mutation(subject, targets, wrong, failed.result)
     if found.mistakes or not _drops_nan(wrong, failed):
         return found

@@ -12,6 +12,8 @@ from fuselab.diagnosis.location import flat_tail, names_of, span
 from fuselab.judge.passes import Results
 from fuselab.verdicts import Result
 
+MOST_BLOCKS = 32  # that are searched for a stored value
+
 
 def _written(blank: Tensor) -> int:
     """Counts the places that come before the blank ones at the end."""
@@ -58,6 +60,26 @@ def tails(result: Result, actual: Tensor, truth: Tensor) -> Iterator[Hypothesis]
         if 0 < start < blank.numel():
             text = f"it never writes {flat_tail(start, blank.numel())}, {how}"
             yield Hypothesis("unwritten", text, after=partial(_tail_blank, result, start, value))
+
+
+def divided_index(actual: Tensor, truth: Tensor, limit: float) -> Hypothesis | None:
+    """Recognises a kernel that divides its flat index to get the coordinates, and then stores at what is left of it.
+
+    All the threads of a block of the output then race for one element, so no mutant gives the same values.
+    """
+    flat = actual.flatten()
+    written = _written((flat == 0) | flat.isnan())
+    for leading in range(1, actual.dim()):
+        blocks = actual.shape[:leading].numel()
+        if not blocks // 2 < written <= blocks < len(flat):
+            continue
+        stored, wanted = flat[:blocks, None][:MOST_BLOCKS], truth.reshape(blocks, -1)[:MOST_BLOCKS]
+        errors = (stored - wanted).abs() / (wanted.abs() + wanted.square().mean().sqrt())
+        if len(stored.unique()) > 2 and (errors.amin(1) <= limit).all():
+            divided = f"its flat index divided by {len(flat) // blocks:,}"
+            text = f"it stores each result at {divided}, and so writes only the first {blocks:,}"
+            return Hypothesis("indexing", text)
+    return None
 
 
 def _not_counted(result: Result, results: Results) -> None:
