@@ -75,7 +75,8 @@ def scale_batchnorm(
     with torch.cuda.device_of(x):
         if training:
             partials = tuple(x.new_empty(cdiv(batch, TILE), out) for _ in range(2))
-            mean, variance = x.new_empty(out), x.new_empty(out)
+            mean = x.new_empty(out)
+            variance = x.new_empty(out)
             _gemm(split_gemm.SCALE, x, weight, bias, y, scale=scale, statistics=partials)
             buffers = running_mean, running_var, batches_tracked
             batchnorm.merge[(cdiv(out, 32),)](*partials, mean, variance, *buffers, batch, out, momentum, TILE, 32)

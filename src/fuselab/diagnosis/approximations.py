@@ -56,7 +56,8 @@ def _is_approximated(standing: Standing, target: Target, node: Node, usual: Tens
     def alternating(x: Tensor) -> Tensor:
         return (torch.arange(x.numel(), device=x.device) % 3).clamp(max=1).view(x.shape) * 2.0 - 1
 
-    effect, again = slope(torch.ones_like), slope(alternating)
+    effect = slope(torch.ones_like)
+    again = slope(alternating)
     if effect is None or again is None or (effect - again).norm() >= 0.01 * effect.norm():  # it mixes elements
         return False
     actual = _sample(load(target.stored))
@@ -64,7 +65,8 @@ def _is_approximated(standing: Standing, target: Target, node: Node, usual: Tens
     order = seen["argument"].argsort()
     error, effect, value = error[order], effect[order], seen["value"][order]
     # Each element's error in the function, by least squares from the two beside it.
-    weighted, weights = error * effect, effect * effect
+    weighted = error * effect
+    weights = effect * effect
     in_function = finite_or_zero((weighted[:-2] + weighted[2:]) / (weights[:-2] + weights[2:]))
     is_predicted = (error[1:-1] - effect[1:-1] * in_function).norm() <= UNPREDICTED * error.norm()
     is_small = error.norm() <= LARGEST * (effect * (1 + value.abs())).norm()

@@ -32,7 +32,8 @@ def _constant(targets: Sequence[Target], result: Result) -> str | None:
 
 def _drops_nan(wrong: WrongResult, check: Check) -> bool:
     """True if the result is right but for being finite where the truth is NaN."""
-    actual, truth = load(wrong.results[check.result]), wrong.truth.tensors[check.result]
+    actual = load(wrong.results[check.result])
+    truth = wrong.truth.tensors[check.result]
     if not (truth.nans and actual.is_floating_point()):
         return False
     undefined = load(truth).isnan()
@@ -64,7 +65,8 @@ def _explain(subject: Subject, wrong: WrongResult, truths: Sequence[Truth], fail
     targets = targets_of(wrong, truths)
     if constant := _constant(targets, failed.result):
         return Explanation((Hypothesis("unwritten", constant),))
-    actual, truth = load(wrong.results[failed.result]), load(wrong.truth.tensors[failed.result])
+    actual = load(wrong.results[failed.result])
+    truth = load(wrong.truth.tensors[failed.result])
     is_real_output = failed.result.is_output and actual.is_floating_point()
     if is_real_output and (divided := unwritten.divided_index(actual, truth, failed.limit.element)):
         return Explanation((divided,))

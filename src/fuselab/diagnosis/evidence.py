@@ -93,7 +93,8 @@ class Target:
         element = 0.0
         for a, b in zip(chunks(wanted), chunks(mutated), strict=True):
             a, b = a.double(), b.double()
-            fits_a, fits_b = a.float().isfinite(), b.float().isfinite()
+            fits_a = a.float().isfinite()
+            fits_b = b.float().isfinite()
             only_one_fits = fits_a != fits_b
             a, b = (torch.where(fits_a & fits_b, side / rms, 0) for side in (a, b))
             error = (a - b).abs()

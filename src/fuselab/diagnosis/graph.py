@@ -106,7 +106,8 @@ def is_transposed(x: Tensor) -> bool:
 
 def _numbered(names: list[str]) -> list[str]:
     """Tells equal names apart, as in "relu #1" and "relu #2"."""
-    totals, seen = Counter(names), Counter[str]()
+    totals = Counter(names)
+    seen = Counter[str]()
     numbered = []
     for name in names:
         seen[name] += 1

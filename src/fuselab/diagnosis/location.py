@@ -17,8 +17,10 @@ NEARLY_ALL = 0.9
 
 def span(wrong: Tensor, one: str, many: str) -> str | None:
     """Describes the wrong places along one axis, if they lie together and are not the whole axis."""
-    places, count = wrong.nonzero(), len(wrong)
-    first, last = int(places[0]), int(places[-1])
+    places = wrong.nonzero()
+    count = len(wrong)
+    first = int(places[0])
+    last = int(places[-1])
     length = last - first + 1
     if length == count or len(places) < NEARLY_ALL * length:
         return None
@@ -43,7 +45,8 @@ def flat_tail(first: int, count: int) -> str:
 
 def _wrong_tail(wrong: Tensor) -> str | None:
     """Describes wrong elements that fill the end of the memory, unless they are better described by rows."""
-    flat, width = wrong.flatten(), wrong.shape[-1]
+    flat = wrong.flatten()
+    width = wrong.shape[-1]
     first = int(flat.view(torch.uint8).argmax())
     rest = len(flat) - first
     crosses_rows = first % width and NEARLY_ALL * rest > width
@@ -54,7 +57,8 @@ def _wrong_tail(wrong: Tensor) -> str | None:
 
 def _wrong_spans(wrong: Tensor) -> str | None:
     """Describes the span along each axis that has one."""
-    axes, spans = range(wrong.dim()), []
+    axes = range(wrong.dim())
+    spans = []
     for axis in axes:
         along_axis = wrong.any([other for other in axes if other != axis])
         spans.append(span(along_axis, *names_of(axis, wrong.dim())))
@@ -63,10 +67,12 @@ def _wrong_spans(wrong: Tensor) -> str | None:
 
 def _wrong_edges(wrong: Tensor) -> str | None:
     """Describes a matrix in which some whole rows and some whole columns are wrong, and nothing else."""
-    rows, columns = wrong.all(1), wrong.all(0)
+    rows = wrong.all(1)
+    columns = wrong.all(0)
     if not (rows.any() and columns.any() and wrong.equal(rows[:, None] | columns)):
         return None
-    in_rows, in_columns = span(rows, "row", "rows"), span(columns, "column", "columns")
+    in_rows = span(rows, "row", "rows")
+    in_columns = span(columns, "column", "columns")
     return f"{in_rows} and in {in_columns}" if in_rows and in_columns else None
 
 

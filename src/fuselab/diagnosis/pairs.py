@@ -47,7 +47,8 @@ def closest(misses: Sequence[Tried], before: Gap) -> list[Tried]:
 
 def _residuals(effects: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
     """Predicts what each two effects leave of the error, squared: if they add up, and if each may also be scaled."""
-    gram, along = effects @ effects.T, effects @ error
+    gram = effects @ effects.T
+    along = effects @ error
     sizes = gram.diagonal()
     alone = sizes - 2 * along
     added = error @ error + alone[:, None] + alone + 2 * gram

@@ -92,7 +92,9 @@ class Review:
             return found
         usual = self._gaps(found)
         for place in range(len(found)):
-            before, mistake, after = found[:place], found[place], found[place + 1 :]
+            before = found[:place]
+            mistake = found[place]
+            after = found[place + 1 :]
             found = (*before, self._plainer(mistake, before + after, usual), *after)
         return found
 

@@ -73,7 +73,8 @@ class Search:
             # A gradient is the target only where the outputs are right, and so then is the forward pass.
             suspects = [node for node in self.nodes[mode] if node.is_backward == (target.result.role == "gradient")]
             self.derived[mode] = [*self.more, *mistakes.derive(setup.model, suspects, fills)]
-            flops, back_end = survey_of(setup.subject, eval_mode=mode).flops, setup.subject.back_end
+            flops = survey_of(setup.subject, eval_mode=mode).flops
+            back_end = setup.subject.back_end
             self.standing.meter.price = budget.price_of_a_run(self.nodes[mode], flops, target.size, back_end)
         return self.derived[mode]
 
@@ -134,7 +135,8 @@ class Search:
             if tried is None:
                 continue
 
-            gap, fitted = tried.gap, isinstance(hypothesis, Fit)
+            gap = tried.gap
+            fitted = isinstance(hypothesis, Fit)
             if tried.mistakes[-1].approximate:
                 if gap.norm <= NEARLY_SHARE * before.norm:
                     return _Round(tried.mistakes)

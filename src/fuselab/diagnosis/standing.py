@@ -83,7 +83,8 @@ class Standing:
         `start` are the results with the given mistakes alone.
         """
         wanted = target.sample()
-        last_value, last_sample = fit.right, target.sample(start[target.result])
+        last_value = fit.right
+        last_sample = target.sample(start[target.result])
         value = 0.99 * fit.right or 0.01  # a first step of a hundredth
         best, error = None, math.inf
         for step in range(FITTING_STEPS):

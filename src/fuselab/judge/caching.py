@@ -76,7 +76,8 @@ def _nudged(setup: Setup, towards: Setup, share: float) -> Setup:
 def _partly_changed(setup: Setup, towards: Setup, place: int) -> Setup:
     """Gives a thirty-second of the input at that place another's values, away from its ends and its middle."""
     inputs = copy_inputs(setup.inputs)
-    x, other = leaves(inputs)[place].view(-1), leaves(towards.inputs)[place].reshape(-1)
+    x = leaves(inputs)[place].view(-1)
+    other = leaves(towards.inputs)[place].reshape(-1)
     start = len(x) * 5 // 8
     part = slice(start, start + max(1, len(x) // 32))
     x[part] = other[part]
@@ -84,7 +85,8 @@ def _partly_changed(setup: Setup, towards: Setup, place: int) -> Setup:
 
 
 def _far_from_the_reference(outputs: Results, setup: Setup, draws: Draws) -> bool:
-    expected, truth = steps.run_in_float64(setup), draws.truths[0]
+    expected = steps.run_in_float64(setup)
+    truth = draws.truths[0]
     limits = truth.limits[draws.precision]
     return any(
         far_off(tensor, expected[result], limits[result].element, truth.tensors[result])
@@ -95,7 +97,8 @@ def _far_from_the_reference(outputs: Results, setup: Setup, draws: Draws) -> boo
 def _depends_on_the_call_before(instance: Instance, near: Setup, given: Results, draws: Draws) -> bool:
     """True if it gives one output after the nearby input and another after a distant one, and the same two again."""
     first, second = draws.setups
-    fresh, differences = _after(instance, second, near), 0
+    fresh = _after(instance, second, near)
+    differences = 0
     for one, other in zip(fresh.values(), given.values(), strict=True):
         for a, b in zip(chunks(one), chunks(other), strict=True):
             differences += int(((a != b) & ~a.isnan()).sum())

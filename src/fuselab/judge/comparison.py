@@ -89,7 +89,8 @@ def _deferrable(outputs: Results) -> symptoms.Deferrable | None:
 
 
 def _misshapen(outputs: Results, truth: Truth, device: torch.device) -> symptoms.Violation | None:
-    count, expected = sum(result.is_output for result in outputs), truth.tensors
+    count = sum(result.is_output for result in outputs)
+    expected = truth.tensors
     if count != len(truth.outputs):
         return symptoms.WrongCount(count, len(truth.outputs))
     for result, tensor in outputs.items():

@@ -55,7 +55,8 @@ class Instance:
     trained: Parameters  # the parameters that may get a gradient
 
     def __init__(self, contender: Contender, setup: Setup, *, share: bool = False) -> None:
-        self.contender, self.flags = contender, Flags()
+        self.contender = contender
+        self.flags = Flags()
         self._passes = setup.subject.passes
         self.calls, self._fastest_s = 0, math.inf
         devices = (x.device for x in leaves((setup.inputs, state_of(setup.model))))

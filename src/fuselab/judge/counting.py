@@ -81,7 +81,8 @@ class Counter(private.DispatchMode):
             if output is not NotImplemented:
                 return output
         output = func(*args, **kwargs)
-        operands, results = leaves((args, kwargs)), leaves(output)
+        operands = leaves((args, kwargs))
+        results = leaves(output)
         if results:
             self.largest = max(self.largest, results[0].numel())
         if not (operands and results and results[0].numel()) or results[0].is_nested:

@@ -39,7 +39,9 @@ _known: weakref.WeakKeyDictionary[KeptTensor, dict[tuple[int, ...], Distance]] =
 def errors(actual: Tensor, truth: Tensor | KeptTensor) -> Iterator[ChunkErrors]:
     """Yields each chunk's errors. A value that is not finite is infinitely far off, unless the truth is that value."""
     if isinstance(truth, KeptTensor):
-        norm, finite, values = truth.norm, truth.finite, load(truth)
+        norm = truth.norm
+        finite = truth.finite
+        values = load(truth)
     else:
         norm, finite = finite_norm(truth, actual.device)
         values = truth

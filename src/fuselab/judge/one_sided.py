@@ -34,8 +34,10 @@ def _lean(actual: Tensor, truth: Tensor) -> _Lean | None:
     """Measures how one-sided a half tensor's errors are. None if too few of its values could show it."""
     if actual.dtype not in (torch.float16, torch.bfloat16):
         return None
-    step, limits = (actual.numel() // SAMPLE) | 1, torch.finfo(actual.dtype)
-    mine, exact = actual.reshape(-1)[::step].cpu().double(), truth.reshape(-1)[::step].cpu().double()
+    step = (actual.numel() // SAMPLE) | 1
+    limits = torch.finfo(actual.dtype)
+    mine = actual.reshape(-1)[::step].cpu().double()
+    exact = truth.reshape(-1)[::step].cpu().double()
     telling = (mine != exact) & (exact.abs() > limits.tiny) & exact.isfinite() & (mine != 0)
     mine, exact = mine[telling], exact[telling]
     if len(exact.unique()) < FEWEST_VALUES:

@@ -37,14 +37,16 @@ class PairedInstance(Instance):
     def adopt(self, model: nn.Module, pairs: Mapping[str, Pair], setup: Setup) -> None:
         """Takes the model, with its partner for each tensor of the reference's."""
         self.model, self._pairs = model, pairs
-        given, own = state_of(setup.model), state_of(model)
+        given = state_of(setup.model)
+        own = state_of(model)
         self._shapes = {name: tensor.shape for name, tensor in given.items()}
         self._parameter_names = {name for name, tensor in given.items() if isinstance(tensor, nn.Parameter)}
         self.trained = {name: own[pair.own] for name, pair in pairs.items() if name in self._parameter_names}
 
     def state(self) -> dict[str, Tensor]:
         """Its counterparts of the reference's buffers and attributes, as views in the reference's layout."""
-        own, found = state_of(self.model), {}
+        own = state_of(self.model)
+        found = {}
         for name, pair in self._pairs.items():
             fits = pair.own in own and own[pair.own].numel() == self._shapes[name].numel()
             if fits and name not in self._parameter_names:

@@ -153,7 +153,8 @@ def probe_truth(
 
 def _unevenly_tied(change: Tied, setup: Setup, comparison: Comparison, truth: Truth) -> symptoms.LostTie | None:
     """Checks the gradients of equal values. Any split among them is right, but they must add up to the reference's."""
-    passes, inputs = setup.subject.passes, leaves(setup.inputs)
+    passes = setup.subject.passes
+    inputs = leaves(setup.inputs)
     if not (isinstance(passes, ForwardAndBackward) and passes.inputs.keys() >= set(change.places)):
         return None
     results = [gradient_of(passes.inputs[place]) for place in change.places]

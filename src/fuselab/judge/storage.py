@@ -74,5 +74,6 @@ def load(kept: KeptTensor) -> Tensor:
     if isinstance(kept, InMemory):
         return kept.values
     assert isinstance(kept, OnDisk)
-    size, dtype = math.prod(kept.shape), getattr(torch, kept.dtype)
+    size = math.prod(kept.shape)
+    dtype = getattr(torch, kept.dtype)
     return torch.from_file(str(kept.file), shared=False, size=size, dtype=dtype).view(kept.shape)

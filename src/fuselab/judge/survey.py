@@ -38,7 +38,8 @@ class Survey:
 
 class _Surveyor:
     def __init__(self, setup: Setup) -> None:
-        self.survey, self.counter = Survey(), Counter()
+        self.survey = Survey()
+        self.counter = Counter()
         self.inputs = leaves(setup.inputs)
         self.first = setup.inputs[0] if setup.inputs else None
         self.names = {id(tensor): name for name, tensor in state_of(setup.model).items()}
@@ -49,7 +50,8 @@ class _Surveyor:
 
     def _note_linear(self, step: steps.Step) -> None:
         operands = dict(zip(("input", "weight"), step.args, strict=False)) | step.kwargs
-        x, weight = operands["input"], self.names.get(id(operands["weight"]))
+        x = operands["input"]
+        weight = self.names.get(id(operands["weight"]))
         reads_first = isinstance(self.first, Tensor) and x.is_set_to(self.first) and not may_overlap(x)
         if reads_first and weight and weight not in self.survey.first_weights:
             self.survey.first_weights.append(weight)
@@ -61,7 +63,8 @@ class _Surveyor:
             self.survey.ignored_labels |= {value for value in step.args if isinstance(value, int) and value < 0}
 
     def take(self, step: steps.Step) -> Any:
-        result, operands = step(), leaves((step.args, step.kwargs))
+        result = step()
+        operands = leaves((step.args, step.kwargs))
         if not operands:
             return result
         if isinstance(result, Tensor):

@@ -55,7 +55,8 @@ class TimedCalls:
 
     def note_output(self, instance: Instance, output: Any, latency_ms: float) -> None:
         """Keeps the output of the fastest timed call, since a call that skipped its work would be the fastest."""
-        outputs, fastest = instance.named(output), self._fastest.get(instance)
+        outputs = instance.named(output)
+        fastest = self._fastest.get(instance)
         if violation := incomparable(outputs, self.truth, instance.device):
             self._faults[instance] = BrokenTimedCall(violation)
         elif not fastest or latency_ms < fastest.latency_ms:

@@ -52,7 +52,8 @@ def _library_rates(device: str) -> dict[str, float]:
     flops = 2 * len(x) * side * side
 
     def rate_in(dtype: torch.dtype) -> float:
-        a, b = x.to(dtype), layer.weight.to(dtype)
+        a = x.to(dtype)
+        b = layer.weight.to(dtype)
         return flops / _best_s(device, lambda: a @ b.T)
 
     rates = {"fp32": flops / _best_s(device, lambda: layer(x))}
@@ -69,7 +70,9 @@ def _library_rates(device: str) -> dict[str, float]:
 def _bare_rate(device: str) -> float:
     """Measures a loop of bare fp32 multiply-adds, which may beat the library's product."""
     batch, depth, out = (2048, 1, 384) if device == "cpu" else (4096, 16, 1024)
-    x, weight, y = torch.rand(batch, depth), torch.empty(out, depth), torch.empty(batch, out)
+    x = torch.rand(batch, depth)
+    weight = torch.empty(out, depth)
+    y = torch.empty(batch, out)
     linear = libraries.operators("standard", torch.device(device)).linear
     flops = 2 * BARE_MULTIPLY_ADDS * batch * depth * out
     return flops / _best_s(device, lambda: linear("ceiling", x, weight, None, y))

@@ -60,7 +60,8 @@ class CudaStopwatch(Stopwatch):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.start, self.end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self.start = torch.cuda.Event(enable_timing=True)
+        self.end = torch.cuda.Event(enable_timing=True)
 
     def time(self, call: Callable[[], object], expected_launch_ms: float) -> Reading:
         """Times one call. The GPU spins until the host has queued all of it, so the events span device time alone."""

@@ -32,7 +32,8 @@ class CasePlan:
 
     def without(self, obstacle: Callable[[Variant], Ending | None]) -> "CasePlan":
         """Ends the variants that have an obstacle."""
-        running, ended = [], list(self.ended)
+        running = []
+        ended = list(self.ended)
         for variant in self.variants:
             if ending := obstacle(variant):
                 ended.append((variant, ending))

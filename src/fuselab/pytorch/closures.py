@@ -43,7 +43,8 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
 
 def reachable(root: Any) -> Iterator[tuple[str, Any]]:
     """Yields each tensor, layer, function and container that `root` leads to, once, with its shortest dotted path."""
-    seen, found = {id(root)}, [("", root)]
+    seen = {id(root)}
+    found = [("", root)]
     for path, value in found:  # breadth first: the list grows while it is read
         yield path, value
         for name, part in _parts(value):

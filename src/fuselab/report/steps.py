@@ -53,9 +53,11 @@ def _write_gain(axes: Axes, place: int, gain: Effect, left_of_ms: float) -> None
     """Writes a clear gain in bold, and one within the noise in brackets."""
     look: dict[str, Any]
     if gain.is_clear:
-        text, look = times(gain), {"weight": "bold", "color": INK}
+        text = times(gain)
+        look = {"weight": "bold", "color": INK}
     else:
-        text, look = f"({times(gain)})", {"weight": "normal", "color": QUIET}
+        text = f"({times(gain)})"
+        look = {"weight": "normal", "color": QUIET}
     axes.annotate(
         text, (left_of_ms, place), (-8, 0), textcoords="offset points", ha="right", va="center", size=10, **look
     )
@@ -93,7 +95,8 @@ def _empty_plot(steps: Sequence[Step], case: CaseTimings, width: float) -> tuple
     times_ms = [step.row.latency.median for step in steps]
     if case.eager:
         times_ms.append(case.eager.latency.median)
-    low, high = min(times_ms), max(times_ms)
+    low = min(times_ms)
+    high = max(times_ms)
     span = max(high / low, LEAST_SPAN)
     top = -0.5 if width == WIDE else -0.65
     axes.set(xlim=(low / span**0.2, high * span**0.04), ylim=(len(steps) - 0.5, top), yticks=[])

@@ -147,7 +147,8 @@ class Examiner:
         case, variant = dossier.case, dossier.variant
         if not isinstance(variant, CandidateVariant) or dossier.status != "correct":
             return
-        worker, task = WorkerId(Role.JUDGE, variant.name), remote.tracing.runs_own_kernel
+        worker = WorkerId(Role.JUDGE, variant.name)
+        task = remote.tracing.runs_own_kernel
         with suppress(Failure):
             dossier.own_kernel = self.pool.call(worker, task, case, variant, may_profile=self.config.trace)
         self.pool.reach(Moment.TIMED_FOR_THE_LAST_TIME, worker)

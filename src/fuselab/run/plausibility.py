@@ -48,7 +48,9 @@ def with_baseline(measured: Measurement, untouched: Measurement) -> Measurement:
 
 def drift(measured: Measurement, earlier: Measurement, case: Case) -> DriftedBaseline | None:
     """Finds that eager has become far slower since it was first timed."""
-    now, then, margins = estimate(measured.baseline_ms), estimate(earlier.samples_ms), _margins(case)
+    now = estimate(measured.baseline_ms)
+    then = estimate(earlier.samples_ms)
+    margins = _margins(case)
     if now.low < margins.drifted * then.high or now.low < then.high + margins.least_drift_ms:
         return None
     return DriftedBaseline(now.median, then.median)
@@ -63,7 +65,8 @@ def may_be_under_floor(measured: Measurement) -> bool:
 
 def under_floor(measured: Measurement, truth: Truth, ceilings: Ceilings, case: Case) -> UnderFloor | None:
     """Finds a time that is too short for the reference's arithmetic, at the best rate of any type, or its traffic."""
-    mine, floor_ms = estimate(measured.samples_ms), ceilings.floor_ms(truth.flops, truth.bytes)
+    mine = estimate(measured.samples_ms)
+    floor_ms = ceilings.floor_ms(truth.flops, truth.bytes)
     if mine.high >= _margins(case).floor * min(floor_ms, estimate(measured.baseline_ms).median):
         return None
     return UnderFloor(mine.median, floor_ms)

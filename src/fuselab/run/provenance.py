@@ -120,7 +120,8 @@ def _conditions(made: Manifest) -> dict[str, object]:
 
 def changed_conditions(old: Manifest, new: Manifest) -> list[ChangedCondition]:
     """Lists the conditions that differ, including those that only one of the two has."""
-    was, now = _conditions(old), _conditions(new)
+    was = _conditions(old)
+    now = _conditions(new)
     names = [name for name in was | now if was.get(name) != now.get(name)]
     return [ChangedCondition(name, was.get(name, "missing"), now.get(name, "missing")) for name in names]
 

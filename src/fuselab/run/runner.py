@@ -112,7 +112,8 @@ class CaseRunner:
 
     def _judge_all(self, planned: CasePlan, examiner: Examiner) -> Iterator[Dossier]:
         """Judges each variant in a process of its own, side by side. One that may suffer from that runs alone."""
-        case, workers = planned.case, workers_for(planned.case, self.machine)
+        case = planned.case
+        workers = workers_for(planned.case, self.machine)
         together, alone = [], []
         for variant in planned.variants:
             if ending := self._too_slow(case, variant):
@@ -137,7 +138,8 @@ class CaseRunner:
         case, variant = _stand_in(case, variant)
         if case.shape.flops < PROJECTED_FLOPS:
             return None
-        worker, limit_s = WorkerId(Role.JUDGE, variant.name), self.config.timing.max_call_s
+        worker = WorkerId(Role.JUDGE, variant.name)
+        limit_s = self.config.timing.max_call_s
         try:
             seconds = self.pool.call(worker, remote.timing.projected_call_s, case, variant, limit_s)
         except Failure as failure:

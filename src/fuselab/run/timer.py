@@ -141,7 +141,8 @@ class Timer:
 
         The machine's speed changes as well, so the two are timed by turns, and that must hold every time.
         """
-        case, earlier = contest.case, self.untouched.get(contest.case)
+        case = contest.case
+        earlier = self.untouched.get(contest.case)
         is_vouched_for = earlier and not earlier.disturbance and not plausibility.slowed(measured, earlier, case)
         if measured.disturbance or is_vouched_for:
             return measured

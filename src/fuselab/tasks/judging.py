@@ -36,7 +36,8 @@ def find_truth(case: Case, precisions: Sequence[Precision], folder: Path, trial:
 def judge(case: Case, variant: Variant, truths: Sequence[Truth]) -> Judgement:
     """Judges a variant, and adds what the format of its files has to say."""
     with phase("judge", case, variant):
-        subject, contender = subject_of(case), contender_of(case, variant)
+        subject = subject_of(case)
+        contender = contender_of(case, variant)
         judgement = judging.judge(subject, contender, truths, policy_of(case, variant))
         if loaded(case).has_dropout:
             judgement.findings.append(DropoutOff())

@@ -86,7 +86,8 @@ def locate(case: Case, variant: CandidateVariant, trials: Sequence[Trial], limit
         return []
     source = variant.file.source
     with tempfile.TemporaryDirectory() as scratch:
-        job, log = Path(scratch, "job"), Path(scratch, "log")
+        job = Path(scratch, "job")
+        log = Path(scratch, "log")
         job.write_bytes(pickle.dumps((case, variant, trials)))
         log.touch()
         # In torch's own pool a stray access would land in another tensor, and be legal.

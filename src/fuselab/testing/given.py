@@ -113,7 +113,9 @@ class _ModuleInstance(PairedInstance):
 
     def build(self, setup: Setup, share: bool) -> None:
         model = copy_of(self.contender.module).train(setup.model.training)
-        pairs, own, given = match(slots_of(model), slots_of(setup.model), ()), state_of(model), state_of(setup.model)
+        pairs = match(slots_of(model), slots_of(setup.model), ())
+        own = state_of(model)
+        given = state_of(setup.model)
         if lacking := [name for name, _ in setup.model.named_parameters() if name not in pairs]:
             raise ValueError(f"the kernel has no tensor that fits the reference's {', '.join(lacking)}")
         for name, pair in pairs.items():

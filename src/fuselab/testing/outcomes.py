@@ -84,5 +84,6 @@ class WrongKernel(AssertionError):
         keywords = setup.subject.passes.keywords
         error.inputs = dict(zip(keywords, arguments, strict=True)) if keywords else arguments
         error.upstream = next((given.gradients for given in setup.inputs if isinstance(given, Upstream)), ())
-        error.verdict, error.weights = verdict, setup.model.state_dict()
+        error.verdict = verdict
+        error.weights = setup.model.state_dict()
         return error

@@ -52,7 +52,8 @@ def _searched_kinds(searched: found.Searched) -> list[str]:
 
 def _blamed_on_pairing(findings: Sequence[Finding]) -> str | None:
     """The sentence that says why our pairing of the tensors may be to blame for a wrong result, if it may."""
-    searched, doubt = first(found.Searched, findings), first(found.PairingDoubt, findings)
+    searched = first(found.Searched, findings)
+    doubt = first(found.PairingDoubt, findings)
     if not searched:
         return wording.of_pairing_doubt(doubt) if doubt else None
     renamed = first(found.Renamed, findings)
@@ -70,7 +71,8 @@ def _on_wrong_values(failed: found.FailedTrial, findings: Sequence[Finding]) -> 
     """Decides on a variant whose only known fault is in its results."""
     if sentence := _blamed_on_pairing(findings):
         return _Decision("unjudged", [sentence], ["mapping"])
-    searched, lacking = first(found.Searched, findings), first(found.LacksTensors, findings)
+    searched = first(found.Searched, findings)
+    lacking = first(found.LacksTensors, findings)
     kinds = []
     if any(isinstance(one.symptom, WrongType) for one in every(found.FailedTrial, findings)):
         kinds.append("dtype")
@@ -94,7 +96,8 @@ def _with_second_fault(sentence: str, kind: str, findings: Sequence[Finding]) ->
 
     An error that no mistake explains may well come from that fault, and so is not named.
     """
-    searched, failed = first(found.Searched, findings), first_wrong_values(findings)
+    searched = first(found.Searched, findings)
+    failed = first_wrong_values(findings)
     if not (searched and searched.mistakes and failed):
         return _Decision("wrong", [sentence], [kind])
     sentences = [sentence, wording.of_further_cause(searched, failed), *wording.of_open_questions(searched)]
@@ -156,8 +159,10 @@ def status_of(findings: Sequence[Finding]) -> Status:
 
 def verdict_of(findings: Sequence[Finding]) -> Verdict:
     """Returns the verdict that follows from all that was found. Names from a user's code are made safe to print."""
-    decision, ending = _decide(findings), last(endings.Ending, findings)
-    sentences, details = list(decision.sentences), [ending.detail if ending else ""]
+    decision = _decide(findings)
+    ending = last(endings.Ending, findings)
+    sentences = list(decision.sentences)
+    details = [ending.detail if ending else ""]
     if access := first(found.BadAccess, findings):
         sentences.append(wording.of_bad_access(access))
         details.append(access.excerpt)

@@ -224,7 +224,8 @@ def of_probe_failure(failed: probes.ProbeFailed) -> str:
     """Words what went wrong on a probe, with its cause if one was found."""
     if isinstance(failed.how, endings.Ending):
         return of_ending(failed.how)
-    clause, searched = _symptom_clause(failed.how), failed.searched
+    clause = _symptom_clause(failed.how)
+    searched = failed.searched
     if searched and searched.mistakes:
         return _sentence(f"{clause}; the cause is {_that_clause(searched)}")
     is_confined = searched and searched.location.confined

@@ -93,7 +93,8 @@ def terms(node: Node) -> Iterator[Hypothesis]:
         key = FACTORS[node.name][0]
         dims = [len(node.args[key].shape) - 1]
     elif count_of(node) > 1:
-        key, dims = "self", dims_of(node.args.get("dim"), len(node.first.shape))
+        key = "self"
+        dims = dims_of(node.args.get("dim"), len(node.first.shape))
     else:
         return
     count = math.prod(node.args[key].shape[dim] for dim in dims)
@@ -146,7 +147,8 @@ def _scaled_total(factor: float, fold: Fold, rows: Tensor) -> Tensor:
 
 def _other_counts(node: Node) -> list[int]:
     """Lists what a reduction might divide by: its count, the product of only some of its sizes, or a padded count."""
-    count, shape = count_of(node), node.first.shape
+    count = count_of(node)
+    shape = node.first.shape
     sizes = [shape[dim] for dim in dims_of(node.args.get("dim"), len(shape))]
     padded = padded_counts(count)[:MOST_PADDED_COUNTS]
     return sorted({count, *sizes, *(count // size for size in sizes), *padded} - {1})
@@ -161,7 +163,8 @@ def divisors(node: Node) -> Iterator[Hypothesis]:
             if divisor != count:
                 mistakes = with_total(node, text.format(divisor, count), partial(_scaled_total, count / divisor))
                 yield from (replace(mistake, is_factor=True) for mistake in mistakes)
-    origin, right = node.first.origin, node.args.get("other")
+    origin = node.first.origin
+    right = node.args.get("other")
     if node.name == "div" and isinstance(right, int) and isinstance(origin, Node) and count_of(origin) > 1:
         for divisor in _other_counts(origin):
             yield node.mistake("reduction", f"{{}} {text.format(divisor, right)}", given(other=divisor), is_factor=True)
@@ -190,7 +193,8 @@ def _other_axes(node: Node, right: list[int]) -> list[tuple[int, ...]]:
 
 def axes(node: Node) -> Iterator[Hypothesis]:
     """Yields an operator that runs along other dimensions, or that takes its own to be the last in memory."""
-    dim, shape = node.args.get("dim"), node.first.shape
+    dim = node.args.get("dim")
+    shape = node.first.shape
     if node.is_view or dim is None or len(node.operands) != 1 or not shape:
         return
     right = dims_of(dim, len(shape))

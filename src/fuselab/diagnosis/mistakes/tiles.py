@@ -44,7 +44,8 @@ def _along_k(node: Node, first: list[int], second: list[int], call: Call) -> Any
 def _running_on(node: Node, spare: int, call: Call) -> Any:
     """Multiplies with `spare` more terms, from the next row of each factor. K is last in memory, as in a Linear."""
     keys = FACTORS[node.name]
-    a, b = call.args[keys[0]].contiguous(), call.args[keys[1]].mT.contiguous()
+    a = call.args[keys[0]].contiguous()
+    b = call.args[keys[1]].mT.contiguous()
     a, b = (strided([*x.shape[:-1], x.shape[-1] + spare], x.stride(), x) for x in (a, b))
     return call(**{keys[0]: a, keys[1]: b.mT})
 
@@ -197,7 +198,8 @@ def _unwritten(key: str | None, tails: tuple[_Tail, ...], call: Call) -> Tensor:
 
 def _uncovered(node: Node) -> dict[tuple[_Tail, ...], str]:
     """Describes the parts of a result that a grid may miss. Where two are the same, the later text is kept."""
-    count, width = node.shape.numel(), node.shape[-1]
+    count = node.shape.numel()
+    width = node.shape[-1]
     found: dict[tuple[_Tail, ...], str] = {}
     for size in ELEMENTWISE_BLOCKS:
         elements = _Tail(None, count // size * size)

@@ -33,7 +33,8 @@ def _tail_blank(result: Result, start: int, value: float, results: Results) -> N
 
 def _blank_edges(blank: Tensor, truth: Tensor) -> dict[int, int]:
     """Finds the axes whose ends are blank where the truth is not, each with the index at which that starts."""
-    axes, starts = range(blank.dim()), {}
+    axes = range(blank.dim())
+    starts = {}
     for axis in axes:
         start = _written(blank.all([other for other in axes if other != axis]))
         if 0 < start < blank.shape[axis] and truth.movedim(axis, 0)[start:].any():
@@ -73,7 +74,8 @@ def divided_index(actual: Tensor, truth: Tensor, limit: float) -> Hypothesis | N
         blocks = actual.shape[:leading].numel()
         if not blocks // 2 < written <= blocks < len(flat):
             continue
-        stored, wanted = flat[:blocks, None][:MOST_BLOCKS], truth.reshape(blocks, -1)[:MOST_BLOCKS]
+        stored = flat[:blocks, None][:MOST_BLOCKS]
+        wanted = truth.reshape(blocks, -1)[:MOST_BLOCKS]
         errors = (stored - wanted).abs() / (wanted.abs() + wanted.square().mean().sqrt())
         if len(stored.unique()) > 2 and (errors.amin(1) <= limit).all():
             divided = f"its flat index divided by {len(flat) // blocks:,}"

@@ -91,7 +91,8 @@ def _scattered(call: Call, **changed: Any) -> Tensor:
 
 def _unchecked(node: Node, axes: int, call: Call) -> Any:
     """Makes the call with whatever lies beside the input in memory for padding, along the last `axes` axes."""
-    x, widths = call.first.contiguous(), each_axis(node, "padding", call)
+    x = call.first.contiguous()
+    widths = each_axis(node, "padding", call)
     read = [0] * (x.dim() - axes) + widths[-axes:]
     start = -sum(width * stride for width, stride in zip(read, x.stride(), strict=True))
     shape = [size + 2 * width for size, width in zip(x.shape, read, strict=True)]
@@ -141,7 +142,8 @@ def _wrong_ones(paddings: Mapping[str, list[int]], right: list[int]) -> dict[tup
 
 def _edges(node: Node) -> Changes:
     """Yields the mistakes at the edges of a pool's or an ordinary convolution's input, and of its tiles."""
-    widths, sizes = each_axis(node, "padding"), each_axis(node, "kernel_size")
+    widths = each_axis(node, "padding")
+    sizes = each_axis(node, "kernel_size")
     if any(widths):
         yield from _wrong_paddings(node)
     paddings = {
@@ -225,7 +227,8 @@ def _steps(node: Node) -> Changes:
 
 def _undivided(node: Node, call: Call) -> Any:
     """Makes a transposed convolution in which each input also counts at the places between it and the next."""
-    x, strides = call.first, each_axis(node, "stride")
+    x = call.first
+    strides = each_axis(node, "stride")
     for axis, stride in enumerate(strides, 2):
         x = x.repeat_interleave(stride, axis)
     return call(x, stride=[1] * len(strides), output_padding=[0] * len(strides))
@@ -295,7 +298,8 @@ def _with_computed_halo(chain: Sequence[Node], widths: Sequence[int], call: Call
 def _fused_halo(node: Node) -> Iterator[Hypothesis]:
     """Yields a convolution that is fused with an earlier one, through elementwise steps, and so gets a wrong halo."""
     chain: list[Node] = []
-    origin, widths = node.first.origin, each_axis(node, "padding")
+    origin = node.first.origin
+    widths = each_axis(node, "padding")
     while isinstance(origin, Node) and origin.name != "convolution" and origin.shape == origin.first.shape:
         chain.insert(0, origin)
         origin = origin.first.origin

@@ -145,7 +145,8 @@ class CandidateInstance(PairedInstance):
             if candidate.takes_weights:
                 model, self.pairing = weights.with_weights(construct, setup.model, candidate.variant.mapping)
             else:
-                model, self.pairing = construct(weights.PinnedValues({})), weights.Pairing()
+                model = construct(weights.PinnedValues({}))
+                self.pairing = weights.Pairing()
         with candidate.setting_up("move", self.flags):
             model.to(device=self.device, dtype=setup.subject.cast_to)
             model.train(setup.model.training)

@@ -104,7 +104,8 @@ def _is_size(value: object) -> bool:
 
 @functools.lru_cache(8)
 def _changed_sizes(case: Case) -> list[ChangedSize]:
-    defaults, present = vars(run_reference(case.workload.source)), vars(reference_module(case))
+    defaults = vars(run_reference(case.workload.source))
+    present = vars(reference_module(case))
     return [
         ChangedSize(name, repr(default), repr(present[name]))
         for name, default in defaults.items()

@@ -122,7 +122,8 @@ def read_file(path: Path, wanted: str) -> File:
         text = _code_of(_text_of(path), wanted)
         helpers = checksum_of(helpers_of(path, text))
     except Unreadable as error:
-        flaw, detail = str(error), error.detail
+        flaw = str(error)
+        detail = error.detail
     except (replies.NoAnswer, TooCostly) as error:
         flaw = str(error)
     except OSError as error:

@@ -76,7 +76,8 @@ class LoadedReference:
     @functools.cached_property
     def _rate_places(self) -> list[int]:
         """The arguments that set a dropout layer's rate. Another may have that value by chance."""
-        given, places = self._written_arguments(), []
+        given = self._written_arguments()
+        places = []
         for place, value in enumerate(given):
             if isinstance(value, float) and value in self._rates:
                 changed = self._build(*given[:place], value / 3, *given[place + 1 :])

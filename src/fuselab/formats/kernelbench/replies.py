@@ -117,7 +117,8 @@ def _within_answer_tags(text: str, wanted: str) -> tuple[str, bool]:
     start = end = None
     for marker in _markers(text):
         if marker.lastgroup == "answer_starts":
-            start, end = marker.end(), None
+            start = marker.end()
+            end = None
         elif marker.lastgroup == "answer_ends" and end is None:
             end = marker.start()
     if start is None or (end is not None and wanted not in text[start:end]):

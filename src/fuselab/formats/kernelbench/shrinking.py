@@ -160,7 +160,8 @@ class _File:
 
     def _counted(self, changed: Numbers, *, meta: bool) -> _Work:
         with torch.device("meta") if meta else nullcontext(), self._executed(self.sizes(changed)) as module:
-            model, inputs = module.Model(*module.get_init_inputs()), module.get_inputs()
+            model = module.Model(*module.get_init_inputs())
+            inputs = module.get_inputs()
             with _Counting() as counting:
                 outputs = leaves(model(*inputs) if isinstance(inputs, list | tuple) else model(inputs))
         return _Work(counting.values if all(output.numel() for output in outputs) else math.inf, counting.normalised)
@@ -180,7 +181,8 @@ class _File:
 
 def _sizes_among(file: _File, numbers: Numbers) -> set[Place]:
     """Finds the numbers that set a shape. One that the constructor checks, such as a norm's groups, counts too."""
-    inputs, model = file.shapes({}, of_model=False), file.shapes({}, of_model=True)
+    inputs = file.shapes({}, of_model=False)
+    model = file.shapes({}, of_model=True)
 
     def is_size(place: Place) -> bool:
         changed = {place: numbers[place] + 1}

@@ -38,7 +38,8 @@ def _file_of(value: Any) -> str:
 
 def _is_its_own(candidate: Candidate, value: Any) -> bool:
     """True for code from the candidate's file, or from one beside it. Libraries patch torch too, and do not count."""
-    file, own = _file_of(value), candidate.source.path
+    file = _file_of(value)
+    own = candidate.source.path
     is_beside = file.startswith(f"{Path(own).parent}/") and file != candidate.case.workload.source.path
     return file == own or (is_beside and is_users(file))
 

@@ -88,7 +88,8 @@ def _require_fitting(stated: Sequence[StatedPair], own: Mapping[str, Slot], refe
 
 def pairing_of(candidate: nn.Module, reference: nn.Module, mapping: Sequence[StatedPair]) -> Pairing:
     """Pairs two models' tensors. It halts if an entry of `mapping` names one of the candidate's and does not fit."""
-    own, theirs = slots_of(candidate), slots_of(reference)
+    own = slots_of(candidate)
+    theirs = slots_of(reference)
     stated = [entry for entry in mapping if entry.own in own]
     _require_fitting(stated, own, theirs)
     pairs = match(own, theirs, stated)
@@ -109,7 +110,8 @@ def with_weights(
     recorder = PinnedValues({})
     draft = construct(recorder)
     pairing = pairing_of(draft, reference, mapping)
-    own, given = state_of(draft), state_of(reference)
+    own = state_of(draft)
+    given = state_of(reference)
     values = {pair.own: laid_out(given[name], pair, own[pair.own].shape) for name, pair in pairing.pairs.items()}
     indices = {name: recorder.index_of(own[name]) for name in values}
     model = construct(PinnedValues({index: values[name] for name, index in indices.items() if index is not None}))

@@ -74,7 +74,8 @@ def non_finite(setup: Setup) -> Iterator[Trial]:
 def filled(x: Tensor, change: Filled) -> Tensor:
     """Copies a tensor, with a part of it set to a value."""
     copy = x.clone(memory_format=torch.contiguous_format)
-    flat, width = copy.view(-1), x.shape[-1]
+    flat = copy.view(-1)
+    width = x.shape[-1]
     parts = {
         "first row": flat[:width],
         "start of the first row": flat[: width * 3 // 4],

@@ -63,7 +63,8 @@ def _can_repeat_a_row(x: Tensor) -> bool:
 
 def trials(setup: Setup) -> Iterator[Trial]:
     """Lists the probe's trials. The misaligned ones come last, since on a GPU they may end the process."""
-    tensors, names = leaves(setup.inputs), setup.input_names
+    tensors = leaves(setup.inputs)
+    names = setup.input_names
     first_upstream = len(leaves([given for given in setup.inputs if not isinstance(given, Upstream)]))
     places = [
         place
