@@ -75,6 +75,7 @@ UNKNOWN = (
     "slight_noise",
     "noise_on_a_loss",
     "fast_exponential",
+    "spikes_on_large_inputs",
     "race_on_shared_memory",
     "median_for_mean",
     "nan_from_a_root",

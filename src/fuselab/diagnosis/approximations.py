@@ -82,7 +82,9 @@ def find(standing: Standing, target: Target, nodes: Sequence[Node]) -> Hypothesi
         for node in nodes
         if node.name in FUNCTIONS and node.live and node.shape.numel() == target.size and len(node.addresses) == 1
     ]
-    usual = standing.run(target.trial) if suspects and target.result.is_output and not target.check.non_finite else None
+    # On the offset input all arguments lie close together, where any fault may look smooth.
+    can_tell = target.result.is_output and not (target.check.non_finite or target.trial.offset)
+    usual = standing.run(target.trial) if suspects and can_tell else None
     if usual is None:
         return None
     sample = _sample(usual[target.result])
