@@ -177,7 +177,7 @@ class Judge:
             cause_kind=row.verdict.kind,
             cause=renamed(row.verdict.cause),
             speedup=None if line["disturbed"] else line["speedup"],
-            fails_on="+".join(dict.fromkeys(probe for one in rows for probe in one.verdict.failed_probes)),
+            fails_on="+".join(results.failed_probes(rows)),
             feedback=renamed(feedback(row, self._eager.get(row.shape))),
             rows=lines,
         )

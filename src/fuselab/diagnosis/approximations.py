@@ -14,7 +14,7 @@ from fuselab.diagnosis.evidence import Target, finite_or_zero
 from fuselab.diagnosis.graph import Node
 from fuselab.diagnosis.operators import Call
 from fuselab.diagnosis.standing import Standing
-from fuselab.judge.storage import load
+from fuselab.judge.storage import load, sample_of
 
 FUNCTIONS = ("exp", "tanh", "sigmoid", "erf", "log", "log1p", "rsqrt", "sqrt", "sin", "cos", "gelu", "silu", "softplus")
 SAMPLE, FEWEST = 2**16, 512  # values
@@ -25,7 +25,7 @@ UNPREDICTED = 0.5  # the most that the neighbours may leave of the error, in nor
 
 
 def _sample(values: Tensor) -> Tensor:
-    return values.reshape(-1)[:: (values.numel() // SAMPLE) | 1].cpu().double()
+    return sample_of(values, SAMPLE).cpu().double()
 
 
 def _is_curved(error: Tensor, effect: Tensor, value: Tensor) -> bool:

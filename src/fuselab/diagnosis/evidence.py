@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fuselab.judge.passes import Results
 from fuselab.judge.policy import Trial
-from fuselab.judge.storage import chunks, load
+from fuselab.judge.storage import chunks, load, sample_of
 from fuselab.judge.truth import KeptTensor, Truth, WrongResult
 from fuselab.verdicts import Check, RelativeError, Result
 
@@ -75,9 +75,7 @@ class Target:
 
     def sample(self, values: Tensor | None = None) -> Tensor:
         """Takes some of its values, or those at the same places in another tensor."""
-        flat = (load(self.stored) if values is None else values).reshape(-1)
-        stride = (self.size // SAMPLE) | 1  # odd, so that it meets every lane
-        return flat[::stride].cpu().double()
+        return sample_of(load(self.stored) if values is None else values, SAMPLE).cpu().double()
 
     def gap(self, results: Results | None, to: Tensor | None = None) -> Gap:
         """Measures how far a mutant's results are from the contender's values, or from `to` if that is given.

@@ -23,6 +23,7 @@ from fuselab.diagnosis.sketch import Sketch, sketch_of
 from fuselab.judge.comparison import poisoned_memory
 from fuselab.judge.contender import Instance
 from fuselab.judge.distance import identical
+from fuselab.judge.storage import sample_of
 from fuselab.judge.subject import Setup
 from fuselab.pytorch import private
 from fuselab.pytorch.flags import without_compiling
@@ -59,7 +60,7 @@ def _line_of(frame: FrameType) -> SourceLine:
 
 
 def _sample(x: Tensor) -> Tensor:
-    return x.detach().reshape(-1)[:: (x.numel() // SAMPLE) | 1].clone()
+    return sample_of(x, SAMPLE).clone()
 
 
 def _address(x: Tensor) -> int:

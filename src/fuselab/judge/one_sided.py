@@ -14,7 +14,7 @@ from fuselab.judge.contender import Instance
 from fuselab.judge.limits import run_eager
 from fuselab.judge.passes import Results
 from fuselab.judge.stateful import Draws
-from fuselab.judge.storage import load
+from fuselab.judge.storage import load, sample_of
 from fuselab.judge.truth import Truth
 from fuselab.verdicts import Result
 from fuselab.verdicts.findings import OneSidedError
@@ -34,10 +34,9 @@ def _lean(actual: Tensor, truth: Tensor) -> _Lean | None:
     """Measures how one-sided a half tensor's errors are. None if too few of its values could show it."""
     if actual.dtype not in (torch.float16, torch.bfloat16):
         return None
-    step = (actual.numel() // SAMPLE) | 1
     limits = torch.finfo(actual.dtype)
-    mine = actual.reshape(-1)[::step].cpu().double()
-    exact = truth.reshape(-1)[::step].cpu().double()
+    mine = sample_of(actual, SAMPLE).cpu().double()
+    exact = sample_of(truth, SAMPLE).cpu().double()
     telling = (mine != exact) & (exact.abs() > limits.tiny) & exact.isfinite() & (mine != 0)
     mine, exact = mine[telling], exact[telling]
     if len(exact.unique()) < FEWEST_VALUES:

@@ -23,6 +23,11 @@ def chunks(tensor: Tensor, device: torch.device | None = None) -> tuple[Tensor, 
     return tensor.detach().reshape(-1).split(CHUNK[(device or tensor.device).type])
 
 
+def sample_of(tensor: Tensor, count: int) -> Tensor:
+    """Takes about that many of a tensor's values, evenly spaced. The stride is odd, so that it meets every lane."""
+    return tensor.detach().reshape(-1)[:: (tensor.numel() // count) | 1]
+
+
 def exact_chunks(tensor: Tensor, device: torch.device) -> Iterator[Tensor]:
     """Yields the chunks on that device, in double precision."""
     wide = torch.complex128 if tensor.is_complex() else torch.float64

@@ -11,6 +11,7 @@ from fuselab.analysis.timings import CaseTimings
 from fuselab.report import failures, figures, glossary, tables
 from fuselab.report.wording import on_candidates, on_probes
 from fuselab.spec.terms import BASELINE
+from fuselab.store import results
 from fuselab.store.records import Row, Sweep
 
 MOST_DRAWN = 40  # candidates in one figure; the tables have them all
@@ -44,10 +45,12 @@ def _entries(sweep: Sweep, table: pd.DataFrame, outcomes: Sequence[Outcome], foc
     return entries
 
 
-def _failed_probes(sweep: Sweep, variant: str) -> list[str]:
-    """Lists the probes that a candidate fails at any size."""
-    own = (row for row in sweep.rows if row.variant == variant)
-    return list(dict.fromkeys(probe for row in own for probe in row.verdict.failed_probes))
+def _failed_probes(sweep: Sweep) -> dict[str, list[str]]:
+    """Gives, by variant, the probes that it fails at any size."""
+    by_variant: dict[str, list[Row]] = {}
+    for row in sweep.rows:
+        by_variant.setdefault(row.variant, []).append(row)
+    return {variant: results.failed_probes(rows) for variant, rows in by_variant.items()}
 
 
 def _on_speed(sweep: Sweep, cases: Sequence[CaseTimings], focus: CaseTimings) -> dict[str, Any]:
@@ -82,6 +85,6 @@ def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
         "precision": _precision(sweep),
         "failures": failures.shown(sweep),
         "probed": [(row, on_probes.summary(row.verdict.probes)) for row in sweep.rows if row.verdict.probes],
-        "fails_on": {entry.row.variant: _failed_probes(sweep, entry.row.variant) for entry in entries},
+        "fails_on": _failed_probes(sweep),
         **(_on_speed(sweep, cases, focus) if focus else {"main": None}),
     }

@@ -55,7 +55,7 @@ class Explainer:
             return [searched]
         if not searched.mistakes:
             searched = self._at_a_smaller_size(case, variant, searched)
-        if searched.is_complete or searched.check.role != "output":
+        if not searched.needs_a_place:
             return [searched]
         return [searched, *self._place(case, variant, wrong.truth.trial, searched)]
 

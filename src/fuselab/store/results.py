@@ -1,6 +1,7 @@
 """The records as one flat table: the columns of results.csv, and what analysis and MLflow are given."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,11 @@ def notes_on_its_kernels(row: Row) -> list[str]:
     if row.own_kernel is False:
         notes.append("It ran no kernel of its own, only PyTorch's operators.")
     return notes
+
+
+def failed_probes(rows: Iterable[Row]) -> list[str]:
+    """Lists the probes that fail in any of a candidate's rows, each once."""
+    return list(dict.fromkeys(probe for row in rows for probe in row.verdict.failed_probes))
 
 
 def notes_on_failed_probes(row: Row) -> list[str]:

@@ -80,7 +80,7 @@ class _Test:
     def _explained(self, subject: Subject, wrong: WrongResult, truths: Sequence[Truth]) -> list[found.Finding]:
         """Searches for the cause of a wrong result, and failing that for its place."""
         searched = causes.search(subject, wrong, truths)
-        if searched.is_complete or searched.check.role != "output":
+        if not searched.needs_a_place:
             return [searched]
         place = divergence.find(subject, self.contender, wrong.truth.trial, searched.check)
         return [searched, place] if place else [searched]

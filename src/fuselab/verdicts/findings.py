@@ -193,9 +193,10 @@ class Searched(Finding):
     smaller_size: str = ""  # at which the mistakes were found, if none was at the case's own
 
     @property
-    def is_complete(self) -> bool:
-        """True if its mistakes account for every result."""
-        return bool(self.mistakes) and not self.unexplained
+    def needs_a_place(self) -> bool:
+        """True if it is an output that is wrong, and the mistakes do not account for every result."""
+        is_explained = bool(self.mistakes) and not self.unexplained
+        return self.check.role == "output" and not is_explained
 
 
 class SourceLine(NamedTuple):
