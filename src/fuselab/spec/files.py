@@ -24,6 +24,7 @@ class File:
     checksum: str = ""  # of its code, or else of its flaw
     helpers: str = ""  # a checksum of the files beside it that it uses, if there are any
     read_error: str = ""  # why the machine could not read it, as in "Permission denied". That is no flaw of its author
+    data: tuple[str, ...] = ()  # the paths of other files that its code reads, which a confined process may read too
 
     @property
     def stem(self) -> str:
