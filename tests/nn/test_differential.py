@@ -45,9 +45,7 @@ def random_inputs(batch, device):
 def test_random_epilogues_and_their_gradients(device, seeds, batches):
     torch.compiler.reset()
     model = Many(map(random_epilogue, seeds), 24, WIDTH).to(device)
-    # On a GPU, Inductor by itself loses a tie where it contracts only one copy of a value into an FMA. This stops it.
-    options = {"emulate_precision_casts": device != "cpu"}
-    compiled = torch.compile(model, backend=compiler.backend, fullgraph=True, options=options)
+    compiled = torch.compile(model, backend=compiler.backend, fullgraph=True)
     for batch in batches:
         inputs = random_inputs(batch, device)
         if len(batches) > 1:  # one graph then serves every batch, even an empty one

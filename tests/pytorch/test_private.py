@@ -245,3 +245,18 @@ def test_inductor_compiles_both_kinds_of_graph_with_an_operator_of_ours():
 def test_an_elementwise_kernel_is_made_from_its_source():
     twice = private.elementwise_kernel("template <typename T> T twice(T x) { return 2 * x; }")
     assert twice(torch.ones(3, device="cuda:0")).tolist() == [2, 2, 2]
+
+
+def test_fma_contraction_is_off_only_within_the_block():
+    from torch._inductor.codegen.triton import TritonKernel
+
+    usual = TritonKernel.triton_meta_common()
+    with private.without_fma_contraction():
+        assert TritonKernel.triton_meta_common() == usual | {"enable_fp_fusion": False} != usual
+    assert TritonKernel.triton_meta_common() == usual
+
+
+def test_a_ninja_file_has_torchs_flags_and_the_given_ones(tmp_path):
+    private.write_ninja_file(tmp_path / "build.ninja", tmp_path / "one.cpp", ["-DMINE"])
+    text = (tmp_path / "build.ninja").read_text()
+    assert "build one.o: compile" in text and "-DMINE" in text and "-DTORCH_API_INCLUDE_EXTENSION_H" in text

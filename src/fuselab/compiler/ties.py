@@ -158,6 +158,7 @@ class Ties:
         for node in reversed(graph.nodes):
             if search.is_tie(node) or (node in tied and not _is_sum(node)):
                 tied.update(search.inputs_that_matter(node))
+        self.exist = bool(tied)
         self._untied = set(graph.nodes) - tied
         self._copied = {node for node in tied if search.has_another_copy(node)}
         self._indexed = [node.all_input_nodes[0] for node in tied if operator_of(node) in ("gather", "index")]

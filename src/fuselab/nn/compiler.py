@@ -5,6 +5,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from fuselab.build import libraries
 from fuselab.compiler import nodes, rewrite
 from fuselab.compiler.program import Program
+from fuselab.compiler.ties import Ties
 from fuselab.nn import dispatch, fused_gemm, ops, traced
 from fuselab.pytorch import private
 
@@ -123,13 +125,15 @@ def _pads_in_vain(graph: GraphModule, devices: set[torch.device]) -> bool:
     return not has_halves and any(traced.is_faster(device, [traced.ANY_BATCH] * 3) for device in devices)
 
 
-def _compile_outside_autocast(*args: Any, **kwargs: Any) -> Any:
-    """Compiles a forward or a backward graph with autocast off.
+def _compile_one_pass(graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Compiles a forward or a backward graph with autocast off, and so that it loses no tie.
 
     A backward graph is compiled at its first call. Inside autocast, its fp32 products would pass for half ones.
+    On a GPU, one copy of `a * b + c` may be contracted into an FMA and another not, so that the two differ.
     """
-    with private.without_autocast():
-        return private.compile_one_pass(*args, **kwargs)
+    has_ties = dispatch.setting() != "never" and Ties(graph.graph).exist
+    with private.without_autocast(), private.without_fma_contraction() if has_ties else nullcontext():
+        return private.compile_one_pass(graph, *args, **kwargs)
 
 
 def backend(
@@ -143,7 +147,7 @@ def backend(
         if _pads_in_vain(graph, devices):
             settings.setdefault("shape_padding", False)
         settings[HOOK] = _OntoTheTunedGemm(devices, settings.get(HOOK, getattr(private.inductor_config(), HOOK)))
-    return private.compile_dynamo_graph(graph, inputs, settings, inner=_compile_outside_autocast)
+    return private.compile_dynamo_graph(graph, inputs, settings, inner=_compile_one_pass)
 
 
 # torch.compiler.reset calls it, as it does for Inductor.

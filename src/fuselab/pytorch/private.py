@@ -4,8 +4,11 @@ Dynamo and Inductor take seconds to import, so only the functions that need them
 Dynamo traces `fuselab.nn`, and knows some of torch's objects by identity. Those are renamed here, and not wrapped.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -234,6 +237,30 @@ def compile_one_pass(*args: Any, **kwargs: Any) -> Any:
     from torch._inductor.compile_fx import compile_fx_inner
 
     return compile_fx_inner(*args, **kwargs)
+
+
+@contextmanager
+def without_fma_contraction() -> Iterator[None]:
+    """Within this, the Triton kernels that Inductor generates round a product before they add to it.
+
+    Its one option for that, `emulate_precision_casts`, also changes the whole process's libdevice, and warns.
+    """
+    from torch._inductor.codegen.triton import TritonKernel
+
+    usual = vars(TritonKernel)["triton_meta_common"]
+    uncontracted = classmethod(lambda kernel: usual.__func__(kernel) | {"enable_fp_fusion": False})
+    with mock.patch.object(TritonKernel, "triton_meta_common", uncontracted):
+        yield
+
+
+def write_ninja_file(file: Path, source: Path, flags: list[str]) -> None:
+    """Writes the ninja file with which torch would build that C++ source into an extension."""
+    from torch.utils.cpp_extension import _write_ninja_file_to_build_library
+
+    no_more: list[str] = []
+    _write_ninja_file_to_build_library(
+        str(file), source.stem, [str(source)], flags, no_more, no_more, no_more, no_more, False, False, False
+    )
 
 
 def reset_cuda_graphs() -> None:
