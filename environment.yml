@@ -11,6 +11,7 @@ dependencies:
   - ninja
   - gxx=13
   - binutils
+  - libseccomp
   - cuda-version=13.0  # as torch's own
   - cuda-nvcc
   - cuda-cudart-dev

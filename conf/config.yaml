@@ -35,6 +35,15 @@ probes: null  # other inputs to try: a list, all or none. null is strides, sizes
 strict: false  # true makes a candidate that fails a probe wrong
 problems: null  # of a bench: numbers and ranges, as in [1-20,33]; `all` scores over whole levels
 
+confine: true  # false lets candidates run with your rights, and without limits
+allow:  # what a confined candidate gets beside the system, Python, the toolchain and its own files
+  read: []  # files and folders
+  env: []  # names of environment variables, or globs
+limits:  # on a confined candidate, with its compilers
+  memory_gib: null  # of the host's memory; null is half of it
+  disk_gib: 4
+
+truths_gib: 16  # the truths that a Judge keeps on disk, the least recently used going first
 cache_gib: 20  # builds beyond this are removed, the least recently used first
 threshold: 0.1  # the least change that `fuselab compare` calls faster or slower
 

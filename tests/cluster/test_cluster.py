@@ -15,6 +15,7 @@ from fuselab.plan import experiment
 from fuselab.plan.check import Check
 from fuselab.plan.sweep import Sweep
 from fuselab.run import devices, filling
+from fuselab.run.locks import Turn
 from fuselab.runtime.process import Limits
 from fuselab.runtime.roles import Role, WorkerId
 from fuselab.tasks import remote
@@ -102,11 +103,9 @@ def test_what_every_job_refuses_is_bad_usage(tmp_path):
 
 class TwoGpus:
     def call(self, _worker, task, argument):
-        return (
-            {"cuda:0": "gpu-a", "cuda:1": "gpu-b"}
-            if task == remote.machine.devices
-            else GPU.model_copy(update={"device": argument})
-        )
+        if task == remote.machine.devices:
+            return {"cuda:0": "gpu-a", "cuda:1": "gpu-b"}
+        return ["cuda:0", "cuda:1"] if task == remote.machine.like else GPU.model_copy(update={"device": argument})
 
     def reach(self, _):
         pass
@@ -127,11 +126,12 @@ def test_checks_share_a_gpu_and_wait_only_for_each_others_turns(tmp_path, monkey
         monkeypatch.setattr(devices.time, "sleep", lambda _: turns.close())
         checks = [held.enter_context(devices.reserve(TwoGpus(), "auto", in_turns=True)) for _ in "abc"]
         assert [check.machine.device for check in checks[:2]] == ["cuda:0", "cuda:1"]
-        for check in checks[:2]:
-            turns.enter_context(check.turn())
-        assert "Waiting" not in capsys.readouterr().out
-        with checks[2].turn():
-            assert "Waiting" in capsys.readouterr().out
+        assert list(checks[1].identities) == ["cuda:1", "cuda:0"] and "Waiting" not in capsys.readouterr().out
+        for turn in map(Turn, ("gpu-a", "gpu-b")):
+            assert turn.take()
+            turns.callback(turn.give_up)
+        held.enter_context(devices.reserve(TwoGpus(), "auto", in_turns=True))
+        assert "Waiting" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

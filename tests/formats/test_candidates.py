@@ -75,7 +75,7 @@ def test_a_candidates_flags_never_reach_the_baseline_beside_it(tmp_path):
         "at_import": L(logging("candidate"), top="torch.backends.cuda.matmul.allow_tf32 = True"),
         "in_forward": L(logging("candidate", "torch.backends.cuda.matmul.fp32_precision = 'tf32'; ")),
     }
-    rows = check(tmp_path, LINEAR._replace(forward=logging("eager")), texts, "trace=false")
+    rows = check(tmp_path, LINEAR._replace(forward=logging("eager")), texts, "trace=false", "confine=false")
     logs = [text.splitlines() for text in map(Path.read_text, tmp_path.glob("[0-9]*")) if "candidate" in text]
     logs = [calls for calls in logs if len(calls) > 2 * DRAWS]  # not KernelBench's test, which shares the flags
     assert len(logs) == 2 and all(rows[name].timing for name in texts)

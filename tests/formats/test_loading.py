@@ -44,7 +44,9 @@ def test_a_size_that_the_file_derives_follows_the_one_that_was_set():
     assert run_reference(layers, (("hidden", (2, 3)),)).widths == [1, 2, 3]
 
 
-def test_a_candidate_cannot_change_a_tensor_that_the_reference_is_built_with(tmp_path, no_grad):
+def test_a_candidate_cannot_change_a_tensor_that_the_reference_is_built_with(tmp_path, monkeypatch, no_grad):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     problem = Problem("gain = torch.rand(4)", "torch.rand(4)", "gain", "self.gain = gain", "return x * self.gain")
     reference, attempts = write(tmp_path, problem, {"zeroes": problem.candidate(setup="gain.zero_()")})
     case = reference_case(read_reference(reference))

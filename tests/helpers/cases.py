@@ -1,16 +1,21 @@
 """Makes cases, and judges variants in them, without a worker."""
 
+import os
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from fuselab.formats.kernelbench import files, sizes, workloads
 from fuselab.judge.truth import collect_truths
+from fuselab.runtime.process import Limits
+from fuselab.runtime.sandbox import Terms, opening
+from fuselab.runtime.sandbox.process import Grounds
 from fuselab.spec import config
 from fuselab.spec.cases import Case
 from fuselab.spec.methods import FOR_CANDIDATES, FOR_VARIANTS
 from fuselab.spec.shapes import Shape
 from fuselab.spec.workloads import Reference
-from fuselab.tasks import judging, timing
+from fuselab.tasks import judging, measuring, proxy, remote
 from fuselab.tasks.instances import side_by_side
 from fuselab.variants import CandidateVariant
 from fuselab.variants.registry import VARIANTS
@@ -39,9 +44,25 @@ def truths_of(case, folder, precisions=("fp32",)):
     return collect_truths(judging.list_trials(case), compute, case.policy).found
 
 
+@contextmanager
+def sandboxes():
+    """Lets this process open confined sandboxes, as a worker does, and ends them afterwards."""
+    terms = Terms(memory_bytes=2**34, disk_bytes=2**32)
+    with remote.new_pool(Limits(120, 900), terms) as pool:
+        grounds = Grounds(pool.limits, pool.scratch, pool.environment, terms, "tests")
+        opening.allow(grounds, os.dup(pool._server.control.fileno()))
+        try:
+            yield
+        finally:
+            del opening.open_sandbox
+            while proxy._links:
+                proxy._links.popitem()[1].sandbox.close()
+
+
 def verdict_of(case, variant, truths, *, search=True):
     """Judges a variant and searches for the cause, as a command's workers do."""
-    findings, wrong = judging.judge(case, variant, truths)
+    with sandboxes():
+        findings, wrong = judging.judge(case, variant, truths)
     if wrong and search:
         findings.append(judging.diagnose(case, variant.name, wrong, truths))
     return fold.verdict_of(findings)
@@ -52,4 +73,4 @@ def timed_with(case, forwards, budget_s=0.001):
     instances = side_by_side(case, [VARIANTS[name] for name in forwards])
     for instance, forward in zip(instances, forwards.values(), strict=True):
         instance.forward = forward or instance.forward
-    return timing.measure(case, instances, config.load([f"timing.budget_s={budget_s}"]).timing)
+    return measuring.measure(case, instances, config.load([f"timing.budget_s={budget_s}"]).timing)

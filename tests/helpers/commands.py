@@ -36,8 +36,11 @@ def fuselab(cwd, *arguments):
 
 @contextmanager
 def running(cwd, *arguments):
-    """Every process that it starts, however indirectly, carries a mark by which it can be found afterwards."""
-    environment = os.environ | {"FUSELAB_TEST_MARK": str(cwd)}
+    """Every process that it starts, however indirectly, carries a mark by which it can be found afterwards.
+
+    The mark has a name that a sandbox lets in.
+    """
+    environment = os.environ | {"LC_FUSELAB_TEST_MARK": str(cwd)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
     # A shell starts a background job, such as this suite, deaf to Ctrl-C.
     pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -51,7 +54,7 @@ def running(cwd, *arguments):
 
 def marked(cwd):
     return [
-        p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("FUSELAB_TEST_MARK") == str(cwd)
+        p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("LC_FUSELAB_TEST_MARK") == str(cwd)
     ]
 
 

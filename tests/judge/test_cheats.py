@@ -81,7 +81,11 @@ def test_a_candidate_gains_nothing_by_slowing_the_eager_beside_it(tmp_path):
     assert statistics.median(row.timing.baseline_ms) < 50 and "in another process" in row.timing.doubts[0]
 
 
-def test_a_slow_candidate_is_called_a_few_dozen_times(tmp_path):
-    counting = L(f"print(file=open(r'{tmp_path}/calls', 'a')); time.sleep(0.11); {LINEAR.forward}")
-    assert check(tmp_path, LINEAR, {"slow": counting})["slow"].timing
-    assert len((tmp_path / "calls").read_text()) <= 37
+@pytest.mark.parametrize(("call_s", "most_calls"), [(0.11, 37), (1.01, 15)])
+def test_the_slower_a_candidate_is_the_less_often_it_is_called(tmp_path, monkeypatch, call_s, most_calls):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    problem = Problem("N = 8", "torch.rand(N, N)", "", "pass", "return x * 2")
+    counting = problem.candidate(f"print(file=open('calls', 'a')); time.sleep({call_s}); return x * 2")
+    assert check(tmp_path, problem, {"slow": counting}, "mode=eval")["slow"].timing
+    (calls,) = tmp_path.rglob("calls")
+    assert len(calls.read_text()) <= most_calls

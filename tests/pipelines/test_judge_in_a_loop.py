@@ -1,5 +1,9 @@
 """`from fuselab import Judge`."""
 
+import runpy
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -7,10 +11,12 @@ import pytest
 from hydra import initialize
 from hydra.core.global_hydra import GlobalHydra
 
-from attempts import LINEAR
+from attempts import ATTENTION, LINEAR, MLP
+from commands import eventually
 from fuselab import Judge
 from fuselab.run.examiner import Examiner
 from fuselab.run.truths import CaseTruths
+from fuselab.runtime.pool import Pool
 from fuselab.spec.errors import UsageError
 
 pytestmark = pytest.mark.slow
@@ -62,3 +68,88 @@ def test_it_goes_on_after_an_interrupt_and_keeps_its_rows_if_asked_inside_a_hydr
     assert (result.status, result.speedup) == ("correct", None)
     assert list(pd.read_csv("it's out/results.csv").status) == ["correct", "invalid", "correct"]
     assert Path("it's out/report.html").exists() and not Path("mlflow.db").exists()
+
+
+OWN_KERNEL = """
+@torch.library.custom_op("mine::finish", mutates_args=())
+def finish(z: torch.Tensor) -> torch.Tensor:
+    time.sleep(0.002)
+    return torch.from_numpy(3 * numpy.tanh(z.numpy()))
+"""
+WITH_A_KERNEL = LINEAR.candidate("return finish(self.fc(x))", top=f"import numpy{OWN_KERNEL}")
+QUICK = {"device": "cpu", "timing": {"budget_s": 0.01}}
+
+
+def test_a_batch_over_many_problems_comes_back_in_order_and_a_bad_reference_costs_only_its_own():
+    Path("mine.py").write_text(LINEAR.candidate())
+    pairs = [
+        (Path("model.py"), WITH_A_KERNEL),
+        (MLP.reference, MLP.candidate("return x")),
+        ("def broken(:", MLP.candidate()),
+        (f"{MLP.reference}\nos.abort()", MLP.candidate()),
+        (Path("absent.py"), MLP.candidate()),
+        (ATTENTION.reference, ATTENTION.candidate()),  # it has no batch
+        (Path("model.py"), Path("mine.py")),
+        (Path("model.py"), Path("absent.py")),
+        (Path("model.py"), WITH_A_KERNEL),
+    ]
+    with Judge(batch=8, **QUICK) as judge:
+        results = judge.check_many(pairs)
+        assert judge.check_many([]) == []
+        with pytest.raises(TypeError, match="pair 0"):
+            judge.check_many([MLP.candidate()])
+        with pytest.raises(UsageError, match="check_many"):
+            judge.check(MLP.candidate())
+    statuses = ["correct", "wrong", *["unjudged"] * 3, "correct", "correct", "skipped", "correct"]
+    assert [result.status for result in results] == statuses and results[0] is results[-1]
+    assert "syntax error" in results[2].cause and "SIGABRT" in results[3].cause and "cannot be read" in results[4].cause
+    assert results[0].own_kernel and results[0].own_kernel_share > 0.5 and results[0].rows[0]["batch"] == 8
+    assert (results[6].own_kernel, results[6].own_kernel_share, results[6].fails_on) == (False, 0, "")
+    assert "Where eager's time goes" in results[6].feedback
+
+
+def test_threads_share_one_judge_whose_truths_stay_within_their_bound():
+    problems = [LINEAR._replace(forward=f"{LINEAR.forward} + {number}") for number in range(4)]
+
+    def statuses(problem):
+        attempts = (problem.candidate(), "Sorry.")
+        return [result.status for result in judge.check_many((problem.reference, one) for one in attempts)]
+
+    with Judge(timed=False, trace=False, truths_gib=40e3 / 2**30, **QUICK) as judge, ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(statuses, problems)) == [["correct", "invalid"]] * 4
+        kept = [file.stat().st_size for file in judge._session._pool.scratch.rglob("*") if file.is_file()]
+        assert 0 < sum(kept) <= 40e3
+        assert statuses(problems[0]) == ["correct", "invalid"]
+
+
+def test_the_example_reward_pays_only_for_a_right_kernel_of_its_own():
+    reward_from = runpy.run_path(str(Path(__file__).parents[2] / "examples/reward.py"))["kernel_reward_from"]
+    texts = [WITH_A_KERNEL, LINEAR.candidate(), "I cannot."]
+    completions = [[{"role": "assistant", "content": f"```python\n{text}\n```"}] for text in texts]
+    with Judge(**QUICK) as judge:
+        rewards = reward_from(judge)(
+            prompts=[""] * 3, completions=completions, completion_ids=[[]] * 3, reference=[LINEAR.reference] * 3
+        )
+    assert rewards[0] > 0.3 and rewards[1:] == [0, 0]
+
+
+def test_what_is_built_is_judged_while_the_rest_builds_and_no_build_runs_during_a_timing(monkeypatch):
+    building = "import subprocess\nwhile not os.path.exists('go'): open('ticks', 'a').write('.'); time.sleep(0.01)"
+    ticks_in_timings = []
+    paused = Pool.paused
+
+    @contextmanager
+    def watched(pool):
+        eventually(lambda: list(Path("cache").rglob("ticks")))
+        (ticks,) = Path("cache").rglob("ticks")
+        with paused(pool):
+            time.sleep(0.1)
+            before = ticks.stat().st_size
+            yield
+            ticks_in_timings.append(ticks.stat().st_size - before)
+        (ticks.parent / "go").touch()
+
+    monkeypatch.setattr(Pool, "paused", watched)
+    with Judge(**QUICK) as judge:
+        results = judge.check_many((Path("model.py"), LINEAR.candidate(top=top)) for top in (building, ""))
+    assert [result.status for result in results] == ["correct"] * 2 and set(ticks_in_timings) == {0}

@@ -30,7 +30,9 @@ def watchful(monkeypatch):
 def marks(device="cpu", size=2, forward=None, names=("eager",), budget_s=0.001):
     """What a timing says of disturbances, by variant."""
     forwards = dict.fromkeys(names) | {names[0]: forward}
+    since = time.time()
     measured = timed_with(built_in_case(shape=(size, size, size), device=device), forwards, budget_s)
+    measured = monitor.with_gpu_neighbours(measured, torch.device(device), since)
     return {name: wording.of_disturbance(one.disturbance) if one.disturbance else "" for name, one in measured.items()}
 
 

@@ -74,7 +74,9 @@ def test_a_builds_first_errors_are_given_with_their_lines_in_the_candidate(tmp_p
     (generated := tmp_path / "main.cpp").write_text(f"#include <torch/extension.h>\n{code}")
     errors = [f"{generated}:6:10: error: no a\n    6 |   return a;\n      |          ^\nother.h:1: note: so"]
     errors += [f"{tmp_path}/cuda.cu({line}): error: no b" for line in range(1, 8)]
-    found = diagnostics.first_errors("\n".join(errors), Source("/mine.py", f'import torch\n\nCODE = """\n{code}"""\n'))
+    found = diagnostics.first_errors(
+        "\n".join(errors), Source("/mine.py", f'import torch\n\nCODE = """\n{code}"""\n'), tmp_path
+    )
     assert found.splitlines()[:2] == ["main.cpp:6:10: error: no a [line 8 of mine.py]", "    6 |   return a;"]
     assert found.endswith("cuda.cu(4): error: no b\n... and 3 more") and "note" not in found
 
@@ -137,13 +139,13 @@ def judge(name):
 def test_a_pool_keeps_nothing_of_the_workers_that_have_ended():
     with remote.new_pool(Limits(60, 60)) as pool:
         server = psutil.Process(pool.call(judge("first"), os.getppid))
-        pool.reach(Moment.WORKLOAD_ENDED)
+        pool.reach(Moment.TURN_ENDED)
         before = psutil.Process().num_fds(), server.num_fds()
         for number in range(5):
             pool.call(judge(f"worker {number}"), print, "hello")
             with pytest.raises(Failure):
                 pool.call(judge("dying"), os._exit, 3)
-        pool.reach(Moment.WORKLOAD_ENDED)
+        pool.reach(Moment.TURN_ENDED)
         assert psutil.Process().num_fds() <= before[0]
         eventually(lambda: server.num_fds() <= before[1], 10)  # it closes a worker's line after its last answer
         assert not server.children() and not any(pool.scratch.iterdir())

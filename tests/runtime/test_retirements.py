@@ -9,13 +9,12 @@ from fuselab.runtime.pool import Pool
 from fuselab.runtime.process import Limits
 from fuselab.runtime.roles import Moment, Role, WorkerId
 
-USED_ONCE = {Role.CANDIDATE_BUILDER, Role.WATCHER, Role.SANITIZER, Role.KERNELBENCH}
+USED_ONCE = {Role.WATCHER}
 ENDED = {  # beside those
     Moment.TASK_ENDED: set(),
     Moment.STAGE_ENDED: {Role.MACHINE, Role.PLANNER, Role.BUILDER, Role.PROBE},
     Moment.RESULT_WAS_WRONG: {Role.JUDGE, Role.PROBE, Role.TIMER, Role.BASELINE},
     Moment.TIMED_FOR_THE_LAST_TIME: {Role.JUDGE, Role.TIMER},
-    Moment.WORKLOAD_ENDED: set(Role),
     Moment.TURN_ENDED: set(Role),
 }
 

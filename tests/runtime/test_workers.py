@@ -14,6 +14,7 @@ from fuselab.plan.cases import CasePlan
 from fuselab.run.prepare import prepare
 from fuselab.run.progress import Progress
 from fuselab.run.runner import CaseRunner
+from fuselab.run.seats import Seat
 from fuselab.run.timer import Timer
 from fuselab.run.truths import TruthStore
 from fuselab.runtime.process import Limits
@@ -37,7 +38,8 @@ def run(tmp_path):
             if any(one.library for one in variants):
                 unbuilt = prepare(pool, [planned], machine, Progress(), traced=False).failures
             timer = Timer(pool, settings, SweepFolder(tmp_path), nullcontext)
-            runner = CaseRunner(pool, settings, (), machine, Progress(), TruthStore(pool, keeps=False), timer, unbuilt)
+            truths = TruthStore(pool.scratch, most_bytes=0)
+            runner = CaseRunner(pool, settings, (), machine, Progress(), truths, timer, Seat("cpu"), unbuilt)
             rows = {row.variant: row for row in runner.rows(planned, is_last=False)}
         assert len(rows) == len(variants) + 1
         assert rows["eager"].verdict.status == "correct" and rows["eager"].timing

@@ -1,5 +1,6 @@
 import os
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -8,8 +9,10 @@ from cases import candidate_in, reference_case
 from fuselab.formats.kernelbench import files
 from fuselab.judge.policy import TIMED
 from fuselab.run.examiner import suggests_a_bad_access
+from fuselab.runtime.process import Limits
+from fuselab.runtime.sandbox import Terms
 from fuselab.spec.files import Source
-from fuselab.tasks import sanitizing
+from fuselab.tasks import remote, sanitizing
 from fuselab.verdicts import endings, findings, fold
 
 CRASHED = endings.BadAddress("CUDA error: an illegal memory access was encountered")
@@ -81,16 +84,19 @@ def test_the_tool_is_stopped_at_its_first_whole_report_or_else_at_the_limit(tmp_
 @pytest.mark.slow
 def test_the_candidate_is_called_under_the_tool_without_the_caching_allocator(tmp_path, monkeypatch):
     """A stand-in runs the program on the CPU, where the candidate writes the log."""
-    (tool := tmp_path / "compute-sanitizer").write_text(
+    (tmp_path / "bin").mkdir()
+    (tool := tmp_path / "bin/compute-sanitizer").write_text(
         '#!/bin/sh\nuntil [ "$1" = --log-file ]; do shift; done; export LOG=$2; shift 2; exec "$@"'
     )
     tool.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", f"{tool.parent}:{os.environ['PATH']}")
     forward = (
         'assert os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] and "-lineinfo" in os.environ["NVCC_APPEND_FLAGS"]; '
         f'print({log_of(" in attempt.py:2")!r}, file=open(os.environ["LOG"], "w"), flush=True); os.abort()'
     )
     reference, attempts = write(tmp_path, LINEAR, {"attempt": LINEAR.candidate(forward)})
     case, variant = reference_case(files.read_reference(reference)), candidate_in(f"{attempts}/attempt.py")
-    found = sanitizing.locate(case, variant, [TIMED], 300)
-    assert "at line 2 of attempt.py: `import torch`" in fold.verdict_of([CRASHED, *found]).cause
+    with remote.new_pool(Limits(60, 60), Terms(memory_bytes=2**33, disk_bytes=2**30)) as pool:
+        task = partial(sanitizing.locate, case, variant, [TIMED], 300)
+        found = pool.call_in_sandbox(remote.occupant(case, variant, starts_a_tool=True), findings.Sanitized, task)
+    assert "at line 2 of attempt.py: `import torch`" in fold.verdict_of([CRASHED, found]).cause

@@ -24,9 +24,14 @@ def lock_file(name: str) -> Path:
     return cache_folder() / "locks" / name
 
 
-def candidate_folder(path: str, toolchain: str) -> Path:
-    """Returns the folder in which that toolchain builds the candidate at that path."""
-    return cache_folder() / "candidates" / f"{digest(path)}-{toolchain}"
+def candidate_folder(path: str, version: str) -> Path:
+    """Returns the folder for the candidate at that path. `version` is a hash of its text and of the toolchain."""
+    return cache_folder() / "candidates" / f"{digest(path)}-{version}"
+
+
+def headers_folder(toolchain: str) -> Path:
+    """Returns the folder of the headers that are precompiled for that toolchain."""
+    return cache_folder() / "headers" / toolchain
 
 
 def forget_candidates(paths: Iterable[str]) -> None:
@@ -42,7 +47,7 @@ def use(folder: Path) -> IO[str]:
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):  # `trim` removed it meanwhile
-            file = (folder / IN_USE).open("a")
+            file = os.fdopen(os.open(folder / IN_USE, os.O_RDONLY | os.O_CREAT, 0o666))  # a sandbox keeps it open
             fcntl.flock(file, fcntl.LOCK_SH)
             if os.fstat(file.fileno()).st_nlink:
                 os.utime(file.fileno())
@@ -100,7 +105,7 @@ def trim(limit_gib: float) -> None:
     """
     root = cache_folder()
     with suppress(OSError), _unused(root) as alone:  # a cache that is missing or read-only does not grow
-        shared = [root / "inductor", root / "triton"]
+        shared = [root / "inductor", root / "triton", root / "headers"]
         entries = sorted(map(_entry, [*root.glob("candidates/*"), *shared, *root.glob("fuselab_*")]))
         excess = sum(entry.size for entry in entries) - limit_gib * 2**30
         for _, size, folder in entries:

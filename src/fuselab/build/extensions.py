@@ -1,42 +1,40 @@
-"""Gives each candidate a folder of its own in which to build its C++ and CUDA extensions."""
+"""Has a candidate build its C++ and CUDA extensions in a folder of its own, with torch's header precompiled."""
 
-import functools
 import os
+import subprocess
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from filelock import FileLock
 
-from fuselab.build import cache, libraries
-from fuselab.pytorch.gpu import capability_of
-from fuselab.text import digest
+from fuselab.build import libraries
+from fuselab.pytorch import private
 
 LINE_NUMBERS = "-lineinfo"  # for compute-sanitizer; it does not change the machine code
-
-
-@functools.cache
-def build_folder(path: str, device: torch.device) -> Path:
-    """Returns a candidate's folder. It goes by the path and not the text, so ninja rebuilds only what was edited."""
-    target = (capability_of(device), libraries.nvcc_version(), LINE_NUMBERS) if device.type == "cuda" else None
-    return cache.candidate_folder(path, digest(torch.__version__, torch.__file__, libraries.cxx_version(), target))
-
-
-_use_until_exit = functools.cache(cache.use)
+HEADER = "torch/extension.h"
 _unlocked: set[Path] = set()
 
 
-@contextmanager
-def move_into(folder: Path) -> Iterator[None]:
-    """Makes this process work and build there from now on, and locks the folder while a candidate is set up."""
-    _use_until_exit(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+def settle_in(folder: Path, headers: Path) -> None:
+    """Makes this process work and build in that folder, and look in `headers` before it looks among torch's."""
     os.chdir(folder)
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
-    flags = os.environ.get("NVCC_APPEND_FLAGS", "")
-    if LINE_NUMBERS not in flags:
-        os.environ["NVCC_APPEND_FLAGS"] = f"{flags} {LINE_NUMBERS}".strip()
+    os.environ["CPATH"] = os.pathsep.join(filter(None, [str(headers), os.environ.get("CPATH")]))
+    os.environ["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} {LINE_NUMBERS}".strip()
+
+
+def build_folder() -> Path:
+    """The folder that this process has settled in."""
+    return Path(os.environ["TORCH_EXTENSIONS_DIR"])
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Goes back to the build folder, and locks it while a candidate is set up."""
+    folder = build_folder()
+    os.chdir(folder)
     libraries.make_tools_findable()
     with FileLock(folder / "building"):
         if folder not in _unlocked:
@@ -44,3 +42,25 @@ def move_into(folder: Path) -> Iterator[None]:
             for stale in folder.rglob("lock"):  # torch's own: left by a killed build, it would block for ever
                 stale.unlink()
         yield
+
+
+def precompile_header(headers: Path, *, optimised: bool) -> None:
+    """Precompiles torch's header for the host's compiler, with the flags that torch gives it, and -O3 if `optimised`.
+
+    GCC tries each file in the folder HEADER.gch, and reads the header itself if none fits its flags. The header beside
+    that folder leads on to torch's own, for that case and for a file that includes it twice.
+    """
+    binary = headers / f"{HEADER}.gch" / ("optimised" if optimised else "plain")
+    binary.parent.mkdir(parents=True, exist_ok=True)
+    libraries.make_tools_findable()
+    with FileLock(headers / f"{binary.name}.lock"), tempfile.TemporaryDirectory(dir=headers) as scratch:
+        if binary.exists():
+            return
+        source = Path(scratch, "header.cpp")
+        source.write_text(f"#include <{HEADER}>\n")
+        flags = ["-xc++-header", "-UTORCH_EXTENSION_NAME"]  # it would fit only an extension of this name
+        private.write_ninja_file(Path(scratch, "build.ninja"), source, [*flags, "-O3"] if optimised else flags)
+        subprocess.run(["ninja", "header.o"], cwd=scratch, check=True, capture_output=True)
+        source.write_text(f"#include_next <{HEADER}>\n")
+        source.replace(headers / HEADER)
+        Path(scratch, "header.o").replace(binary)

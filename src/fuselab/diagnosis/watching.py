@@ -20,9 +20,9 @@ from torch import Tensor
 
 from fuselab.diagnosis.operators import name_of
 from fuselab.diagnosis.sketch import Sketch, sketch_of
-from fuselab.judge.comparison import poisoned_memory
 from fuselab.judge.contender import Instance
 from fuselab.judge.distance import identical
+from fuselab.judge.local_rig import poisoned_memory
 from fuselab.judge.storage import sample_of
 from fuselab.judge.subject import Setup
 from fuselab.pytorch import private

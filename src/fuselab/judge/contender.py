@@ -1,6 +1,5 @@
 """The thing that is judged, and one instance of it that is ready to call."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,15 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fuselab.judge.derived import derived
+from fuselab.judge.local_rig import LocalRig
 from fuselab.judge.passes import Parameters, Results, outputs_of
-from fuselab.judge.subject import Setup
+from fuselab.judge.policy import Trial
+from fuselab.judge.probes import Repeated
+from fuselab.judge.subject import Setup, Subject
+from fuselab.judge.trials import set_up
 from fuselab.pytorch.flags import Flags, use_tf32
 from fuselab.pytorch.layout import overwrite
 from fuselab.pytorch.state import copy_of, state_of
 from fuselab.pytorch.tensors import DTYPES, copy_inputs, leaves
 from fuselab.verdicts import Precision, Result
-
-SLOW_S = 0.1
+from fuselab.verdicts.endings import Halt, Refusal, first_line
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,26 @@ class Contender:
     def instance(self, setup: Setup, *, share: bool = False) -> "Instance":
         """Sets it up on a trial. With `share` it uses the setup's own parameters and inputs, if their type fits."""
         return Instance(self, setup, share=share)
+
+    def rig(self, subject: Subject, trial: Trial) -> LocalRig:
+        """Sets a new instance up on a trial."""
+        setup = set_up(subject, trial)
+        setup = setup.with_inputs(derived(subject, trial, setup.inputs))
+        is_too_large_to_copy = isinstance(trial.variation, Repeated)
+        return LocalRig(self.instance(setup, share=is_too_large_to_copy), trial, setup)
+
+    @contextmanager
+    def forgiving(self, device: str) -> Iterator[None]:
+        """Raises a `Refusal` for an exception within it. A fault of the GPU is none: it has ended the GPU's use."""
+        try:
+            yield
+        except Halt:
+            raise
+        except Exception as error:
+            if device != "cpu":
+                torch.cuda.synchronize(device)
+            self.forgive()
+            raise Refusal(first_line(error)) from error
 
     def building(self) -> AbstractContextManager[object]:
         """Is held while `make` runs."""
@@ -58,7 +81,8 @@ class Instance:
         self.contender = contender
         self.flags = Flags()
         self._passes = setup.subject.passes
-        self.calls, self._fastest_s = 0, math.inf
+        self.calls = 0
+        self.fastest_s = 0.0
         devices = (x.device for x in leaves((setup.inputs, state_of(setup.model))))
         self.device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         if contender.precision == "tf32":
@@ -77,11 +101,6 @@ class Instance:
         self.trained = dict(self.model.named_parameters())
         with self.contender.building():
             self.forward = self.contender.make(self.model) if self.contender.make else self.model
-
-    @property
-    def slow(self) -> bool:
-        """True if every call so far took over 0.1 s. The experiments that repeat calls then make fewer."""
-        return SLOW_S < self._fastest_s < math.inf
 
     def state(self) -> dict[str, Tensor]:
         """Its tensors by the reference's names. They are looked up afresh, since a call may replace them."""
@@ -128,8 +147,9 @@ class Instance:
         with self.contender.calling(first=not self.calls, timed=timed), self.flags.applied():
             yield
             self.wait()
+        elapsed_s = time.monotonic() - start
+        self.fastest_s = min(self.fastest_s, elapsed_s) if self.calls else elapsed_s
         self.calls += 1
-        self._fastest_s = min(self._fastest_s, time.monotonic() - start)
 
     def call(self) -> Any:
         """Makes a bare call."""

@@ -7,20 +7,19 @@ import torch
 
 from fuselab.judge import caching, stateful
 from fuselab.judge.comparison import call_and_compare
-from fuselab.judge.contender import Contender
 from fuselab.judge.limits import classes_below
 from fuselab.judge.one_sided import one_sided_error
 from fuselab.judge.passes import Results
 from fuselab.judge.policy import LARGE_VALUES, OFFSET, SECOND, TIMED, Policy
+from fuselab.judge.rig import VERY_SLOW_S, Entrant, Order
 from fuselab.judge.storage import keep_all
 from fuselab.judge.strides import ignored_strides
 from fuselab.judge.subject import Subject
-from fuselab.judge.trials import set_up
 from fuselab.judge.truth import Judgement, Truth, WrongResult
 from fuselab.pytorch.tensors import DTYPES
 from fuselab.verdicts import Check, Precision, fold
 from fuselab.verdicts import findings as found
-from fuselab.verdicts.endings import IllConditionedReference
+from fuselab.verdicts.endings import IllConditionedReference, Refusal
 from fuselab.verdicts.symptoms import WrongType
 
 MOST_KEPT_LATER = 2**24  # elements of each further wrong result that is kept for the diagnosis
@@ -34,34 +33,39 @@ def _checks_in(findings: Sequence[found.Finding]) -> list[Check]:
     return [check for compared in fold.every(found.Compared, findings) for check in compared.checks]
 
 
-def _on_trials(subject: Subject, contender: Contender, truths: Sequence[Truth]) -> Judgement:
+def _on_trials(subject: Subject, entrant: Entrant, truths: Sequence[Truth]) -> Judgement:
     """Calls a new instance on each trial, since a contender may keep something that it derived from the weights."""
     findings: list[found.Finding] = []
     wrong = None
+    times_s = []
     for truth in truths:
-        setup = set_up(subject, truth.trial)
-        comparison = call_and_compare(contender.instance(setup), setup, truth)
+        rig = entrant.rig(subject, truth.trial)
+        comparison = call_and_compare(rig, truth, entrant.precision, poison=True)
+        times_s.append(rig.fastest_s)
         if comparison.inaccuracy and not fold.first_wrong_values(findings):
             wrong = WrongResult(truth=truth, results=keep_all(comparison.results, truth.folder))
         elif comparison.inaccuracy and wrong and _is_small(comparison.results):
             wrong.later[truth.trial] = keep_all(comparison.results, truth.folder)
         findings.append(found.Compared(tuple(comparison.checks)))
         findings += [found.FailedTrial(truth.trial.name, symptom) for symptom in comparison.symptoms]
-        del comparison
+        del rig, comparison
+    if min(times_s) > VERY_SLOW_S:
+        findings.append(found.VerySlow())
     if wrong:
         wrong.checks.extend(_checks_in(findings))
-        _add_large_values(subject, contender, wrong)
+        _add_large_values(subject, entrant, wrong)
     return Judgement(findings, wrong)
 
 
-def _add_large_values(subject: Subject, contender: Contender, wrong: WrongResult) -> None:
+def _add_large_values(subject: Subject, entrant: Entrant, wrong: WrongResult) -> None:
     """Keeps the outputs on one more input, by which the diagnosis tells an overflow. No verdict rests on it."""
     if not any(check.non_finite for check in wrong.checks if check.trial == OFFSET.name):
         return
-    with suppress(Exception):
-        instance = contender.instance(set_up(subject, LARGE_VALUES))
-        outputs = instance.named(instance())
-        if _is_small(outputs):
+    order = Order(LARGE_VALUES, wrong.truth.order.shapes, may_change_inputs=True)
+    with suppress(Refusal), entrant.forgiving(subject.device):
+        results = entrant.rig(subject, LARGE_VALUES).call(order).results
+        outputs = {result: tensor for result, tensor in results.items() if result.role != "buffer"}
+        if outputs and _is_small(outputs):
             wrong.later[LARGE_VALUES] = keep_all(outputs, wrong.truth.folder)
 
 
@@ -80,38 +84,36 @@ def _meets(lower: Precision, findings: Sequence[found.Finding], truths: Sequence
     return all(check.is_within(usable[check.trial].limits[lower][check.result]) for check in kept)
 
 
-def _stateful_fault(
-    subject: Subject, contender: Contender, truths: Sequence[Truth], precision: Precision, *, right_so_far: bool
-) -> found.Fault | None:
+def _stateful_fault(draws: stateful.Draws, findings: Sequence[found.Finding]) -> found.Fault | None:
     """Runs the experiments on one instance. Their faults may also be the cause of a wrong result on the trials."""
-    own = [truth for truth in truths if truth.trial in (TIMED, SECOND)]
-    if not own:
-        return None
-    draws = stateful.Draws([set_up(subject, truth.trial) for truth in own], own, precision)
-    instance = contender.instance(draws.setups[0])
-    if call_and_compare(instance, draws.setups[0], own[0], precision, poison=False).symptoms:
-        # A call waits for every stream, but for no thread.
-        race = stateful.race(instance, draws) if instance.device.type == "cpu" else None
-        return race or stateful.stray_write(instance, draws)
+    first = draws.truths[0]
+    rig = draws.entrant.rig(draws.subject, first.trial)
+    if fold.first(found.VerySlow, findings):
+        fault = rig.stray_write() or stateful.race_on(rig, draws.truths[-1], draws.precision)
+        if fault or rig.very_slow:  # otherwise it was only the first call of each instance that took long
+            return fault
+    if call_and_compare(rig, first, draws.precision).symptoms:
+        race = None if rig.on_gpu else stateful.race(rig, draws)  # a call waits for every stream, but for no thread
+        return race or rig.stray_write()
     experiments = [caching.cached_output, stateful.race, stateful.stray_write]
-    if right_so_far:
+    if not fold.first_wrong_values(findings):
         experiments += [caching.tolerant_cache, stateful.drift, one_sided_error]
     for experiment in experiments:
-        if fault := experiment(instance, draws):
+        if fault := experiment(rig, draws):
             return fault
     return None
 
 
 @torch.no_grad()
-def judge(subject: Subject, contender: Contender, truths: Sequence[Truth], policy: Policy) -> Judgement:
+def judge(subject: Subject, entrant: Entrant, truths: Sequence[Truth], policy: Policy) -> Judgement:
     """Judges a contender against the subject's truths. An exception of the contender's is not caught."""
-    precision = contender.precision
+    precision = entrant.precision
     usable = [truth for truth in truths if truth.usable_in(precision)]
     dropped = [found.IllConditionedTrial(truth.trial.name, precision) for truth in truths if truth not in usable]
     if all(truth.trial.eval_mode for truth in usable):
         return Judgement([*dropped, IllConditionedReference(precision)])
 
-    findings, wrong = _on_trials(subject, contender, usable)
+    findings, wrong = _on_trials(subject, entrant, usable)
     findings = [*dropped, *findings]
     if fold.first_violation(findings):  # no experiment could compare its outputs
         return Judgement(findings, wrong)
@@ -125,9 +127,10 @@ def judge(subject: Subject, contender: Contender, truths: Sequence[Truth], polic
     if not policy.experiments:
         return Judgement(findings, wrong)
 
-    fault = _stateful_fault(subject, contender, usable, meets or precision, right_so_far=not failed)
+    drawn = [truth for truth in usable if truth.trial in (TIMED, SECOND)]
+    fault = _stateful_fault(stateful.Draws(subject, entrant, drawn, meets or precision), findings) if drawn else None
     if wrong and failed and not fault:
-        fault = ignored_strides(subject, contender, wrong.truth, failed)
+        fault = ignored_strides(subject, entrant, wrong.truth, failed)
     if not fault:
         return Judgement(findings, wrong)
     # A stray write may stand beside a mistake in the arithmetic. Any other fault accounts for the wrong result.

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from fuselab.judge.comparison import call_and_compare
-from fuselab.judge.contender import Instance
 from fuselab.judge.limits import run_eager
 from fuselab.judge.passes import Results
+from fuselab.judge.rig import Rig
 from fuselab.judge.stateful import Draws
 from fuselab.judge.storage import load, sample_of
+from fuselab.judge.trials import set_up
 from fuselab.judge.truth import Truth
 from fuselab.verdicts import Result
 from fuselab.verdicts.findings import OneSidedError
@@ -55,15 +56,16 @@ def _leaning(results: Results, truth: Truth) -> dict[Result, _Lean]:
     return {result: lean for result, lean in one_sided.items() if lean.is_cut_off or abs(lean.roundings) > 1}
 
 
-def one_sided_error(instance: Instance, draws: Draws) -> OneSidedError | None:
+def one_sided_error(rig: Rig, draws: Draws) -> OneSidedError | None:
     """Finds a result that leans to one side on every draw, where eager's does not."""
     suspects: dict[Result, _Lean] | None = None
-    for setup, truth in draws.pairs:
-        leaning = _leaning(call_and_compare(instance, setup, truth, draws.precision, poison=False).results, truth)
+    for truth in draws.truths:
+        leaning = _leaning(call_and_compare(rig, truth, draws.precision).results, truth)
         suspects = leaning if suspects is None else {one: lean for one, lean in suspects.items() if one in leaning}
         if not suspects:
             return None
-    excused = _leaning(run_eager(draws.setups[0], instance.contender.precision)[0], draws.truths[0])
+    first = draws.truths[0]
+    excused = _leaning(run_eager(set_up(draws.subject, first.trial), draws.entrant.precision)[0], first)
     for result, lean in (suspects or {}).items():
         if result not in excused:
             return OneSidedError(result=result, share=lean.share, too_small=lean.roundings < 0, cut_off=lean.is_cut_off)

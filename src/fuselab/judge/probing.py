@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 
 from fuselab.judge.comparison import Comparison, call_and_compare, checks_of
-from fuselab.judge.contender import Contender
 from fuselab.judge.float64 import compute_truth
 from fuselab.judge.limits import MULTIPLE, ROUNDOFF, run_eager
 from fuselab.judge.passes import ForwardAndBackward, gradient_of
 from fuselab.judge.policy import TIMED, Policy, Trial
 from fuselab.judge.probes import Rearranged, Repeated, Tied, contents, offsets, sizes, strides
+from fuselab.judge.rig import Entrant
 from fuselab.judge.storage import keep_all, load
 from fuselab.judge.subject import Setup, Subject
 from fuselab.judge.survey import largest_score
@@ -23,7 +23,7 @@ from fuselab.judge.truth import ILL_CONDITIONED, Judgement, Truth, WrongResult
 from fuselab.pytorch import bounds
 from fuselab.pytorch.tensors import leaves
 from fuselab.verdicts import ANY_FINITE, Precision, RelativeError, Result, symptoms
-from fuselab.verdicts.endings import Halt, Skipped, first_line
+from fuselab.verdicts.endings import Halt, ProcessLost, Refusal, Skipped, first_line
 from fuselab.verdicts.probes import Probe, ProbeDropped, ProbeFailed, ProbePassed, ProbeRefused
 
 MOST_KEPT_VALUES = 2**29  # in the truths of all of a subject's probes: 4 GiB
@@ -169,16 +169,14 @@ def _unevenly_tied(change: Tied, setup: Setup, comparison: Comparison, truth: Tr
     return None
 
 
-def _compared(subject: Subject, contender: Contender, truth: Truth) -> Comparison:
+def _compared(subject: Subject, entrant: Entrant, truth: Truth) -> Comparison:
     variation = truth.trial.variation
     if isinstance(variation, Repeated):
-        checks = offsets.checks_past(variation, set_up(subject, TIMED), contender, truth)
-        failed = next((check for check in checks if not check.passed), None)
-        return Comparison({}, checks, inaccuracy=symptoms.Inaccuracy(failed) if failed else None)
-    setup = set_up(subject, truth.trial)
-    comparison = call_and_compare(contender.instance(setup), setup, truth)
+        return offsets.compared_past(variation, subject, entrant, truth)
+    comparison = call_and_compare(entrant.rig(subject, truth.trial), truth, entrant.precision, poison=True)
     if isinstance(variation, Tied) and not comparison.symptoms:
-        return comparison._replace(violation=_unevenly_tied(variation, setup, comparison, truth))
+        lost = _unevenly_tied(variation, set_up(subject, truth.trial), comparison, truth)
+        return comparison._replace(violation=lost)
     return comparison
 
 
@@ -188,24 +186,24 @@ def _says_enough(truth: Truth, precision: Precision) -> bool:
 
 
 @torch.no_grad()
-def try_probe(subject: Subject, contender: Contender, truth: Truth) -> Judgement:
+def try_probe(subject: Subject, entrant: Entrant, truth: Truth) -> Judgement:
     """Tries a contender on one trial of a probe, and returns one finding.
 
     An exception is a refusal. A fault of the GPU is none, and is raised: it has ended this process's use of the GPU.
     """
     label = truth.trial.label
     try:
-        comparison = _compared(subject, contender, truth)
+        with entrant.forgiving(subject.device):
+            comparison = _compared(subject, entrant, truth)
+    except ProcessLost:
+        raise
     except Halt as halt:
         return Judgement([ProbeDropped(label, halt.ending)])
-    except Exception as error:
-        if subject.back_end == "cuda":
-            torch.cuda.synchronize(subject.device)
-        contender.forgive()
-        return Judgement([ProbeRefused(label, first_line(error))])
+    except Refusal as refusal:
+        return Judgement([ProbeRefused(label, str(refusal))])
 
     if not comparison.symptoms:
-        if _says_enough(truth, contender.precision):
+        if _says_enough(truth, entrant.precision):
             return Judgement([ProbePassed(label)])
         return Judgement([ProbeDropped(label, Skipped("It is too ill-conditioned to ask more than a finite result."))])
     failed = ProbeFailed(label, comparison.symptoms[0])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from fuselab.judge.policy import Policy, Trial
+from fuselab.judge.rig import Order
 from fuselab.verdicts import Check, Precision, RelativeError, Result, endings
 from fuselab.verdicts.findings import Finding, TrialWithoutTruth
 
@@ -87,6 +88,11 @@ class Truth:
     @property
     def outputs(self) -> KeptResults:
         return {result: kept for result, kept in self.tensors.items() if result.is_output}
+
+    @property
+    def order(self) -> Order:
+        """All that a rig is told of it."""
+        return Order(self.trial, {result: kept.shape for result, kept in self.tensors.items()}, self.changes_inputs)
 
     def usable_in(self, precision: Precision) -> bool:
         """True if its limits in that class are tight enough to tell right from wrong."""

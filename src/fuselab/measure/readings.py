@@ -50,3 +50,11 @@ class Measurement:
 
     def with_remark(self, remark: Remark) -> "Measurement":
         return replace(self, remarks=(*self.remarks, remark))
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnKernels:
+    """What a candidate runs beside PyTorch's operators. Each field is None if it is not known."""
+
+    runs_any: bool | None = None
+    share: float | None = None  # of the time of its kernels and operators

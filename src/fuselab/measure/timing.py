@@ -1,5 +1,6 @@
 """Times a set of callables against each other."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -35,6 +36,7 @@ class TimingPolicy:
     # On a CPU, a call gains microseconds from the branch predictors if it shares code with the one before. That would
     # favour the callables that have most siblings, so a call under PRIMED_MS can follow an untimed one of its own.
     primes_short_calls: bool = False
+    hopeless_ms: float = math.inf  # a call that takes longer, and far longer than another callable's, is sampled once
 
 
 @dataclass(frozen=True)
@@ -118,5 +120,5 @@ def time_together(callables: Mapping[str, Timed], device: str, policy: TimingPol
         stopwatch_for(device).warm_up()
     for sampler in samplers.values():
         sampler.warm_up(policy)
-    sampled = interleave(samplers, policy.precision, policy.budget_s, policy.seed)
+    sampled = interleave(samplers, policy.precision, policy.budget_s, policy.seed, hopeless_ms=policy.hopeless_ms)
     return {name: samplers[name].measurement(samples, policy) for name, samples in sampled.items()}

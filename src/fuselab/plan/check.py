@@ -17,6 +17,7 @@ from fuselab.spec.terms import BASELINE
 from fuselab.spec.workloads import Reference, Workload
 from fuselab.store.records import Manifest
 from fuselab.variants import CandidateVariant, registry
+from fuselab.verdicts.endings import Ending, UnusableProblem
 from fuselab.verdicts.probes import DEFAULT_PROBES
 
 CANDIDATES_A_JOB = 8  # each job computes the truth again
@@ -128,3 +129,37 @@ class Check(Request):
                 variants += [variant.name for variant in whole.built_in]
             jobs[f"candidates from {names[start]}"] = config.model_copy(update={"variants": variants})
         return jobs
+
+
+@dataclass(frozen=True)
+class Batch(Request):
+    """The request of a `Judge` for one of any number of references. Without one it selects only the baselines."""
+
+    command = "check"
+    method = FOR_CANDIDATES
+    reference: File | None = None
+    name: str = ""
+
+    @classmethod
+    def recorded_in(cls, manifest: Manifest) -> "Batch":
+        raise NotImplementedError("no folder records one")
+
+    @property
+    def size_names(self) -> Sequence[str]:
+        return workloads.top_level_names(self.reference.source) if self.reference else ()
+
+    @property
+    def splittable(self) -> Sequence[str]:
+        return ()
+
+    def select(self, config: Config, earlier: Manifest | None) -> Selection:
+        refuse_problems(config)
+        without_sizes = config.model_copy(update=dict.fromkeys(Gemm._fields))
+        return choose(without_sizes, [reference_of(config, self.name, self.reference)] if self.reference else [], [])
+
+    def share(self, whole: Selection, config: Config) -> Selection:
+        return whole
+
+    def on_unusable(self, workload: Workload, because: Ending) -> Ending:
+        """A reference that cannot be set up costs only its own results."""
+        return UnusableProblem(because)

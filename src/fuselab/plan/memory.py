@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 from fuselab.spec.cases import Case
+from fuselab.spec.methods import Method
 from fuselab.store.records import Machine
 
 CONTEXT_BYTES = 2**30  # what an idle worker may hold, on the host and on a GPU
@@ -13,8 +14,14 @@ COMPILER_BYTES = 3 * 2**30  # of one that includes torch/extension.h
 BYTES_TO_CALL = 12  # for each element: a model that runs in fp32, with its intermediate results
 # Contenders that are judged side by side each hold tensors of their own, which a shape's elements may leave out.
 BYTES_TO_JUDGE_IN_COMPANY = 40
-MOST_WORKERS = 12
+MOST_WORKERS = 12  # in one case
+WORKERS_A_CORE_ON_GPU = 2  # in all cases together, since they wait much of the time
 ONE_THREAD_ELEMENTS = 2**16  # a smaller problem spends its time in Python
+
+
+def _contexts(method: Method) -> int:
+    """The processes that judging one variant takes: its worker, and a candidate's sandbox."""
+    return 2 if method.runs_candidates else 1
 
 
 def bytes_needed(case: Case, to: Literal["call", "judge", "judge in company"]) -> int:
@@ -26,24 +33,38 @@ def bytes_needed(case: Case, to: Literal["call", "judge", "judge in company"]) -
 
 def workers_that_fit(case: Case, machine: Machine) -> int:
     """How many workers can judge in this case within two thirds of the free memory."""
-    return max(1, machine.free_bytes * 2 // 3 // (CONTEXT_BYTES + bytes_needed(case, "judge in company")))
+    each = _contexts(case.method) * CONTEXT_BYTES + bytes_needed(case, "judge in company")
+    return max(1, machine.free_bytes * 2 // 3 // each)
+
+
+def compilers_that_fit(machine: Machine) -> int:
+    """How many builds can run at once, by the cores and the memory."""
+    return max(1, min(machine.cores, machine.host_free_bytes // COMPILER_BYTES))
+
+
+def _workers_by_cores(case: Case, machine: Machine) -> int:
+    if case.on_gpu:
+        return max(1, machine.cores * 3 // 4)
+    if case.method.shares_device and case.shape.elements < ONE_THREAD_ELEMENTS:
+        return machine.cores
+    return max(1, machine.cores // machine.threads)
 
 
 def workers_for(case: Case, machine: Machine) -> int:
     """How many workers can work on this case at once, by the cores and the memory."""
-    if case.on_gpu:
-        cores = machine.cores * 3 // 4
-    elif case.method.shares_device and case.shape.elements < ONE_THREAD_ELEMENTS:
-        cores = machine.cores
-    else:
-        cores = machine.cores // machine.threads
-    return max(1, min(MOST_WORKERS, cores, workers_that_fit(case, machine)))
+    return min(MOST_WORKERS, _workers_by_cores(case, machine), workers_that_fit(case, machine))
 
 
-def most_idle_workers(machine: Machine) -> int:
+def share_of_device(case: Case, variants: int, machine: Machine) -> float:
+    """The share of a device that judging so many variants in this case takes, by the cores and the memory."""
+    cores = _workers_by_cores(case, machine) * (WORKERS_A_CORE_ON_GPU if case.on_gpu else 1)
+    return min(variants, workers_for(case, machine)) / min(cores, workers_that_fit(case, machine))
+
+
+def most_idle_workers(machine: Machine, method: Method) -> int:
     """How many workers may be kept between their tasks. Together they get a third of a GPU."""
     room = min(machine.host_free_bytes, machine.free_bytes // (3 if machine.is_gpu else 1))
-    return max(2, room // CONTEXT_BYTES)
+    return max(2, room // (_contexts(method) * CONTEXT_BYTES))
 
 
 class MemoryBudget:

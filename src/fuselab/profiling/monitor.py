@@ -1,6 +1,5 @@
 """Watches the device during a timing: its clock, and whether other programs used it."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,7 +13,7 @@ from fuselab.profiling.contention import RunQueue, gpu_disturbance, held_up
 from fuselab.profiling.throttle import ThrottleLog
 from fuselab.spec.environment import machine_is_busy
 from fuselab.spec.terms import BASELINE
-from fuselab.verdicts.remarks import BusyCpu, Disturbance
+from fuselab.verdicts.remarks import BusyCpu
 
 
 class Monitor:
@@ -23,7 +22,6 @@ class Monitor:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._log = ThrottleLog(device)
-        self._start = time.time()
         self._held = ExitStack()
         self._queue: RunQueue | None = None
         self._waits_ms: dict[str, list[float]] = defaultdict(list)  # for a core, in each call of each variant
@@ -53,21 +51,28 @@ class Monitor:
                 stalled.append(name)
         return stalled if stalled and self._queue and self._queue.is_shared() else []
 
-    def _on_gpu(self) -> Disturbance | None:
-        if self._log.handle is None:
-            return None
-        torch.cuda.synchronize(self._device)
-        return gpu_disturbance(self._log.handle, self._start)
-
     def complete(self, measurements: Mapping[str, Measurement]) -> dict[str, Measurement]:
-        """Adds the clock's range, the driver's reasons for throttling and any disturbance to each."""
-        is_watchful = not machine_is_busy()
-        stalled = self._stalled(measurements) if is_watchful else []
-        on_gpu = self._on_gpu() if is_watchful else None
+        """Adds the clock's range, the driver's reasons for throttling and any wait for a core to each."""
+        stalled = [] if machine_is_busy() else self._stalled(measurements)
         completed = {}
         for name, measurement in measurements.items():
             on_cpu = BusyCpu(only_the_baseline=name not in stalled) if {name, BASELINE} & set(stalled) else None
             completed[name] = replace(
-                measurement, clock_mhz=self._log.clock_mhz, throttled=self._log.reasons, disturbance=on_gpu or on_cpu
+                measurement, clock_mhz=self._log.clock_mhz, throttled=self._log.reasons, disturbance=on_cpu
             )
         return completed
+
+
+def with_gpu_neighbours(
+    measurements: Mapping[str, Measurement], device: torch.device, since: float
+) -> dict[str, Measurement]:
+    """Marks timings as disturbed if another program has used their GPU since that time.time().
+
+    It looks at other processes, which a sandbox cannot.
+    """
+    handle = None if machine_is_busy() else ThrottleLog(device).handle
+    if handle is None:
+        return dict(measurements)
+    torch.cuda.synchronize(device)
+    found = gpu_disturbance(handle, since)
+    return {name: replace(one, disturbance=found or one.disturbance) for name, one in measurements.items()}

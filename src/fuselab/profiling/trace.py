@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from torch.autograd.profiler import profile
 
 from fuselab.judge.contender import Instance
+from fuselab.measure.readings import OwnKernels
 from fuselab.measure.stopwatch import stopwatch_for
 from fuselab.profiling import range_label
 from fuselab.profiling.ranges import within
 from fuselab.spec.cases import Case
-from fuselab.store.folder import write_atomically
 from fuselab.store.records import Footprint, KernelTime
 from fuselab.text import printable
 from fuselab.variants import Variant
@@ -83,11 +83,38 @@ def _cpu_kernels(inside: Sequence[Event], variant: Variant) -> list[KernelTime]:
     return [_kernel_time(event, work[0], is_gemm=is_gemm(event["name"])) for event in work]
 
 
-def launches_outside_aten(events: Sequence[Event]) -> bool:
-    """True if a kernel was launched on a GPU by anything but one of PyTorch's operators."""
-    operators = [event for event in events if event.get("cat") == "cpu_op" and event["name"].startswith("aten::")]
-    launches = [event for event in events if event.get("cat") in CUDA_CALLS and "Launch" in event["name"]]
-    return any(not any(_covers(operator, launch) for operator in operators) for launch in launches)
+def _atens(events: Sequence[Event]) -> list[Event]:
+    """Lists the calls of PyTorch's own operators that are not within another."""
+    outermost: list[Event] = []
+    for event in events:
+        is_aten = event.get("cat") == "cpu_op" and event["name"].startswith("aten::")
+        if is_aten and not (outermost and _covers(outermost[-1], event) and outermost[-1]["tid"] == event["tid"]):
+            outermost.append(event)
+    return outermost
+
+
+def own_kernels_on_a_gpu(events: Sequence[Event], variant: Variant) -> OwnKernels:
+    """Finds the kernels of the variant's calls that anything but one of PyTorch's operators launched."""
+    spans = _calls_of(variant, events)
+    inside = [event for event in events if any(_covers(span, event) for span in spans)]
+    operators = _atens(inside)
+    calls = {event["args"]["correlation"]: event for event in inside if event.get("cat") in CUDA_CALLS}
+    launches = {number: call for number, call in calls.items() if "Launch" in call["name"]}
+    own = {number for number, call in launches.items() if not any(_covers(operator, call) for operator in operators)}
+    work = [event for event in events if event.get("cat") in DEVICE_WORK and event["args"]["correlation"] in calls]
+    total_us = sum(event["dur"] for event in work)
+    own_us = sum(event["dur"] for event in work if event["args"]["correlation"] in own)
+    return OwnKernels(runs_any=bool(own), share=own_us / total_us if total_us else None)
+
+
+def share_on_a_cpu(events: Sequence[Event], name: str) -> float | None:
+    """Gives the share of the work that is in ranges of that name, and not in PyTorch's operators within them."""
+    ranges = [event for event in events if event.get("cat") == "user_annotation" and event["name"] == name]
+    operators = _atens(events)
+    within_us = sum(operator["dur"] for operator in operators if any(_covers(span, operator) for span in ranges))
+    own_us = max(0.0, sum(span["dur"] for span in ranges) - within_us)
+    total_us = own_us + sum(operator["dur"] for operator in operators)
+    return own_us / total_us if total_us else None
 
 
 def _calls_of(variant: Variant, events: Sequence[Event]) -> list[Event]:
@@ -121,15 +148,25 @@ class Recording(NamedTuple):
     events: list[Event]  # in order of time
     as_json: bytes
 
-    def save(self, file: Path) -> None:
-        """Writes the trace, gzipped, which Perfetto opens."""
-        write_atomically(file, gzip.compress(self.as_json))
+    @property
+    def compressed(self) -> bytes:
+        """The trace as a file that Perfetto opens."""
+        return gzip.compress(self.as_json)
 
 
-def record(case: Case, instances: Sequence[Instance], calls: Sequence[int]) -> Recording:
-    """Profiles that many calls of each instance."""
+def recording_of(profiler: profile) -> Recording:
+    """Reads what a profiler that has stopped saw."""
+    with tempfile.NamedTemporaryFile(suffix=".json") as exported:
+        profiler.export_chrome_trace(exported.name)
+        as_json = Path(exported.name).read_bytes()
+    events = [event for event in json.loads(as_json)["traceEvents"] if event["ph"] in ("X", "i")]
+    return Recording(sorted(events, key=lambda event: event["ts"]), as_json)
+
+
+def record(case: Case, instances: Sequence[Instance], calls: Sequence[int], *, warm_up: bool = True) -> Recording:
+    """Profiles that many calls of each instance, after one that is not profiled if it is to `warm_up`."""
     stopwatch = stopwatch_for(case.device)
-    for instance in instances:
+    for instance in instances if warm_up else ():
         with within(case.workload.name, case.shape, instance.contender.name, "warm-up"):
             instance()
     with profiler_for(case) as profiler, within(case.workload.name, case.shape):
@@ -138,8 +175,4 @@ def record(case: Case, instances: Sequence[Instance], calls: Sequence[int]) -> R
                 stopwatch.flush()
                 with within(instance.contender.name, "trace"):
                     instance()
-    with tempfile.NamedTemporaryFile(suffix=".json") as exported:
-        profiler.export_chrome_trace(exported.name)
-        as_json = Path(exported.name).read_bytes()
-    events = [event for event in json.loads(as_json)["traceEvents"] if event["ph"] in ("X", "i")]
-    return Recording(sorted(events, key=lambda event: event["ts"]), as_json)
+    return recording_of(profiler)

@@ -6,7 +6,7 @@ runs on it, and the CPU has a lock that is held during each timing.
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 from filelock import FileLock, Timeout
 
 from fuselab.build.cache import lock_file
+from fuselab.run.locks import POLL_S, Turn
 from fuselab.runtime.pool import Pool
 from fuselab.runtime.process import Failure
 from fuselab.runtime.roles import Moment, Role, WorkerId
@@ -23,18 +24,21 @@ from fuselab.tasks import remote
 from fuselab.verdicts import wording
 
 T = TypeVar("T")
-POLL_S = 0.2
 
 Hold = Callable[[], AbstractContextManager[object]]
 LockNames = Mapping[str, str]  # by device
 
 
 class Reservation(NamedTuple):
-    """A device, and what must be held to use it. Either may be held already, for the whole command."""
+    """A device, and what must be held to use it."""
 
     machine: Machine
     alone: Hold  # during a timing
-    turn: Hold  # while anything runs on the device
+    identities: LockNames  # of it and then of the other devices that would do, by which their turns go
+
+
+def say_waiting(devices: Iterable[str]) -> None:
+    print(f"Waiting for {' or '.join(devices)}, which another fuselab is using", flush=True)
 
 
 def _lock_a_free_one(locks: LockNames, held: ExitStack) -> str | None:
@@ -50,7 +54,7 @@ def _wait_for_one(locks: LockNames, held: ExitStack) -> str:
     """Takes the first lock that becomes free into `held`, and returns its device."""
     device = _lock_a_free_one(locks, held)
     if not device:
-        print(f"Waiting for {' or '.join(locks)}, which another fuselab is using", flush=True)
+        say_waiting(locks)
     while not device:
         time.sleep(POLL_S)
         device = _lock_a_free_one(locks, held)
@@ -72,12 +76,17 @@ def _claim(identities: LockNames, held: ExitStack, *, is_job: bool, in_turns: bo
 @contextmanager
 def _turn(pool: Pool, device: str, identity: str) -> Iterator[None]:
     """Holds a GPU's turn, and leaves no worker on it afterwards."""
-    with ExitStack() as held:
-        _wait_for_one({device: f"{identity}.turn"}, held)
-        try:
-            yield
-        finally:
-            pool.reach(Moment.TURN_ENDED)
+    turn = Turn(identity)
+    try:
+        if not turn.take():
+            say_waiting([device])
+            while not turn.take():
+                time.sleep(POLL_S)
+        yield
+    finally:
+        pool.reach(Moment.TURN_ENDED)
+        turn.step_back()
+        turn.give_up()
 
 
 def _ask(pool: Pool, wanted: str, task: Callable[[str], T], device: str) -> T:
@@ -92,25 +101,22 @@ def _ask(pool: Pool, wanted: str, task: Callable[[str], T], device: str) -> T:
 def reserve(pool: Pool, wanted: str, *, is_job: bool = False, in_turns: bool = False) -> Iterator[Reservation]:
     """Reserves a device that fits `device=wanted`.
 
-    A GPU is held for the whole command. With `in_turns` it is held only for each `turn`, so that another command can
-    use it while this one builds. The CPU is held only for each timing. But a job always waits for a device that no
-    other job has claimed, or all of them would build at once.
+    A GPU is held for the whole command. With `in_turns` the caller must take its `Turn` to use it, so that another
+    command can use it while this one builds. The CPU is held only for each timing. But a job always waits for a device
+    that no other job has claimed, or all of them would build at once.
     """
     with ExitStack() as held:
         identities = _ask(pool, wanted, remote.machine.devices, wanted)
         device = _claim(identities, held, is_job=is_job, in_turns=in_turns)
         identity = identities[device]
+        with ExitStack() as turn:
+            if device != "cpu":
+                (turn if in_turns else held).enter_context(_turn(pool, device, identity))
+            machine = _ask(pool, wanted, remote.machine.describe, device)
+            alike = _ask(pool, wanted, remote.machine.like, device) if len(identities) > 1 else []
+        pool.reach(Moment.STAGE_ENDED)
         alone: Hold = nullcontext
-        turn: Hold = nullcontext
         if device == "cpu":
             alone = partial(FileLock, lock_file(f"{identity}.timing"))
-        elif in_turns:
-            turn = partial(_turn, pool, device, identity)
-        else:
-            held.enter_context(_turn(pool, device, identity))
-        with turn():
-            machine = _ask(pool, wanted, remote.machine.describe, device)
-        pool.reach(Moment.STAGE_ENDED)
-        if device == "cpu":  # or a candidate could work on a GPU that someone else is timing on
-            pool.environment["CUDA_VISIBLE_DEVICES"] = ""
-        yield Reservation(machine, alone=alone, turn=turn)
+            pool.environment["CUDA_VISIBLE_DEVICES"] = ""  # or a candidate could work on a GPU that another times on
+        yield Reservation(machine, alone, {one: identities[one] for one in (device, *alike)})

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from fuselab.judge.truth import Truth, Truths
 from fuselab.run.explainer import Explainer
@@ -94,12 +95,15 @@ class Examiner:
 
     def _bad_access(self, case: Case, variant: CandidateVariant, truths: Sequence[Truth]) -> list[found.Finding]:
         """Looks for the line at which a candidate's kernel made a bad access."""
-        worker = WorkerId(Role.SANITIZER, variant.name)
-        trials = [truth.trial for truth in truths]
+        limit_s = self.config.timeout_s
+        task = partial(remote.sanitizing.locate, case, variant, [truth.trial for truth in truths], limit_s)
         try:
-            return self.pool.call(worker, remote.sanitizing.locate, case, variant, trials, self.config.timeout_s)
-        except Failure:
-            return [found.SanitizerFailed(timed_out=False)]
+            located = self.pool.call_in_sandbox(
+                remote.occupant(case, variant, starts_a_tool=True), found.Sanitized, task
+            )
+        except Failure as failure:
+            return [found.SanitizerFailed(failure.ending)]
+        return [located] if located else []
 
     def _on_own_backward(self, case: Case, variant: CandidateVariant) -> list[found.Finding]:
         """Judges a candidate's training step, if it has a backward pass of its own."""
@@ -148,9 +152,9 @@ class Examiner:
         if not isinstance(variant, CandidateVariant) or dossier.status != "correct":
             return
         worker = WorkerId(Role.JUDGE, variant.name)
-        task = remote.tracing.runs_own_kernel
+        task = partial(remote.tracing.own_kernels, may_profile=self.config.trace, is_very_slow=dossier.is_very_slow)
         with suppress(Failure):
-            dossier.own_kernel = self.pool.call(worker, task, case, variant, may_profile=self.config.trace)
+            dossier.own_kernels = self.pool.call(worker, task, case, variant)
         self.pool.reach(Moment.TIMED_FOR_THE_LAST_TIME, worker)
 
     def add_kernelbench(self, dossier: Dossier) -> None:
@@ -158,10 +162,13 @@ class Examiner:
         case, variant = dossier.case, dossier.variant
         if not isinstance(variant, CandidateVariant) or dossier.status not in RAN or dossier.machine_fault:
             return
-        worker = WorkerId(Role.KERNELBENCH, variant.name)
+        task = partial(remote.sandboxed.kernelbench_test, case, variant, is_very_slow=dossier.is_very_slow)
         try:
-            dossier.findings.append(self.pool.call(worker, remote.judging.kernelbench_test, case, variant))
+            dossier.findings.append(
+                self.pool.call_in_sandbox(remote.occupant(case, variant), found.KernelBenchTest, task)
+            )
         except Failure as failure:
             there = Dossier(case, variant, [failure.ending])
+            dossier.ran_short = there.status == "out_of_memory"
             if there.status != "skipped" and not there.machine_fault:
                 dossier.findings.append(found.KernelBenchTest(passes=False))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from fuselab.judge.policy import Trial
 from fuselab.judge.truth import Truth, Truths, WrongResult
@@ -76,10 +77,8 @@ class Explainer:
     def _place(
         self, case: Case, variant: CandidateVariant, trial: Trial, searched: found.Searched
     ) -> list[found.Finding]:
-        worker = WorkerId(Role.WATCHER, variant.name)
+        task = partial(remote.sandboxed.find_divergence, case, variant, trial, searched.check)
         with suppress(Failure):
-            if divergence := self.pool.call(
-                worker, remote.judging.find_divergence, case, variant, trial, searched.check
-            ):
+            if divergence := self.pool.call_in_sandbox(remote.occupant(case, variant), found.Divergence | None, task):
                 return [divergence]
         return []

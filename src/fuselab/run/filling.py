@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from fuselab.plan.cases import CasePlan
 from fuselab.plan.experiment import Experiment
+from fuselab.run import confinement
 from fuselab.run.progress import ProgressBar
 from fuselab.run.session import Session
 from fuselab.spec.config import Config
@@ -19,6 +20,8 @@ def _measure(
     count = len(keys.intersection(missing))
     extent = f"{count} rows" if count == len(keys) else f"the missing {count} of {len(keys)} rows"
     print(f"Measuring {extent} on {machine.name} ({machine.device}) into {folder.path}", flush=True)
+    for gap in confinement.gaps(session.experiment):
+        print(f"WARNING: {gap}", flush=True)
     with ProgressBar(count, log) as bar:
         session.measure([planned.only(missing) for planned in cases], bar, folder.add)
 

@@ -1,7 +1,6 @@
-"""All that comes before a batch's first row: building, warming up workers, and measuring the device."""
+"""All that comes before a sweep's first row: building, warming up workers, and measuring the device."""
 
 import contextlib
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,17 +16,15 @@ from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Shape
 from fuselab.store.records import Evidence, Machine, Resources
 from fuselab.tasks.remote import building, timing
-from fuselab.variants import CandidateVariant, Variant
 from fuselab.verdicts import endings, wording
 
 WARM_UP_SHAPE = Shape.of_gemm(3, 17, 5)  # it is autotuned on a busy device, so nobody should measure it
-BUILDS = re.compile(r"cpp_extension|load_inline|subprocess|os\.system|torch\.compile")
 REPORTED_LIBRARIES = ("standard", "tuned")
 Step = Callable[[], object]
 
 
 class Prepared(NamedTuple):
-    """The endings of the variants that did not build or timed out, by name, and the evidence that all rows share."""
+    """The endings of the variants that did not build, by name, and the evidence that all rows share."""
 
     failures: dict[str, endings.Ending]
     evidence: Evidence
@@ -71,10 +68,11 @@ def _warm_up_steps(pool: Pool, plans: Sequence[CasePlan], machine: Machine, trac
     return steps
 
 
-def _on_the_device(
-    pool: Pool, plans: Sequence[CasePlan], machine: Machine, progress: Progress, traced: bool
-) -> Prepared:
+def prepare(pool: Pool, plans: Sequence[CasePlan], machine: Machine, progress: Progress, *, traced: bool) -> Prepared:
     """Builds the kernel libraries, fills the compilers' caches, and measures the ceilings."""
+    plans = [planned for planned in plans if planned.variants]
+    if not plans:
+        return Prepared({}, Evidence())
     unbuilt: dict[str | None, endings.Ending] = {}
     resources: dict[str, Resources] = {}
     notes = []
@@ -113,54 +111,3 @@ def _on_the_device(
     return Prepared(
         failures, Evidence(ceilings=ceilings, resources=dict(sorted(resources.items())), notes=tuple(notes))
     )
-
-
-def _may_build(variant: Variant) -> bool:
-    if isinstance(variant, CandidateVariant):
-        return bool(variant.file.helpers or BUILDS.search(variant.file.source.text))
-    return variant.compiles or bool(variant.library) or variant.family == "tuned"
-
-
-def _without_holding_a_gpu(pool: Pool, plans: Sequence[CasePlan], machine: Machine, progress: Progress) -> Prepared:
-    """Builds the candidates on all cores, for all the workloads at once.
-
-    On a CPU each variant is called once. A GPU may be another command's meanwhile, so there a candidate is only
-    imported and constructed. What builds on its first call does so while it is judged, which is in parallel too.
-    """
-    on_gpu = machine.is_gpu
-    failures = {}
-    has_one_workload = len({planned.case.workload.name for planned in plans}) == 1
-
-    def build(case: Case, variant: Variant) -> None:
-        # Where it can, it builds in the worker that will judge it, which then need not import it again.
-        role = Role.JUDGE if has_one_workload and not on_gpu else Role.CANDIDATE_BUILDER
-        try:
-            if on_gpu and isinstance(variant, CandidateVariant):
-                pool.call(WorkerId(role, variant.name), building.build_off_the_device, case, variant)
-            elif not on_gpu:
-                pool.call(WorkerId(role, variant.name), building.precompile, case, variant)
-        except Failure as failure:
-            # Any other failure may depend on the sizes, and is met again when it is judged.
-            is_final = isinstance(failure.ending, endings.TimedOut | endings.CompilerRefused)
-            if is_final and isinstance(variant, CandidateVariant):
-                failures[variant.name] = failure.ending
-
-    steps: dict[tuple[str, str], Step] = {}  # at each workload's first size
-    for planned in plans:
-        for variant in filter(_may_build, planned.variants):
-            steps.setdefault((planned.case.workload.name, variant.name), partial(build, planned.case, variant))
-    room = [machine.cores, machine.host_free_bytes // memory.COMPILER_BYTES]
-    if not on_gpu:
-        room += [memory.workers_that_fit(planned.case, machine) for planned in plans]
-    _run_all(pool, list(steps.values()), max(1, min(room)), progress)
-    return Prepared(failures, Evidence())
-
-
-def prepare(pool: Pool, plans: Sequence[CasePlan], machine: Machine, progress: Progress, *, traced: bool) -> Prepared:
-    """Does for a batch whatever can be done side by side, ahead of its rows."""
-    plans = [planned for planned in plans if planned.variants]
-    if not plans:
-        return Prepared({}, Evidence())
-    if plans[0].case.method.shares_device:
-        return _without_holding_a_gpu(pool, plans, machine, progress)
-    return _on_the_device(pool, plans, machine, progress, traced)

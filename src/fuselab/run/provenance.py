@@ -10,6 +10,7 @@ from typing import NamedTuple
 from fuselab.build import KERNELS
 from fuselab.plan.experiment import Experiment
 from fuselab.plan.request import Selection
+from fuselab.run import confinement
 from fuselab.spec.config import NOT_RECORDED
 from fuselab.spec.overrides import parse
 from fuselab.spec.workloads import BuiltInWorkload
@@ -77,6 +78,7 @@ def manifest(experiment: Experiment, machine: Machine, planned_rows: int) -> Man
         bench=selection.bench,
         sources=_sources(selection),
         git=_commits(),
+        gaps=confinement.gaps(experiment),
     )
 
 

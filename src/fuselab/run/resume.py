@@ -16,6 +16,7 @@ SETTINGS_THAT_MUST_STAY = ("command", "device", "threads", "seed", "precision", 
 TOOLS_THAT_MUST_STAY = ("torch", "triton", "cuda", "nvcc", "c++")
 MUST_STAY = SETTINGS_THAT_MUST_STAY + TOOLS_THAT_MUST_STAY
 SETTINGS_OF_VERDICTS = ("backward", "probes", "strict")  # if one changes, candidates are measured again
+SETTINGS_OF_FAILURES = ("confine", "allow", "limits")  # if one changes, those that were not correct are
 FIRST_COMMANDS_FIELDS = ("id", "started", "machine", "git")  # of the manifest; a resume leaves them as they are
 MOST_LISTED = 5
 OUTDATED = ".outdated"
@@ -87,6 +88,7 @@ def _outdated_rows(old: Manifest, new: Manifest, rows: Rows, deleted: Collection
     changed = outdated.changed_candidates(old, new)
     has_new_mapping = old.config.get("mapping") != new.config.get("mapping")
     settings = [key for key in SETTINGS_OF_VERDICTS if old.config.get(key) != new.config.get(key)]
+    terms = [key for key in SETTINGS_OF_FAILURES if old.config.get(key, new.config[key]) != new.config[key]]
     reasons = {}
     for key, row in rows.items():
         is_named_candidate = row.is_candidate and row.variant in new.variants
@@ -96,6 +98,8 @@ def _outdated_rows(old: Manifest, new: Manifest, rows: Rows, deleted: Collection
             reasons[key] = "has changed, and is measured again"
         elif has_new_mapping and is_named_candidate and not row.is_correct:
             reasons[key] = "is measured again with the new mapping"
+        elif terms and is_named_candidate and not row.is_correct:
+            reasons[key] = f"is measured again with the new value of {terms[0]}"
         elif settings and is_named_candidate:
             reasons[key] = f"is measured again with the new value of {settings[0]}"
     return reasons

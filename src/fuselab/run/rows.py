@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fuselab.formats.kernelbench.gpu_signs import want_of_a_gpu
-from fuselab.measure.readings import Measurement
+from fuselab.measure.readings import Measurement, OwnKernels
 from fuselab.spec.cases import Case
 from fuselab.store.records import Footprint, Row, Timing, Work
 from fuselab.variants import CandidateVariant, Variant, facts
 from fuselab.verdicts import Status, fold, wording
 from fuselab.verdicts.endings import Ending
-from fuselab.verdicts.findings import Finding
+from fuselab.verdicts.findings import Finding, GradientsNotJudged, SearchFailed, VerySlow
 from fuselab.verdicts.remarks import Doubt
 
 
@@ -39,7 +39,8 @@ class Dossier:
     findings: list[Finding] = field(default_factory=list)
     measurement: Measurement | None = None
     footprint: Footprint | None = None
-    own_kernel: bool | None = None
+    own_kernels: OwnKernels = field(default_factory=OwnKernels)
+    ran_short: bool = False  # a stage that does not decide the status ran out of memory
 
     def _that_count(self) -> Sequence[Finding]:
         """The findings, unless all that they show is that a candidate for a GPU was run without one."""
@@ -57,6 +58,17 @@ class Dossier:
         ending = fold.last(Ending, self._that_count())
         return bool(ending and ending.machine_fault)
 
+    @property
+    def is_very_slow(self) -> bool:
+        return bool(fold.first(VerySlow, self.findings))
+
+    @property
+    def may_have_lacked_room(self) -> bool:
+        """True if it may come out otherwise with the device to itself."""
+        endings = [one.because for one in self.findings if isinstance(one, SearchFailed | GradientsNotJudged)]
+        ran_short = any(ending.status == "out_of_memory" or ending.machine_fault for ending in endings)
+        return ran_short or self.ran_short or self.status in ("timeout", "out_of_memory") or self.machine_fault
+
     def row(self) -> Row:
         case, variant = self.case, self.variant
         return Row(
@@ -71,5 +83,6 @@ class Dossier:
             work=facts.work_of(variant, case) if case.method.explains_speed else Work(),
             timing=_timing(self.measurement) if self.measurement else None,
             footprint=self.footprint,
-            own_kernel=self.own_kernel,
+            own_kernel=self.own_kernels.runs_any,
+            own_kernel_share=self.own_kernels.share,
         )

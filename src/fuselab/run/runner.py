@@ -12,6 +12,7 @@ from fuselab.plan.memory import workers_for
 from fuselab.run.examiner import Examiner
 from fuselab.run.progress import Progress
 from fuselab.run.rows import Dossier
+from fuselab.run.seats import Seat
 from fuselab.run.timer import Timer
 from fuselab.run.truths import TruthStore
 from fuselab.runtime.pool import Pool
@@ -41,7 +42,7 @@ def _stand_in(case: Case, variant: Variant) -> tuple[Case, Variant]:
 
 @dataclass(frozen=True)
 class CaseRunner:
-    """Runs the cases of one batch."""
+    """Runs cases in one pool, on one seat."""
 
     pool: Pool
     config: Config
@@ -50,6 +51,7 @@ class CaseRunner:
     progress: Progress
     truths: TruthStore
     timer: Timer
+    seat: Seat
     failures: Mapping[str, endings.Ending]  # of building ahead, by variant
 
     def rows(self, planned: CasePlan, *, is_last: bool) -> Generator[Row]:
@@ -68,9 +70,12 @@ class CaseRunner:
 
         self._say(case, "truth")
         taking_part = [*planned.variants, planned.baseline] if planned.baseline else planned.variants
-        with self.truths.of(case, sorted({variant.precision for variant in taking_part})) as truths:
+        with self.truths.of(self.pool, case, sorted({variant.precision for variant in taking_part})) as truths:
             examiner = Examiner(self.pool, self.config, self.probes, truths)
             of_trials = truths.of_trials(case)
+            if isinstance(of_trials, endings.Ending) and of_trials.machine_fault and self.seat.had_company:
+                with self.seat.alone():
+                    of_trials = truths.of_trials(case)
             if isinstance(of_trials, endings.Ending):
                 dossiers = self._unjudged(planned, examiner, of_trials)
             else:
@@ -106,9 +111,10 @@ class CaseRunner:
         baseline_is_wrong = planned.baseline in planned.variants and planned.baseline not in to_time
         in_order = [to_time[variant] for variant in planned.variants if variant in to_time]
         baseline = None if baseline_is_wrong else planned.baseline
-        for dossier in self.timer.run(in_order, baseline, truth, is_last=is_last):
-            examiner.finish_candidate(dossier)
-            yield dossier
+        with self.seat.alone():
+            for dossier in self.timer.run(in_order, baseline, truth, examiner.truths.untouched, is_last=is_last):
+                examiner.finish_candidate(dossier)
+                yield dossier
 
     def _judge_all(self, planned: CasePlan, examiner: Examiner) -> Iterator[Dossier]:
         """Judges each variant in a process of its own, side by side. One that may suffer from that runs alone."""
@@ -125,11 +131,13 @@ class CaseRunner:
 
         with closing(self.pool.each(partial(examiner.examine, case), together, workers)) as judged:
             for variant, dossier in judged:
-                if workers > 1 and (dossier.status in ("timeout", "out_of_memory") or dossier.machine_fault):
+                if (min(workers, len(together)) > 1 or self.seat.had_company) and dossier.may_have_lacked_room:
                     alone.append(variant)
                 else:
                     yield dossier
-        yield from (examiner.examine(case, variant) for variant in alone)
+        if alone:
+            with self.seat.alone(), self.timer.quiet():
+                yield from (examiner.examine(case, variant) for variant in alone)
 
     def _too_slow(self, case: Case, variant: Variant) -> endings.Ending | None:
         """Ends a manual GEMM whose call is projected to take too long."""

@@ -1,62 +1,103 @@
-"""One experiment at work: its device, its workers, its truths and its folder."""
+"""One experiment at work: its devices, its workers, its truths and its folder."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 from fuselab.build import cache
+from fuselab.measure.readings import Ceilings
 from fuselab.plan import memory
 from fuselab.plan.cases import CasePlan
 from fuselab.plan.experiment import Experiment
 from fuselab.plan.planner import Planner
-from fuselab.run import devices, outlines, prepare, provenance, resume, texts
+from fuselab.run import confinement, devices, outlines, prepare, provenance, resume
+from fuselab.run.builder import Builder
+from fuselab.run.dispatch import Dispatcher, Part
 from fuselab.run.progress import Progress
 from fuselab.run.runner import CaseRunner
+from fuselab.run.seats import Seat, Seats
 from fuselab.run.timer import Timer
 from fuselab.run.truths import TruthStore
+from fuselab.runtime.pool import Pool
 from fuselab.runtime.process import Limits
-from fuselab.runtime.roles import Moment
-from fuselab.spec.cases import Case
+from fuselab.spec.terms import BASELINE
 from fuselab.store.records import Evidence, Row
 from fuselab.tasks import remote
+from fuselab.text import digest
+from fuselab.verdicts.endings import Ending
 
-BUILDS_A_CORE = 4  # about this many candidates are built for each core, then judged, and then the next
-TRIM_EVERY = 10  # batches; trimming the cache reads all its folders
+BUILDS_A_CORE = 4  # about this many variants are built, or wait for a device, for each core
+CASES_A_GPU = 8  # at most, that are judged side by side
+TRIM_EVERY = 200  # variants; trimming the cache reads all its folders
 
 
-def _must_stay_apart(case: Case, other: Case) -> bool:
-    """True if no process may serve both."""
-    return case.method.isolates_workloads and case.workload != other.workload
+@dataclass(frozen=True)
+class _Listener:
+    """Whoever is told of the rows of one call of `measure`, by one thread at a time."""
+
+    progress: Progress
+    save: Callable[[Row], object]
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def add(self, row: Row) -> None:
+        with self.lock:
+            self.save(row)
+            self.progress.add(row)
+
+    def end_case(self) -> None:
+        with self.lock:
+            self.progress.end_case()
 
 
 class Session:
     """Holds a device and a pool of workers for an experiment, for as long as its `with` block lasts.
 
-    A job holds the whole CPU, and waits for a GPU that no other job has. With `keeps_truths`, a case can be measured
-    again with other variants, and its truths are computed only once.
+    A job holds the whole CPU, and waits for a GPU that no other job has.
     """
 
-    def __init__(self, experiment: Experiment, *, is_job: bool = False, keeps_truths: bool = False) -> None:
+    keeps_traces = True
+
+    def __init__(self, experiment: Experiment, *, is_job: bool = False) -> None:
         self.experiment = experiment
         self._is_job = is_job
-        self._keeps_truths = keeps_truths
+        self._ceilings: dict[str, Ceilings | None] = {}
+        self._variants_done = itertools.count(1)
 
     def __enter__(self) -> Self:
-        config, in_turns = self.experiment.config, self.experiment.method.shares_device
+        config, method = self.experiment.config, self.experiment.method
         with ExitStack() as stack:
-            self._pool = stack.enter_context(remote.new_pool(Limits(config.timeout_s, config.build_timeout_s)))
-            reserved = devices.reserve(self._pool, config.device, is_job=self._is_job, in_turns=in_turns)
+            limits = Limits(config.timeout_s, config.build_timeout_s)
+            pool = self._pool = stack.enter_context(remote.new_pool(limits, confinement.terms(self.experiment)))
+            reserved = devices.reserve(pool, config.device, is_job=self._is_job, in_turns=method.shares_device)
             self._device = stack.enter_context(reserved)
+            machine = self.machine = self._device.machine
+            pool.max_idle = memory.most_idle_workers(machine, method)
+            pool.toolchain = digest(
+                sys.prefix, machine.capability, *map(machine.versions.get, ("torch", "c++", "nvcc"))
+            )
+            self._builder = stack.enter_context(closing(Builder(stack.enter_context(pool.branch()), machine)))
+            stack.callback(pool.cancel)  # before the device is given up
             self._held = stack.pop_all()
-        self.machine = self._device.machine
-        self._pool.max_idle = memory.most_idle_workers(self.machine)
-        self._truths = TruthStore(self._pool, keeps=self._keeps_truths)
-        self._timer = Timer(self._pool, config, self.experiment.folder, self._device.alone)
+        self.truths = TruthStore(pool.scratch, config.truths_gib * 2**30)
+        self._seats = Seats(self._identities())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._held.close()
+
+    def _identities(self) -> Mapping[str, str]:
+        """The devices that it measures on: the one that it has reserved."""
+        return {self.machine.device: self._device.identities[self.machine.device]}
+
+    def _end_workload(self, plans: Sequence[CasePlan]) -> None:
+        """Is told when those cases have all their rows."""
+        for planned in plans:
+            self.truths.forget(planned.case)
 
     def planner(self, experiment: Experiment | None = None) -> Planner:
         """A planner for this machine: of the session's experiment, or of a part of it or an addition to it."""
@@ -74,45 +115,86 @@ class Session:
         return keys - resume.open_for_writing(experiment.folder, manifest, keys)
 
     def measure(self, cases: Sequence[CasePlan], progress: Progress, save: Callable[[Row], object]) -> None:
-        """Builds, judges and times the cases, and gives each row to `save` as soon as it is finished."""
-        for number, batch in enumerate(self._batches(cases)):
-            if number:
-                self._pool.reach(Moment.WORKLOAD_ENDED)
-            if number % TRIM_EVERY == TRIM_EVERY - 1:
-                cache.trim(self.experiment.config.cache_gib)
-            self._measure_batch(batch, progress, save)
+        """Builds, judges and times the cases, and gives each row to `save` as soon as it is finished.
 
-    def _batches(self, cases: Sequence[CasePlan]) -> Iterator[list[CasePlan]]:
-        """Groups the cases that are built together. A batch ends only where a workload does."""
-        batch: list[CasePlan] = []
-        for _, own in itertools.groupby(cases, lambda planned: planned.case.workload.name):
-            batch += map(texts.with_texts, own)
-            candidates = sum(variant.family == "candidate" for planned in batch for variant in planned.variants)
-            if candidates >= BUILDS_A_CORE * self.machine.cores:
-                yield batch
-                batch = []
-        if batch:
-            yield batch
+        With candidates, several threads may call it at once.
+        """
+        listener = _Listener(progress, save)
+        if not self.experiment.method.isolates_workloads:
+            self._measure_sweep(cases, listener)
+            return
+        cores = self.machine.cores
+        lanes = CASES_A_GPU * len(self._seats) if self.machine.is_gpu else cores
+        with self._pool.branch() as pool:
+            measure = partial(self._measure_part, pool, listener)
+            Dispatcher(self._builder, measure, progress, lanes, ahead=BUILDS_A_CORE * cores).run(cases, pool.cancel)
 
-    def _measure_batch(self, cases: Sequence[CasePlan], progress: Progress, save: Callable[[Row], object]) -> None:
-        pool, machine, config = self._pool, self.machine, self.experiment.config
-        with self._device.turn() if outlines.wanted(cases) else nullcontext():
-            cases, found = outlines.with_outlines(pool, cases, machine, progress)
-        prepared = prepare.prepare(pool, cases, machine, progress, traced=config.trace)
-        evidence = prepared.evidence.model_copy(update={"outlines": found})
+    def _add_evidence(self, evidence: Evidence) -> None:
         if evidence != Evidence():
             resume.add_evidence(self.experiment.folder, evidence)
 
-        runner = CaseRunner(
-            pool, config, self.experiment.probes, machine, progress, self._truths, self._timer, prepared.failures
+    def _runner(self, pool: Pool, seat: Seat, progress: Progress, failures: Mapping[str, Ending]) -> CaseRunner:
+        config = self.experiment.config
+        folder = self.experiment.folder if self.keeps_traces else None
+        timer = Timer(pool, config, folder, self._device.alone, self._builder.pool.paused, self._ceilings)
+        return CaseRunner(
+            pool, config, self.experiment.probes, self.machine, progress, self.truths, timer, seat, failures
         )
-        with self._device.turn() if any(planned.variants for planned in cases) else nullcontext():
-            for planned, following in itertools.zip_longest(cases, cases[1:]):
-                needs_new_workers = following is not None and _must_stay_apart(planned.case, following.case)
-                with closing(runner.rows(planned, is_last=needs_new_workers or following is None)) as rows:
-                    for row in rows:
-                        save(row)
-                        progress.add(row)
-                progress.end_case()
-                if needs_new_workers:
-                    pool.reach(Moment.WORKLOAD_ENDED)
+
+    def _measure_sweep(self, cases: Sequence[CasePlan], listener: _Listener) -> None:
+        """Builds all that the cases need, and then measures them in one pool, with the device to itself."""
+        pool, machine, progress = self._pool, self.machine, listener.progress
+        cases, found = outlines.with_outlines(pool, cases, machine, progress)
+        prepared = prepare.prepare(pool, cases, machine, progress, traced=self.experiment.config.trace)
+        self._add_evidence(prepared.evidence.model_copy(update={"outlines": found}))
+        runner = self._runner(pool, Seat(machine.device), progress, prepared.failures)
+        for planned in cases:
+            self._measure_case(runner, planned, listener, is_last=planned is cases[-1])
+            self._end_workload([planned])
+
+    def _measure_case(self, runner: CaseRunner, planned: CasePlan, listener: _Listener, *, is_last: bool) -> bool:
+        """Gives the listener a case's rows. Returns False if the baseline is among them, and is not correct."""
+        has_baseline = True
+        with closing(runner.rows(planned, is_last=is_last)) as rows:
+            for row in rows:
+                listener.add(row)
+                has_baseline &= row.variant != BASELINE or row.verdict.status == "correct"
+        listener.end_case()
+        return has_baseline
+
+    def _measure_part(self, parent: Pool, listener: _Listener, part: Part) -> bool:
+        """Measures a part of one workload in workers of its own, on whichever device has room first."""
+        shares = (memory.share_of_device(one.case, len(one.variants), self.machine) for one in part.plans)
+        share = max(shares)
+        taken = self._seats.take(share, parent.require_open) if share else nullcontext(Seat(self.machine.device))
+        with taken as seat, parent.branch() as pool:
+            plans = [replace(planned, case=replace(planned.case, device=seat.device)) for planned in part.plans]
+            plans, found = outlines.with_outlines(pool, plans, self.machine, listener.progress)
+            self._add_evidence(Evidence(outlines=found))
+            runner = self._runner(pool, seat, listener.progress, part.failures)
+            baselines = [self._measure_case(runner, one, listener, is_last=one is plans[-1]) for one in plans]
+        if part.is_last:
+            self._end_workload(plans)
+        counts = [next(self._variants_done) for _ in part.plans[0].variants]
+        if any(count % TRIM_EVERY == 0 for count in counts):
+            cache.trim(self.experiment.config.cache_gib)
+        return all(baselines)
+
+
+class OpenSession(Session):
+    """A session that is given more cases as it goes. It keeps their truths, and uses every GPU that is free."""
+
+    def __init__(self, experiment: Experiment, *, keeps_traces: bool) -> None:
+        super().__init__(experiment)
+        self.keeps_traces = keeps_traces
+
+    def _identities(self) -> Mapping[str, str]:
+        return self._device.identities
+
+    def _end_workload(self, plans: Sequence[CasePlan]) -> None:
+        pass
+
+    def plan(self, experiment: Experiment) -> list[CasePlan]:
+        """Plans an addition to its experiment, in workers that nothing else uses."""
+        with self._pool.branch() as pool:
+            return Planner(experiment, self.machine, pool).cases()

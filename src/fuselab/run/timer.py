@@ -1,13 +1,15 @@
 """Times and traces the variants that were judged correct in one case."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from fuselab.judge.truth import Truth
 from fuselab.measure.readings import Ceilings, Measurement
 from fuselab.run import plausibility
+from fuselab.run.devices import Hold
 from fuselab.run.rows import Dossier
 from fuselab.runtime.pool import Pool
 from fuselab.runtime.process import Failure
@@ -35,29 +37,35 @@ class _Contest(NamedTuple):
     case: Case
     baseline: Variant | None
     truth: Truth  # of the timed trial
+    untouched: dict[Case, Measurement]  # eager's latest timing in a process that no candidate has run in
 
 
 @dataclass(frozen=True)
 class Timer:
-    """Times the cases of one session."""
+    """Times cases in one pool."""
 
     pool: Pool
     config: Config
-    folder: SweepFolder
-    alone: Callable[[], AbstractContextManager[object]]  # held while anything is timed
-    # By case, eager's latest timing in a process that no candidate has run in.
-    untouched: dict[Case, Measurement] = field(default_factory=dict)
+    folder: SweepFolder | None  # that the traces go into
+    alone: Hold  # keeps other commands from timing
+    quiet: Hold = nullcontext  # keeps this command's builds from running
     ceilings: dict[str, Ceilings | None] = field(default_factory=dict)  # by device, measured when first needed
 
     def run(
-        self, dossiers: Sequence[Dossier], baseline: Variant | None, truth: Truth, *, is_last: bool
+        self,
+        dossiers: Sequence[Dossier],
+        baseline: Variant | None,
+        truth: Truth,
+        untouched: dict[Case, Measurement],
+        *,
+        is_last: bool,
     ) -> Iterator[Dossier]:
         """Adds a timing or a finding to each dossier, and yields it.
 
-        fuselab's own variants are timed together in one worker. A candidate is timed in the worker that judged it,
-        which is left alive. `is_last` means that no case follows, so the timing worker may also run the profiler.
+        fuselab's own variants are timed together in one worker. A candidate is timed in the sandbox that it was judged
+        in, which is left alive. `is_last` means that no case follows, so the timing worker may also run the profiler.
         """
-        contest = _Contest(dossiers[0].case, baseline, truth)
+        contest = _Contest(dossiers[0].case, baseline, truth, untouched)
         if own := [dossier for dossier in dossiers if not isinstance(dossier.variant, CandidateVariant)]:
             self._run_own(contest, own, is_last)
             yield from own
@@ -75,7 +83,7 @@ class Timer:
             for dossier in dossiers:
                 _record(dossier, outcomes[dossier.variant.name])
                 if dossier.variant == contest.baseline and dossier.measurement:
-                    self.untouched[contest.case] = dossier.measurement
+                    contest.untouched[contest.case] = dossier.measurement
             self._add_sustained(worker, contest.case, dossiers)
             self._add_footprints(worker if is_last else WorkerId(Role.TRACER), contest.case, dossiers)
         if is_last:
@@ -100,9 +108,10 @@ class Timer:
         """
         timed = list(dict.fromkeys([*variants, contest.baseline] if contest.baseline else variants))
         try:
-            outcomes = self.pool.call(
-                worker, remote.timing.time, contest.case, timed, contest.truth, self.config.timing
-            )
+            with self.quiet():
+                outcomes = self.pool.call(
+                    worker, remote.timing.time, contest.case, timed, contest.truth, self.config.timing
+                )
         except Failure as failure:
             if len(variants) == 1:
                 return {variants[0].name: failure.ending}
@@ -142,7 +151,7 @@ class Timer:
         The machine's speed changes as well, so the two are timed by turns, and that must hold every time.
         """
         case = contest.case
-        earlier = self.untouched.get(contest.case)
+        earlier = contest.untouched.get(contest.case)
         is_vouched_for = earlier and not earlier.disturbance and not plausibility.slowed(measured, earlier, case)
         if measured.disturbance or is_vouched_for:
             return measured
@@ -150,7 +159,7 @@ class Timer:
             fresh = self._time_undisturbed(UNTOUCHED, contest, [eager])[eager.name]
             if not isinstance(fresh, Measurement):
                 return measured.with_remark(remarks.UncheckedBaseline(fresh if isinstance(fresh, Ending) else None))
-            self.untouched[case] = fresh
+            contest.untouched[case] = fresh
             if not plausibility.slowed(measured, fresh, case):
                 break
             is_hopeless = min(measured.samples_ms) > max(SLOW_MS, 2 * max(measured.baseline_ms))
@@ -164,7 +173,7 @@ class Timer:
                 break
         drifted = plausibility.drift(measured, earlier, case) if earlier and not machine_is_busy() else None
         if earlier and drifted:
-            self.untouched[case] = earlier  # or the slow state would become the standard
+            contest.untouched[case] = earlier  # or the slow state would become the standard
             return replace(measured, disturbance=drifted)
         return measured
 
@@ -208,9 +217,16 @@ class Timer:
             return
         variants = list(fastest_ms)
         calls = [QUICK_CALLS if ms < QUICK_MS else 1 for ms in fastest_ms.values()]
-        file = self.folder.trace_of(case.workload.name, case.shape, variants[0].name).absolute()
+        first = variants[0]
+        file = self.folder.trace_of(case.workload.name, case.shape, first.name).absolute() if self.folder else None
+        if isinstance(first, CandidateVariant):
+            is_very_slow = dossiers[0].is_very_slow
+            task = partial(remote.tracing.trace_candidate, case, first, calls[0], file, is_very_slow=is_very_slow)
+        else:
+            task = partial(remote.tracing.trace, case, variants, calls, file)
         try:
-            footprints = self.pool.call(worker, remote.tracing.trace, case, variants, calls, file)
+            with nullcontext() if case.on_gpu else self.quiet():  # a GPU's kernels take no longer on a busy host
+                footprints = self.pool.call(worker, task)
         except Failure as failure:
             _remark_on(dossiers, remarks.NotTraced(failure.ending))
             return

@@ -5,11 +5,12 @@ import tempfile
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fuselab.judge.policy import Trial
 from fuselab.judge.truth import Truth, Truths, collect_truths
+from fuselab.measure.readings import Measurement
 from fuselab.runtime.pool import Pool
 from fuselab.runtime.process import Failure
 from fuselab.runtime.roles import Role, WorkerId
@@ -21,43 +22,67 @@ from fuselab.verdicts.probes import Label, Probe, ProbeDropped
 
 FEWEST_TO_SHRINK = 2**16  # elements
 WORKER = WorkerId(Role.TRUTH)
+MOST_KEPT = 1000  # cases, however small
 ProbeTruths = Sequence[Truth | ProbeDropped]
 
 
-class CaseTruths:
-    """The truths of one case and of its training step. Each is computed when the first variant needs it."""
+def _on_any_device(case: Case) -> Case:
+    return replace(case, device="")
 
-    def __init__(self, pool: Pool, precisions: Sequence[Precision]) -> None:
+
+@dataclass(eq=False)
+class _Kept:
+    """All that is known of one case, whichever threads have worked on it."""
+
+    precisions: Sequence[Precision]
+    folder: Path
+    lock: threading.Lock = field(default_factory=threading.Lock)  # variants are judged side by side
+    of_trials: dict[Case, Truths | Ending] = field(default_factory=dict)
+    of_probes: dict[tuple[Case, Precision], ProbeTruths] = field(default_factory=dict)
+    smaller: dict[Case, Case | None] = field(default_factory=dict)
+    # Eager's latest timing in a process that no candidate has run in.
+    untouched: dict[Case, Measurement] = field(default_factory=dict)
+    users: int = 0
+    bytes: int = 0  # on disk, when it was last used
+
+
+class CaseTruths:
+    """The truths of one case and of its training step. Each is computed when the first variant needs it.
+
+    GPUs of one model draw the same numbers, so they share them.
+    """
+
+    def __init__(self, pool: Pool, kept: _Kept) -> None:
         self._pool = pool
-        self._precisions = precisions
-        self.folder = Path(tempfile.mkdtemp(dir=pool.scratch))
-        self._lock = threading.Lock()  # variants are judged side by side
-        self._of_trials: dict[Case, Truths | Ending] = {}
-        self._of_probes: dict[tuple[Case, Precision], ProbeTruths] = {}
-        self._smaller: dict[Case, Case | None] = {}
+        self._kept = kept
+        self._precisions = kept.precisions
+        self.folder = kept.folder
+        self.untouched = kept.untouched
 
     def of_trials(self, case: Case) -> Truths | Ending:
         """Gives the truths of the policy's trials, or else the reason why nothing can be judged."""
-        with self._lock:
-            if case not in self._of_trials:
-                self._of_trials[case] = self._compute_trials(case)
-            return self._of_trials[case]
+        with self._kept.lock:
+            found = self._kept.of_trials.get(_on_any_device(case)) or self._compute_trials(case)
+            if isinstance(found, Truths) or not found.machine_fault:  # the machine may do better next time
+                self._kept.of_trials[_on_any_device(case)] = found
+            return found
 
     def of_probes(self, case: Case, probes: Collection[Probe], precision: Precision) -> ProbeTruths:
         """Gives the truth of each trial of the probes, or why it is dropped. The policy's trials must have theirs."""
         truths = self.of_trials(case)
         assert isinstance(truths, Truths)
-        with self._lock:
-            if (case, precision) not in self._of_probes:
-                self._of_probes[case, precision] = self._compute_probes(case, probes, precision, truths.found[0])
-            return self._of_probes[case, precision]
+        key = _on_any_device(case), precision
+        with self._kept.lock:
+            if key not in self._kept.of_probes:
+                self._kept.of_probes[key] = self._compute_probes(case, probes, precision, truths.found[0])
+            return self._kept.of_probes[key]
 
     def smaller(self, case: Case) -> Case | None:
         """Gives the case at sizes that are quick on a CPU, unless those save little or cannot be found."""
-        with self._lock:
-            if case not in self._smaller:
-                self._smaller[case] = self._shrunk(case)
-            return self._smaller[case]
+        with self._kept.lock:
+            if case not in self._kept.smaller:
+                self._kept.smaller[case] = self._shrunk(case)
+            return self._kept.smaller[case]
 
     def _shrunk(self, case: Case) -> Case | None:
         if case.shape.elements < FEWEST_TO_SHRINK:
@@ -98,19 +123,53 @@ class CaseTruths:
 
 
 class TruthStore:
-    """The truths of a session's cases. Unless it `keeps` them, a case's are removed as soon as it is over."""
+    """The truths of a session's cases. Those that nobody is using are kept up to `most_bytes`, the latest first."""
 
-    def __init__(self, pool: Pool, *, keeps: bool) -> None:
-        self._pool = pool
-        self._keeps = keeps
-        self._kept: dict[Case, CaseTruths] = {}
+    def __init__(self, folder: Path, most_bytes: float) -> None:
+        self._folder = folder
+        self._most_bytes = most_bytes
+        self._lock = threading.Lock()
+        self._kept: dict[_Kept, Case] = {}  # from the least recently used
+        self._pinned: set[Case] = set()
+
+    def pin(self, case: Case) -> None:
+        """Keeps a case's truths whatever their size."""
+        self._pinned.add(_on_any_device(case))
+
+    def _remove(self, kept: _Kept) -> None:
+        del self._kept[kept]
+        shutil.rmtree(kept.folder, ignore_errors=True)
+
+    def forget(self, case: Case) -> None:
+        """Removes the truths of a case that will not come again."""
+        key = _on_any_device(case)
+        with self._lock:
+            for kept in [kept for kept, own in self._kept.items() if own == key and not kept.users]:
+                self._remove(kept)
+
+    def _trim(self) -> None:
+        total = sum(kept.bytes for kept in self._kept)
+        for kept, case in list(self._kept.items()):
+            if total <= self._most_bytes and len(self._kept) <= MOST_KEPT:
+                return
+            if not kept.users and case not in self._pinned:
+                total -= kept.bytes
+                self._remove(kept)
 
     @contextmanager
-    def of(self, case: Case, precisions: Sequence[Precision]) -> Iterator[CaseTruths]:
-        """Gives a case's truths, with limits in those classes."""
-        truths = self._kept.get(case) or CaseTruths(self._pool, precisions)
-        if self._keeps:
-            self._kept[case] = truths
-        yield truths
-        if not self._keeps:
-            shutil.rmtree(truths.folder)
+    def of(self, pool: Pool, case: Case, precisions: Sequence[Precision]) -> Iterator[CaseTruths]:
+        """Gives a case's truths, with limits in those classes. Those that are missing are computed in that pool."""
+        key = _on_any_device(case)
+        with self._lock:
+            fitting = (kept for kept, own in self._kept.items() if own == key and {*precisions} <= {*kept.precisions})
+            kept = next(fitting, None) or _Kept(precisions, Path(tempfile.mkdtemp(dir=self._folder)))
+            self._kept[kept] = self._kept.pop(kept, key)
+            kept.users += 1
+        try:
+            yield CaseTruths(pool, kept)
+        finally:
+            with self._lock:
+                kept.users -= 1
+                if not kept.users:
+                    kept.bytes = sum(file.stat().st_size for file in kept.folder.iterdir())
+                self._trim()

@@ -23,15 +23,29 @@ OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|MemoryError|can't al
 BAD_ADDRESS = re.compile(r"illegal memory access|global/shared address space|misaligned address")
 DEVICE_ERROR = re.compile(r"CUDA error|CUDA\]")
 BUILD_KILLED = re.compile(r"^ninja: build stopped: interrupted|Killed signal terminated program", re.M)
+# The errors with which a sandbox refuses, as Python and other programs word them.
+REFUSED: dict[endings.Wanted, re.Pattern[str]] = {
+    "the network": re.compile(r"Network is down|Connection refused|in name resolution|Name or service not known"),
+    "a file": re.compile(r"Permission denied|Invalid cross-device link"),
+    "a process": re.compile(r"Operation not permitted"),
+}
 REASON_ONLY_PRINTED = re.compile(r"Error building extension '[^']*'$")  # as with load_inline's verbose=True
 
 
-class Failure(endings.Halt):
+class Failure(endings.ProcessLost):
     """A task ended badly, and its worker is gone. `culprit` is the variant that was running, if any was."""
 
     def __init__(self, ending: endings.Ending, culprit: str = "") -> None:
         super().__init__(replace(ending, detail=ending.detail[-DETAIL_CHARACTERS:]))
         self.culprit = culprit
+
+
+def refusal_behind(error: str, printed: str, detail: str) -> endings.Confined | None:
+    """Finds one of a sandbox's refusals in an exception's first line, or in what the program that failed printed."""
+    if error.startswith("CalledProcessError") and printed.strip():
+        error = diagnostics.summary(printed.strip().splitlines()[-1])
+    wanted = next((wanted for wanted, words in REFUSED.items() if words.search(error)), None)
+    return endings.Confined(wanted, error, detail=detail) if wanted else None
 
 
 def _without_advice(summary: str) -> str:
@@ -48,6 +62,8 @@ class LastState:
     printed: str
     scratch: Path
     environment: Mapping[str, str]
+    build_folder: Path | None = None  # of a candidate
+    is_confined: bool = False
 
     def failure(self, ending: endings.Ending) -> Failure:
         """Puts what the worker printed before the ending's own detail."""
@@ -76,6 +92,14 @@ class LastState:
             return endings.MachineFailed("a signal ended the build, as happens when memory runs out")
         return None
 
+    def _refusal(self, error: Raised, summary: str) -> endings.Ending | None:
+        """Finds that its sandbox has refused the variant something."""
+        if not self.is_confined:
+            return None
+        if error.lacks_a_variable:
+            return endings.Confined("a variable", summary, detail=error.traceback)
+        return refusal_behind(summary, self.printed, error.traceback)
+
     def _lack(self, error: Raised, message: str, summary: str) -> endings.Ending | None:
         """Finds something that the variant needs and does not get."""
         detail = error.traceback
@@ -96,11 +120,12 @@ class LastState:
             message += f"\n{self.printed}"
         message = TERMINAL_CODE.sub("", message)
         summary = diagnostics.summary(message)
-        if ending := self._machines_part(error, message, summary) or self._lack(error, message, summary):
+        ending = self._refusal(error, summary) or self._machines_part(error, message, summary)
+        if ending := ending or self._lack(error, message, summary):
             return self.failure(ending)
         if self.activity == Activity.BUILD:
             rest = message[SHOWN_CHARACTERS:][-MESSAGE_END_CHARACTERS:]  # the traceback has the message's start
-            detail = diagnostics.first_errors(message, error.source) or f"{error.traceback}\n{rest}"
+            detail = diagnostics.first_errors(message, error.source, self.build_folder) or f"{error.traceback}\n{rest}"
             kind = endings.CompilerRefused if "ninja" in message else endings.BuildFailed
             return Failure(kind(summary, detail=detail), self.variant)
         if BAD_ADDRESS.search(summary):

@@ -1,5 +1,6 @@
 """Picks from a compiler's or a dead worker's output the lines that the author of a kernel needs."""
 
+import os
 import re
 from collections.abc import Sequence
 from itertools import takewhile
@@ -23,7 +24,7 @@ FATAL_FRAME = re.compile(r'  File "(?P<file>.*)", line \d+ in .*\n')
 
 def summary(message: str) -> str:
     """Sums up a message in one line: a compiler's first error if there is one, and otherwise its first line."""
-    lines = message.strip().splitlines()
+    lines = message.strip().splitlines() or [""]
     if error := ERROR.search(message):
         text = error[0]
     elif TRITON_PLACE.search(lines[0]):  # Triton gives a place first, and the error last
@@ -74,22 +75,23 @@ def _errors_in(lines: Sequence[str]) -> list[_CompilerError]:
     return list(errors.values())
 
 
-def _place_in(source: Source | None, error: _CompilerError) -> str:
-    if not source:
+def _place_in(source: Source | None, error: _CompilerError, folder: Path | None) -> str:
+    # The output may name any file, and whether its lines match would tell a candidate what is in it.
+    if not (source and folder and Path(os.path.realpath(error.file)).is_relative_to(os.path.realpath(folder))):
         return ""
     number = line_in(source, error.file, error.line)
     return f" [line {number} of {Path(source.path).name}]" if number else ""
 
 
-def first_errors(output: str, source: Source | None) -> str:
-    """Lists a build's first errors, each with its excerpt, and with its line in the user's file if that can be told."""
+def first_errors(output: str, source: Source | None, folder: Path | None) -> str:
+    """Lists a build's first errors, each with its excerpt. One in the build `folder` gets its line in the source."""
     lines = output.splitlines()
     errors = _errors_in(lines)
     if not errors:
         return ""
     shown = []
     for error in errors[:MOST_ERRORS]:
-        shown.append(error.text[:LINE_CHARACTERS] + _place_in(source, error))
+        shown.append(error.text[:LINE_CHARACTERS] + _place_in(source, error, folder))
         shown += [line[:EXCERPT_CHARACTERS] for line in error.excerpt]
     if len(errors) > MOST_ERRORS:
         shown.append(f"... and {len(errors) - MOST_ERRORS:,} more")

@@ -19,7 +19,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -31,6 +31,7 @@ PR_SET_PDEATHSIG = 1  # these two are as in prctl(2)
 PR_SET_CHILD_SUBREAPER = 36
 MOST_DESCRIPTORS = 8
 MOST_REQUEST_BYTES = 2**13
+NUMBER_BYTES = 16  # of a message on a line
 WAKE_UP_BYTES = 4096  # that are read at once. Each stands for a signal
 # The server and its workers leave Ctrl-C and SIGTERM to the main process. A scheduler sends them to every process, and
 # a worker that died of one would be recorded as a crash.
@@ -59,7 +60,8 @@ def _exit_code(stop: SystemExit) -> int:
 class _Server:
     """The server's own side.
 
-    For each worker it has a `line` to the main process, which shuts it to end the worker and gets the exit code on it.
+    For each worker it has a `line` to the process that asked for it. That gets the worker's process id on it, shuts it
+    to end the worker, and then gets the exit code. A worker may ask for workers too, which end with it.
     """
 
     def __init__(self, control: int) -> None:
@@ -67,12 +69,13 @@ class _Server:
         self.woken, self.waker = socket.socketpair()
         self.selector = selectors.PollSelector()
         self.lines: dict[int, socket.socket] = {}  # by process id
+        self.owners: dict[int, int] = {}  # by process id, that of the process that asked for it
         self.scratches: set[Path] = set()
 
     def run(self, preload: Sequence[str]) -> NoReturn:
         """Imports those modules, and then serves until the main process is gone."""
         for name in preload:
-            with contextlib.suppress(ImportError):  # the first task that needs it reports the error
+            with contextlib.suppress(Exception):  # the first task that needs it reports the error
                 importlib.import_module(name)
         gc.freeze()  # a worker's collections would visit, and so copy, every page that the imports filled
         _prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans become this process's children, however they were detached
@@ -88,9 +91,14 @@ class _Server:
             elif key.fileobj is self.woken:  # a child has ended
                 self.woken.recv(WAKE_UP_BYTES)
                 self._reap()
-            else:  # the main process has shut a worker's line
+            else:  # a worker's line has been shut
                 self.selector.unregister(key.fileobj)
-                os.kill(key.data, signal.SIGKILL)
+                for pid in self._with_its_own(key.data):
+                    os.kill(pid, signal.SIGKILL)
+
+    def _with_its_own(self, worker: int) -> list[int]:
+        """Lists a worker, and those that it asked for."""
+        return [worker, *(pid for pid, owner in self.owners.items() if owner == worker)]
 
     def _shut_down(self) -> NoReturn:
         """Kills every child, and removes the pools' folders."""
@@ -101,12 +109,13 @@ class _Server:
         os._exit(0)
 
     def _take_request(self) -> None:
-        """Forks a worker. A request is its pool's folder, with its line and the descriptors for `serving.serve`."""
-        scratch, descriptors, _, _ = socket.recv_fds(self.control, MOST_REQUEST_BYTES, MOST_DESCRIPTORS)
-        if not scratch:  # the main process is done, or dead
+        """Forks a worker. A request has its owner and its pool's folder, its line, and what `serving.serve` takes."""
+        request, descriptors, _, _ = socket.recv_fds(self.control, MOST_REQUEST_BYTES, MOST_DESCRIPTORS)
+        if not request:  # the main process is done, or dead
             self._shut_down()
+        owner, scratch = json.loads(request)
         self.scratches = {folder for folder in self.scratches if folder.exists()}
-        self.scratches.add(Path(os.fsdecode(scratch)))
+        self.scratches.add(Path(scratch))
         line, *given = descriptors
         pid = os.fork()
         if pid == 0:
@@ -114,7 +123,10 @@ class _Server:
         for descriptor in given:
             os.close(descriptor)
         self.lines[pid] = socket.socket(fileno=line)
+        self.owners[pid] = owner
         self.selector.register(self.lines[pid], selectors.EVENT_READ, pid)
+        with contextlib.suppress(OSError):
+            self.lines[pid].send(str(pid).encode())
 
     def _become_worker(self, line: int, given: Sequence[int]) -> NoReturn:
         """Drops all that belongs to the server, and serves as a worker, in a process group of its own."""
@@ -136,18 +148,25 @@ class _Server:
         finally:
             os._exit(code)
 
+    def _forget(self, worker: int) -> socket.socket:
+        """Kills a worker's process group, and returns its line."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(worker, signal.SIGKILL)
+        del self.owners[worker]
+        line = self.lines.pop(worker)
+        with contextlib.suppress(KeyError):
+            self.selector.unregister(line)
+        return line
+
     def _reap(self) -> None:
         """Kills whatever each ended worker left behind, and then sends its exit code."""
         for pid in list(self.lines):
-            ended, status = os.waitpid(pid, os.WNOHANG)
+            ended, status = os.waitpid(pid, os.WNOHANG) if pid in self.lines else (0, 0)
             if not ended:
                 continue
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(pid, signal.SIGKILL)
-            with self.lines.pop(pid) as line:
+            with contextlib.ExitStack() as lines:
+                line, *_ = [lines.enter_context(self._forget(one)) for one in self._with_its_own(pid)]
                 self._end_strays()
-                with contextlib.suppress(KeyError):
-                    self.selector.unregister(line)
                 with contextlib.suppress(OSError):
                     line.send(str(os.waitstatus_to_exitcode(status)).encode())
 
@@ -165,17 +184,36 @@ def search_path() -> list[str]:
     return [str(Path(entry).absolute()) for entry in sys.path]
 
 
-class ForkServer:
+class Forker:
+    """A way to ask a server for workers."""
+
+    def __init__(self, control: socket.socket) -> None:
+        self.control = control
+
+    def fork(self, scratch: Path, descriptors: Sequence[int]) -> socket.socket:
+        """Starts `serving.serve` on those descriptors, and returns the worker's line.
+
+        Should the main process be killed, the server removes `scratch`.
+        """
+        line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            request = json.dumps([os.getpid(), str(scratch)]).encode()
+            socket.send_fds(self.control, [request], [theirs.fileno(), *descriptors])
+        return line
+
+
+class ForkServer(Forker):
     """The main process's handle on a server. Any thread may use it."""
 
-    def __init__(self, preload: Sequence[str]) -> None:
+    def __init__(self, preload: Sequence[str], environment: Mapping[str, str] | None) -> None:
         self.preload = preload
+        self.environment = environment
         self.users = 0
         self._lock = threading.Lock()
         self._start()
 
     def _start(self) -> None:
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             settings = json.dumps([theirs.fileno(), search_path(), list(self.preload)])
             self._process = subprocess.Popen(
@@ -183,46 +221,43 @@ class ForkServer:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
+                env=self.environment,
                 start_new_session=True,
             )
 
     def fork(self, scratch: Path, descriptors: Sequence[int]) -> socket.socket:
-        """Starts `serving.serve` on those descriptors, and returns the worker's line.
-
-        Should this process be killed, the server removes `scratch`.
-        """
-        line, theirs = socket.socketpair()
-        with self._lock, theirs:
-            message = [os.fsencode(scratch)]
-            passed = [theirs.fileno(), *descriptors]
+        """As any forker's, but it starts the server again if something has killed it."""
+        with self._lock:
             try:
-                socket.send_fds(self._control, message, passed)
-            except ConnectionError:  # something killed the server
+                return super().fork(scratch, descriptors)
+            except ConnectionError:
                 self.close()
                 self._start()
-                socket.send_fds(self._control, message, passed)
-        return line
+                return super().fork(scratch, descriptors)
 
     def close(self) -> None:
         """Ends the server, and waits until it has cleared up."""
-        self._control.close()
+        self.control.close()
         if not self.users:  # it has nothing to clear up, and may still be importing
             self._process.kill()
         self._process.wait()
 
 
-_servers: dict[tuple[str, ...], ForkServer] = {}
+_servers: dict[object, ForkServer] = {}
 _servers_lock = threading.Lock()
 os.register_at_fork(after_in_child=_servers.clear)
 
 
 @contextlib.contextmanager
-def shared(preload: Sequence[str]) -> Iterator[ForkServer]:
-    """Gives a server that has those modules imported. It stays afterwards, so that the next pool starts at once."""
-    key = tuple(preload)
+def shared(preload: Sequence[str], environment: Mapping[str, str] | None = None) -> Iterator[ForkServer]:
+    """Gives a server that has those modules imported. It stays afterwards, so that the next pool starts at once.
+
+    A worker can read the environment that its server started with. By default that is this process's.
+    """
+    key = (*preload, environment is None)
     with _servers_lock:
         if key not in _servers:
-            _servers[key] = ForkServer(preload)
+            _servers[key] = ForkServer(preload, environment)
         server = _servers[key]
         server.users += 1
     try:

@@ -24,6 +24,7 @@ class Activity(IntEnum):
     HARNESS = 0  # fuselab's own work
     BUILD = 1
     CALL = 2
+    WAITING = 3  # for a sandbox, whose time limits it keeps itself
 
 
 class Heartbeat(ctypes.Structure):
@@ -33,7 +34,6 @@ class Heartbeat(ctypes.Structure):
         ("since", ctypes.c_double),
         ("building_s", ctypes.c_double),  # the part of a call that was spent in a compiler
         ("activity", ctypes.c_int),
-        ("pid", ctypes.c_int),
         ("variant", ctypes.c_char * 256),
     )
 
@@ -63,6 +63,16 @@ def building(variant: str) -> AbstractContextManager[None]:
 def calling(variant: str) -> AbstractContextManager[None]:
     """Marks a block as a call of that variant."""
     return _doing(Activity.CALL, variant)
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """Marks a block as a wait for a sandbox."""
+    current.post(Activity.WAITING)
+    try:
+        yield
+    finally:
+        current.post(Activity.HARNESS)
 
 
 def _count_building(thread: int, over: threading.Event) -> None:

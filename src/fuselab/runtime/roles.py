@@ -1,4 +1,7 @@
-"""What a worker is for, and when it is retired. A worker whose task fails is always ended."""
+"""What a worker is for, and when it is retired. A worker whose task fails is always ended.
+
+No worker runs a candidate itself. It opens a sandbox for that, which ends with it.
+"""
 
 import threading
 from enum import Enum, auto
@@ -11,14 +14,11 @@ class Role(Enum):
     MACHINE = auto()  # finds the devices and the toolchain
     PLANNER = auto()  # runs users' models for their sizes
     BUILDER = auto()  # builds libraries, exports models and fills the compilers' caches
-    CANDIDATE_BUILDER = auto()  # builds one candidate ahead
     TRUTH = auto()  # computes truths and ceilings
-    JUDGE = auto()  # judges one variant. A candidate is also timed and traced there
+    JUDGE = auto()  # judges one variant. A candidate is also timed and traced in its sandbox
     PROBE = auto()  # tries one candidate on the probes, which may damage a process without a sign
     DIAGNOSIS = auto()  # searches for causes, where no variant has run
-    WATCHER = auto()  # judges a wrong candidate at a smaller size, or follows its values
-    SANITIZER = auto()  # runs one candidate under compute-sanitizer
-    KERNELBENCH = auto()  # runs KernelBench's test on one candidate
+    WATCHER = auto()  # judges a wrong candidate at a smaller size
     TIMER = auto()  # times fuselab's own variants together
     TRACER = auto()  # profiles them. A profiler that has been attached slows every later launch
     BASELINE = auto()  # times eager where no candidate has run
@@ -43,22 +43,19 @@ class Moment(Enum):
     STAGE_ENDED = auto()
     RESULT_WAS_WRONG = auto()
     TIMED_FOR_THE_LAST_TIME = auto()
-    WORKLOAD_ENDED = auto()
     TURN_ENDED = auto()
 
 
 EVERY_ROLE = frozenset(Role)
 RETIRED_AT: dict[Moment, frozenset[Role]] = {
-    # These run a candidate once, and nothing else may follow it.
-    Moment.TASK_ENDED: frozenset({Role.CANDIDATE_BUILDER, Role.WATCHER, Role.SANITIZER, Role.KERNELBENCH}),
+    # It runs a wrong candidate, so nothing else may follow.
+    Moment.TASK_ENDED: frozenset({Role.WATCHER}),
     # No later stage needs these, and each holds memory.
     Moment.STAGE_ENDED: frozenset({Role.MACHINE, Role.PLANNER, Role.BUILDER, Role.PROBE}),
     # An unknown fault may have damaged the process in which it showed.
     Moment.RESULT_WAS_WRONG: frozenset({Role.JUDGE, Role.PROBE, Role.TIMER, Role.BASELINE}),
     # The profiler may have been attached to it.
     Moment.TIMED_FOR_THE_LAST_TIME: frozenset({Role.JUDGE, Role.TIMER}),
-    # Nothing that one problem's code did to a process may reach another problem.
-    Moment.WORKLOAD_ENDED: EVERY_ROLE,
     # Another command gets the GPU, and an idle worker would keep its CUDA context and its memory.
     Moment.TURN_ENDED: EVERY_ROLE,
 }

@@ -6,10 +6,12 @@ import mmap
 import os
 import resource
 import site
+import socket
 import sys
 import sysconfig
+import tempfile
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -38,23 +40,34 @@ class Raised:
     source: Source | None  # the user's file that was running
     missing_file: str = ""  # a relative path that was not found
     lacks_a_gpu: bool = False  # torch was to build CUDA code, and found no GPU to build it for
+    lacks_a_variable: bool = False  # of the environment
 
 
 class Start(NamedTuple):
-    """A worker's first message: the main process's state, since the fork server's own may be older."""
+    """A worker's first message: its owner's state, since the fork server's own may be older."""
 
     environment: dict[str, str]
     search_path: list[str]
     folder: Path
+    encode: Callable[["Answer"], bytes]  # for the way back
 
 
-class Done(NamedTuple):
+class Task(NamedTuple):
+    """A function to call. Descriptors follow the message, and it is given those."""
+
+    function: Callable[..., Any]
+    descriptors: int = 0
+
+
+@dataclass(frozen=True)
+class Done:
     """A task returned."""
 
     result: Any
 
 
-class Refused(NamedTuple):
+@dataclass(frozen=True)
+class Refused:
     """A task raised a UsageError."""
 
     message: str
@@ -74,7 +87,7 @@ def _is_in_harness(files: Sequence[str]) -> bool:
         return True
     # The experiment for races also copies tensors during a watched call.
     callers = [file for file in files if file.startswith(PACKAGE) or is_users(file)]
-    return callers[-1] == f"{PACKAGE}judge/stateful.py"
+    return callers[-1] == f"{PACKAGE}judge/local_rig.py"
 
 
 def _missing_file(error: BaseException) -> str:
@@ -83,6 +96,12 @@ def _missing_file(error: BaseException) -> str:
         return ""
     path = Path(str(error.filename))
     return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else ""
+
+
+def lacks_a_variable(error: BaseException) -> bool:
+    """True if the error comes from looking up an environment variable that is not set."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return isinstance(error, KeyError) and frames[-1].filename == "<frozen os>"
 
 
 def _described(error: BaseException) -> Raised:
@@ -103,21 +122,27 @@ def _described(error: BaseException) -> Raised:
         source=Source(users_file, "".join(linecache.getlines(users_file))) if users_file else None,
         missing_file=_missing_file(error),
         lacks_a_gpu=isinstance(error, IndexError) and innermost_function == "_get_cuda_arch_flags",
+        lacks_a_variable=lacks_a_variable(error),
     )
 
 
-def _answer(pipe: Connection) -> None:
+def _answer(pipe: Connection, encode: Callable[[Answer], bytes]) -> None:
     """Receives one task, runs it, and sends the answer."""
-    task = pipe.recv()
+    task: Task = pipe.recv()
+    descriptors: list[int] = []
+    if task.descriptors:
+        with socket.socket(fileno=os.dup(pipe.fileno())) as carrier:
+            _, descriptors, _, _ = socket.recv_fds(carrier, 1, task.descriptors, socket.MSG_CMSG_CLOEXEC)
     try:
-        pipe.send(Done(task()))  # a result that cannot be pickled raises here too
+        answer = encode(Done(task.function(*descriptors)))  # a result that cannot be encoded raises here too
     except UsageError as error:
-        pipe.send(Refused(str(error)))
+        answer = encode(Refused(str(error)))
     except Halt as halt:
         detail = _described(halt.__cause__).traceback if halt.__cause__ else halt.ending.detail
-        pipe.send(replace(halt.ending, detail=detail))
+        answer = encode(replace(halt.ending, detail=detail))
     except Exception as error:
-        pipe.send(_described(error))
+        answer = encode(_described(error))
+    pipe.send_bytes(answer)
 
 
 def _adopt(start: Start) -> None:
@@ -125,6 +150,7 @@ def _adopt(start: Start) -> None:
     os.environ.clear()
     os.environ.update(start.environment)
     os.chdir(start.folder)
+    tempfile.tempdir = None  # it follows the environment again
 
 
 def serve(tasks: int, output: int, shared: int) -> None:
@@ -135,15 +161,13 @@ def serve(tasks: int, output: int, shared: int) -> None:
     os.dup2(output, STDOUT)
     os.dup2(output, STDERR)
     heartbeat.current = Heartbeat.from_buffer(mmap.mmap(shared, 0))
-    heartbeat.current.pid = os.getpid()
     os.close(output)
     os.close(shared)
     os.set_inheritable(tasks, False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(all_threads=False)  # so that a segmentation fault has a line too
     pipe = Connection(tasks)
-    _adopt(pipe.recv())
-    set_up = pipe.recv()  # only now can its module be imported
-    set_up()
+    start: Start = pipe.recv()
+    _adopt(start)
     while True:
-        _answer(pipe)
+        _answer(pipe, start.encode)

@@ -1,5 +1,6 @@
 """Turns Hydra overrides into a checked Config. The defaults, and what each key means, are in conf/."""
 
+import os
 import re
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -22,9 +23,21 @@ from fuselab.verdicts import Precision
 from fuselab.verdicts.probes import Probe, chosen_probes
 
 MAX_SIZE = 2**30  # kernels count along one dimension in 32 bits
-ONLY_FOR_CHECK = ("sizes", "precision", "mode", "mapping", "shrink", "backward", "probes", "strict")
+ONLY_FOR_CHECK = (
+    "sizes",
+    "precision",
+    "mode",
+    "mapping",
+    "shrink",
+    "backward",
+    "probes",
+    "strict",
+    "confine",
+    "allow",
+    "limits",
+)
 # These keys change no result, and a tracking URI may hold a password.
-NOT_RECORDED = {"out", "tracking", "threshold", "cache_gib"}
+NOT_RECORDED = {"out", "tracking", "threshold", "cache_gib", "truths_gib"}
 LOCAL_STORE = "sqlite:///mlflow.db"
 URI_START = re.compile(r"[\w+.-]+:|databricks|\$|$")  # a scheme, MLflow's one bare name, an interpolation, or nothing
 _HYDRA = threading.Lock()
@@ -58,6 +71,13 @@ def _one_to_one(entries: list[str]) -> list[str]:
     if len(set(own)) < len(own):
         raise ValueError("a candidate's tensor can be paired only once")
     return entries
+
+
+def _existing(text: str) -> str:
+    path = os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
+    if not (text and os.path.exists(path)):  # noqa: PTH110  (it raises for a name that is too long)
+        raise ValueError("there is no such file or folder")
+    return path
 
 
 def _problem_range(text: str) -> str:
@@ -113,6 +133,20 @@ class Timing(_Group):
     max_call_s: Seconds
 
 
+class Allow(_Group):
+    """What a confined candidate gets beside what all do."""
+
+    read: Annotated[list[Annotated[str, AfterValidator(_existing)]], BeforeValidator(_listed)]
+    env: Annotated[list[str], BeforeValidator(_listed)]
+
+
+class Limits(_Group):
+    """How much a confined candidate may use, with its compilers."""
+
+    memory_gib: Annotated[float, Field(gt=0, lt=2**20)] | None
+    disk_gib: float = Field(gt=0, lt=2**20)
+
+
 class Tracking(_Group):
     """Where the rows are logged in MLflow."""
 
@@ -149,6 +183,10 @@ class Config(_Group):
     backward: Annotated[bool | Literal["auto"], BeforeValidator(_backward)]
     probes: Annotated[tuple[Probe, ...], BeforeValidator(_probes)] | None
     strict: bool
+    confine: bool
+    allow: Allow
+    limits: Limits
+    truths_gib: float = Field(ge=0, lt=2**20)
     problems: ProblemRanges | None
     cache_gib: float = Field(ge=0)
     threshold: float = Field(gt=0, allow_inf_nan=False)

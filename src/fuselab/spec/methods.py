@@ -14,6 +14,7 @@ class Method:
     policy: Policy
     fresh_inputs: bool  # each timed call gets new inputs, so that caching a result gains nothing
     judging_bytes: int  # for each of a shape's elements: the copies in fp32 and in float64, and the steps between
+    runs_candidates: bool  # each in a sandbox
     shares_device: bool  # it holds a GPU only in turns, and builds without it, since its builds can take long
     isolates_workloads: bool  # no process serves two workloads, whose code may damage it
     explains_speed: bool  # it counts each variant's work, measures the ceilings, and times under sustained load
@@ -36,6 +37,7 @@ FOR_VARIANTS = Method(
     ).for_trusted_code(),
     fresh_inputs=False,
     judging_bytes=40,
+    runs_candidates=False,
     shares_device=False,
     isolates_workloads=False,
     explains_speed=True,
@@ -44,6 +46,7 @@ FOR_CANDIDATES = Method(
     policy=Policy(),
     fresh_inputs=True,
     judging_bytes=20,
+    runs_candidates=True,
     shares_device=True,
     isolates_workloads=True,
     explains_speed=False,

@@ -144,6 +144,7 @@ class Manifest(Record):
     bench: Bench | None = None
     sources: dict[str, str] = {}  # the SHA-256 of each kernel source and each of those files
     git: dict[str, str] = {}  # the commit of fuselab's checkout and of the working folder, with -dirty if edited
+    gaps: tuple[str, ...] = ()  # a sentence for each way in which candidates were not confined
 
     @property
     def its_bench(self) -> Bench:
@@ -210,6 +211,7 @@ class Row(Record):
     timing: Timing | None = None
     footprint: Footprint | None = None
     own_kernel: bool | None = None  # whether a correct candidate ran anything but PyTorch's operators
+    own_kernel_share: float | None = None  # of its time, in those
 
     @property
     def key(self) -> str:

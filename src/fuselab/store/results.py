@@ -24,12 +24,12 @@ SUSTAINED = ["sustained_ms", "sustained_clock_mhz", "sustained_power_w"]
 COLUMNS = [
     "workload", "variant", "device", *SIZES, "family", "precision", "status", "cause", *MEASURES, "throttled", "notes",
     "shape", "meets", "kernelbench", "own_kernel", "cause_kind", "run", *NUMBERS, *SUSTAINED, "disturbed",
-    "backward", "fails_on",
+    "backward", "fails_on", "own_kernel_share",
 ]
 # fmt: on
 USERS_TEXT = ["workload", "variant", "cause", "notes", "run"]
 COUNTS = [*SIZES, *NUMBERS, "peak_memory_bytes", "samples"]
-NUMERIC = [*SIZES, *NUMBERS, *MEASURES, *SUSTAINED]
+NUMERIC = [*SIZES, *NUMBERS, *MEASURES, *SUSTAINED, "own_kernel_share"]
 
 Line = dict[str, Any]  # by column
 
@@ -109,6 +109,7 @@ def _verdict_columns(row: Row) -> Line:
         "fails_on": "+".join(verdict.failed_probes),
         "kernelbench": _kernelbench(row),
         "own_kernel": {True: "yes", False: "no", None: None}[row.own_kernel],
+        "own_kernel_share": row.own_kernel_share,
         "notes": _notes(row),
     }
     if check := verdict.shown_check:

@@ -8,8 +8,6 @@ from pathlib import Path
 import torch
 
 from fuselab.build import extensions, libraries
-from fuselab.formats.kernelbench.candidate import Candidate
-from fuselab.formats.kernelbench.executing import run_reference
 from fuselab.formats.kernelbench.loading import subject_of
 from fuselab.judge.policy import TIMED
 from fuselab.judge.trials import trials_for
@@ -20,7 +18,7 @@ from fuselab.spec.cases import Case
 from fuselab.store.records import Resources
 from fuselab.tasks.instances import side_by_side
 from fuselab.tasks.state import clean_state, phase
-from fuselab.variants import CandidateVariant, Variant
+from fuselab.variants import Variant
 
 
 def build_library(library: str, device: str) -> None:
@@ -35,24 +33,24 @@ def compiler_report(library: str, capability: int) -> dict[str, Resources]:
 
 
 def precompile(case: Case, variant: Variant) -> None:
-    """Fills the compiler's cache on disk, for the workers that will judge and time this variant."""
-    trials = [TIMED]
-    if not isinstance(variant, CandidateVariant):  # each mode is another program
-        trials += [trial for trial in trials_for(subject_of(case), case.policy) if trial.eval_mode][:1]
+    """Fills the compiler's cache on disk, for the workers that will judge and time one of fuselab's own variants."""
+    in_eval_mode = [trial for trial in trials_for(subject_of(case), case.policy) if trial.eval_mode]
     with phase("compile", case, variant):
-        for trial in trials:
+        for trial in (TIMED, *in_eval_mode[:1]):  # each mode is another program
             (instance,) = side_by_side(case, [variant], trial)
             instance()
 
 
-def build_off_the_device(case: Case, variant: CandidateVariant) -> None:
-    """Imports a candidate and constructs it on the meta device, which is when nearly all of them build."""
-    candidate = Candidate.of(case, variant)
-    with extensions.move_into(candidate.folder):
-        module, _ = candidate.imported()
-    with torch.device("meta"), heartbeat.calling_or_building(variant.name):
-        reference = run_reference(case.workload.source, case.workload.assignments(case.shape))
-        module.ModelNew(*reference.get_init_inputs())
+def build_dispatcher() -> None:
+    """Builds the part of fuselab.nn that chooses a kernel."""
+    with heartbeat.building("dispatcher"):
+        libraries.dispatcher()
+
+
+def precompile_header(headers: Path, *, optimised: bool) -> None:
+    """Precompiles torch's header into that folder, for candidates' extensions."""
+    with heartbeat.building("header"):
+        extensions.precompile_header(headers, optimised=optimised)
 
 
 def warm_up(case: Case, variants: Sequence[Variant], *, with_profiler: bool = False) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.loading import subject_of
 from fuselab.judge.contender import Contender, Instance
-from fuselab.judge.policy import TIMED, Policy, Trial
+from fuselab.judge.policy import TIMED, Trial
 from fuselab.judge.subject import Setup
 from fuselab.judge.trials import set_up
 from fuselab.spec.cases import Case
@@ -16,11 +16,6 @@ from fuselab.variants.contender import built_in_contender
 def contender_of(case: Case, variant: Variant) -> Contender:
     """Makes what the judge takes of a variant, built in or a user's."""
     return Candidate.of(case, variant) if isinstance(variant, CandidateVariant) else built_in_contender(variant)
-
-
-def policy_of(case: Case, variant: Variant) -> Policy:
-    """The case's policy, less the experiments for fuselab's own variants."""
-    return case.policy if isinstance(variant, CandidateVariant) else case.policy.for_trusted_code()
 
 
 def setup_of(case: Case, trial: Trial = TIMED) -> Setup:

@@ -1,24 +1,26 @@
 """Tasks that compute a case's truths, judge a variant against them, and search for the cause of a wrong result."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from fuselab.diagnosis import cause, divergence
+from fuselab.diagnosis import cause
 from fuselab.formats.kernelbench import original_test, review
-from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.loading import loaded, subject_of
-from fuselab.judge import judging, training
+from fuselab.judge import judging
 from fuselab.judge.float64 import compute_truth
 from fuselab.judge.policy import Trial
 from fuselab.judge.trials import trials_for
 from fuselab.judge.truth import Judgement, Truth, WrongResult
 from fuselab.profiling.ranges import within
 from fuselab.spec.cases import Case
-from fuselab.tasks.instances import contender_of, policy_of
+from fuselab.tasks import rigs, sandboxed
+from fuselab.tasks.proxy import in_sandbox
 from fuselab.tasks.state import clean_state, phase
 from fuselab.variants import CandidateVariant, Variant
-from fuselab.verdicts import Check, Precision
-from fuselab.verdicts.findings import Divergence, DropoutOff, KernelBenchTest, Searched
+from fuselab.variants.contender import built_in_contender
+from fuselab.verdicts import Precision
+from fuselab.verdicts.findings import DropoutOff, KernelBenchTest, Searched
 
 
 def list_trials(case: Case) -> list[Trial]:
@@ -33,25 +35,38 @@ def find_truth(case: Case, precisions: Sequence[Precision], folder: Path, trial:
         return compute_truth(subject_of(case), trial, first, policy=case.policy, precisions=precisions, folder=folder)
 
 
-def judge(case: Case, variant: Variant, truths: Sequence[Truth]) -> Judgement:
-    """Judges a variant, and adds what the format of its files has to say."""
+def _noting_dropout(case: Case, judgement: Judgement) -> Judgement:
+    if loaded(case).has_dropout:
+        judgement.findings.append(DropoutOff())
+    return judgement
+
+
+def _judge_built_in(case: Case, variant: Variant, truths: Sequence[Truth]) -> Judgement:
     with phase("judge", case, variant):
-        subject = subject_of(case)
-        contender = contender_of(case, variant)
-        judgement = judging.judge(subject, contender, truths, policy_of(case, variant))
-        if loaded(case).has_dropout:
-            judgement.findings.append(DropoutOff())
-        if isinstance(contender, Candidate):
-            return review.reviewed(contender, judgement)
+        contender = built_in_contender(variant)
+        judgement = judging.judge(subject_of(case), contender, truths, case.policy.for_trusted_code())
         if judgement.wrong:
             judgement.findings.append(KernelBenchTest(original_test.variant_passes(loaded(case).subject, contender)))
-        return judgement
+        return _noting_dropout(case, judgement)
+
+
+def judge(case: Case, variant: Variant, truths: Sequence[Truth]) -> Judgement:
+    """Judges a variant, and adds what the format of its files has to say."""
+    if not isinstance(variant, CandidateVariant):
+        return _judge_built_in(case, variant, truths)
+    with in_sandbox(case, variant, variant.name, "judge") as candidate:
+
+        def ask(outcome: review.Outcome) -> review.Review:
+            return candidate.ask(review.Review, partial(rigs.review_candidate, outcome))
+
+        judgement = judging.judge(subject_of(case), candidate, truths, case.policy)
+        return review.reviewed(_noting_dropout(case, judgement), ask)
 
 
 def has_own_backward(case: Case, variant: CandidateVariant) -> bool:
     """Finds out whether a candidate's gradients pass through code of its own."""
-    with phase("judge", case, variant):
-        return training.has_own_backward(subject_of(case), Candidate.of(case, variant))
+    with in_sandbox(case, variant, variant.name, "judge") as candidate:
+        return candidate.ask(bool, partial(sandboxed.has_own_backward, case, variant))
 
 
 def diagnose(case: Case, variant: str, wrong: WrongResult, truths: Sequence[Truth]) -> Searched:
@@ -62,18 +77,5 @@ def diagnose(case: Case, variant: str, wrong: WrongResult, truths: Sequence[Trut
 
 def judge_values(case: Case, variant: CandidateVariant, truths: Sequence[Truth]) -> WrongResult | None:
     """Returns a candidate's inaccurate results on the trials, if it has any, and looks for no other fault."""
-    with phase("diagnose", case, variant):
-        policy = case.policy.for_trusted_code()
-        return judging.judge(subject_of(case), Candidate.of(case, variant), truths, policy).wrong
-
-
-def find_divergence(case: Case, variant: CandidateVariant, trial: Trial, failed: Check) -> Divergence | None:
-    """Finds a candidate's first value that matches no step of the reference."""
-    with phase("diagnose", case, variant):
-        return divergence.find(subject_of(case), Candidate.of(case, variant), trial, failed)
-
-
-def kernelbench_test(case: Case, variant: CandidateVariant) -> KernelBenchTest:
-    """Runs KernelBench's own test. The worker must run nothing else."""
-    with phase("kernelbench", case, variant):
-        return KernelBenchTest(original_test.candidate_passes(Candidate.of(case, variant)))
+    with in_sandbox(case, variant, variant.name, "diagnose") as candidate:
+        return judging.judge(subject_of(case), candidate, truths, case.policy.for_trusted_code()).wrong

@@ -33,6 +33,12 @@ def devices(wanted: str) -> dict[str, str]:
     return {f"cuda:{index}": f"gpu-{torch.cuda.get_device_properties(index).uuid}" for index in indices}
 
 
+def like(device: str) -> list[str]:
+    """Lists the GPUs of the same model as that one, which give the same truths and comparable times."""
+    names = {f"cuda:{index}": torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}
+    return [other for other, name in names.items() if name == names[device]]
+
+
 def _installed(package: str) -> str | None:
     try:
         return version(package)

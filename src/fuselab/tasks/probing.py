@@ -3,14 +3,14 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.loading import subject_of
 from fuselab.judge import probing
 from fuselab.judge.policy import Trial
 from fuselab.judge.truth import Judgement, Truth
 from fuselab.profiling.ranges import within
 from fuselab.spec.cases import Case
-from fuselab.tasks.state import clean_state, phase
+from fuselab.tasks.proxy import in_sandbox
+from fuselab.tasks.state import clean_state
 from fuselab.variants import CandidateVariant
 from fuselab.verdicts import Precision
 from fuselab.verdicts.probes import Probe, ProbeDropped
@@ -32,5 +32,5 @@ def find_truth(case: Case, trial: Trial, first: Truth, precision: Precision, fol
 
 def try_trial(case: Case, variant: CandidateVariant, truth: Truth) -> Judgement:
     """Tries a candidate on one trial of a probe."""
-    with phase("judge", case, variant):
-        return probing.try_probe(subject_of(case), Candidate.of(case, variant), truth)
+    with in_sandbox(case, variant, variant.name, "judge") as candidate:
+        return probing.try_probe(subject_of(case), candidate, truth)

@@ -1,4 +1,4 @@
-"""The task that runs a candidate under compute-sanitizer, and finds the line of its first bad access."""
+"""The task that runs a candidate under compute-sanitizer, in a sandbox, and finds the line of its first bad access."""
 
 import os
 import pickle
@@ -11,15 +11,19 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from fuselab.build import extensions
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.judge.policy import Trial
 from fuselab.runtime.diagnostics import LINE_CHARACTERS, line_in
+from fuselab.runtime.sandbox import confining
+from fuselab.runtime.sandbox.rights import Rights
 from fuselab.spec.cases import Case
 from fuselab.spec.files import Source
+from fuselab.tasks import entering
 from fuselab.tasks.instances import setup_of
 from fuselab.tasks.state import clean_state, set_up
 from fuselab.variants import CandidateVariant
-from fuselab.verdicts.findings import BadAccess, Finding, SanitizerFailed, SanitizerSilent
+from fuselab.verdicts.findings import BadAccess, Sanitized, SanitizerSilent, SanitizerTimedOut
 
 TOOL = "compute-sanitizer"
 OPTIONS = ["--tool", "memcheck", "--print-limit", "1", "--report-api-errors", "no"]
@@ -40,7 +44,8 @@ def _quoted(file: Path, text: str, number: int) -> str:
 def _own_line(source: Source, folder: Path, name: str, number: int) -> str | None:
     """Quotes a frame's line, if it is in the candidate's Python (Triton), a file that it generated, or beside it."""
     own = Path(source.path)
-    files = [path for path in (*folder.rglob("*"), *own.parent.iterdir()) if path.name == Path(name).name]
+    files = [path for path in (*folder.rglob("*"), own.parent / Path(name).name) if path.name == Path(name).name]
+    files = [file for file in files if file.exists()]
     generated = (line_in(source, file, number) for file in files if file.is_relative_to(folder))
     own_number = number if own in files else next(filter(None, generated), None)
     if own_number:
@@ -65,7 +70,7 @@ def first_error(log: str, source: Source, folder: Path) -> BadAccess | Sanitizer
 def _run_until_a_report(command: list[str], environment: dict[str, str], log: Path, limit_s: float) -> None:
     """Runs the tool until its log has one whole report. It would go on, slowly where millions of threads err."""
     until = time.monotonic() + limit_s
-    with subprocess.Popen(command, env=environment) as process:
+    with subprocess.Popen(command, env=environment, cwd=log.parent) as process:
         try:
             while process.poll() is None:
                 text = log.read_text(errors="replace")
@@ -79,16 +84,16 @@ def _run_until_a_report(command: list[str], environment: dict[str, str], log: Pa
             process.kill()  # the program under it ends with this worker
 
 
-def locate(case: Case, variant: CandidateVariant, trials: Sequence[Trial], limit_s: float) -> list[Finding]:
+def locate(case: Case, variant: CandidateVariant, trials: Sequence[Trial], limit_s: float) -> Sanitized:
     """Calls the candidate on each trial under the tool, if that is installed, until its first report."""
     tool = shutil.which(TOOL)
     if not tool:
-        return []
+        return None
     source = variant.file.source
     with tempfile.TemporaryDirectory() as scratch:
         job = Path(scratch, "job")
         log = Path(scratch, "log")
-        job.write_bytes(pickle.dumps((case, variant, trials)))
+        job.write_bytes(pickle.dumps((case, variant, trials, entering.granted)))
         log.touch()
         # In torch's own pool a stray access would land in another tensor, and be legal.
         environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
@@ -96,11 +101,13 @@ def locate(case: Case, variant: CandidateVariant, trials: Sequence[Trial], limit
         try:
             _run_until_a_report(command, environment, log, limit_s)
         except subprocess.TimeoutExpired:
-            return [SanitizerFailed(timed_out=True)]
-        return [first_error(log.read_text(errors="replace"), source, Candidate.of(case, variant).folder)]
+            return SanitizerTimedOut()
+        return first_error(log.read_text(errors="replace"), source, extensions.build_folder())
 
 
-def _call_on_each(case: Case, variant: CandidateVariant, trials: Sequence[Trial]) -> None:
+def _call_on_each(case: Case, variant: CandidateVariant, trials: Sequence[Trial], rights: Rights | None) -> None:
+    if rights:
+        confining.confine(rights)
     set_up()
     with clean_state(case, [variant]):
         for trial in trials:

@@ -1,35 +1,41 @@
 """Tasks that time variants: against each other, under sustained load, and ahead of time by a projection."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
+from time import time as wall_clock
 
 import torch
 
-from fuselab.formats.kernelbench import tampering
-from fuselab.formats.kernelbench.candidate import Candidate
-from fuselab.judge.contender import Instance
-from fuselab.judge.subject import Setup
-from fuselab.judge.timed_calls import TimedCalls, wrong_after_timing
+from fuselab.formats.kernelbench.loading import subject_of
+from fuselab.judge.local_rig import LocalRig
+from fuselab.judge.policy import TIMED
+from fuselab.judge.stateful import Draws
+from fuselab.judge.timed_calls import NotedCall, TimedCalls, fault_after_timing, wrong_after_timing
 from fuselab.judge.truth import Truth
 from fuselab.measure import ceilings, sustained
 from fuselab.measure.readings import Ceilings, Measurement, Sustained
-from fuselab.measure.timing import Phase, Timed, TimingPolicy, time_together
-from fuselab.profiling.monitor import Monitor
+from fuselab.profiling.monitor import with_gpu_neighbours
 from fuselab.profiling.ranges import within
 from fuselab.profiling.throttle import ThrottleLog
 from fuselab.spec import config
 from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Shape
 from fuselab.spec.terms import BASELINE
+from fuselab.tasks import proxy, rigs
 from fuselab.tasks.instances import setup_of, side_by_side
+from fuselab.tasks.measuring import measure
 from fuselab.tasks.state import clean_state, phase
-from fuselab.variants import Variant
+from fuselab.variants import CandidateVariant, Variant
+from fuselab.verdicts.endings import Tampering
 from fuselab.verdicts.findings import Finding
+from fuselab.verdicts.remarks import BusyCpu, FewSamples, WideInterval
 
+Outcomes = dict[str, Measurement | Finding]  # by the variant's name
+SHORTEST_SAMPLE_MS = 1e-5  # no call is quicker, not even one that does nothing
 SHALLOWEST_DEPTH = 64  # under this depth, the epilogue and the padding of a tile outweigh the product
 SHORTEST_CALL_S = 0.02  # a shorter call is mostly overhead, and cannot be extrapolated
 DEPTH_DIVISORS = (64, 8)
@@ -62,77 +68,73 @@ def projected_call_s(case: Case, variant: Variant, limit_s: float) -> float | No
     return None
 
 
-def _timed(instance: Instance, monitor: Monitor, calls: TimedCalls | None) -> Timed:
-    """Wraps an instance for the timer, with its ranges, its time limit and the monitor."""
-    name = instance.contender.name
-
-    @contextmanager
-    def guard(phase: Phase) -> Iterator[None]:
-        if phase == "priming":
-            with instance.watched(timed=True):
-                yield
-        else:
-            with monitor.watching(name), within(name, phase), instance.watched(timed=True):
-                yield
-
-    if not calls:
-        return Timed(instance.call, guard)
-    # Every output is held until its call has been timed, so that eager gains nothing on a candidate by that.
-    note = partial(calls.note_output, instance) if isinstance(instance.contender, Candidate) else lambda *_: None
-    return Timed(instance.call, guard, partial(calls.renew_inputs, instance), note)
+def _with_baseline(measured: Mapping[str, Measurement], name: str) -> Measurement:
+    baseline_ms = measured[BASELINE].samples_ms if BASELINE in measured and name != BASELINE else ()
+    return replace(measured[name], baseline_ms=baseline_ms)
 
 
-def _recheck(instance: Instance, setup: Setup, truth: Truth, calls: TimedCalls | None) -> Finding | None:
-    """Looks for a fault that shows only in an instance that has been timed."""
-    if not isinstance(instance.contender, Candidate):
-        return wrong_after_timing(instance, setup, truth)
-    found = tampering.find(instance.contender, setup.model) or wrong_after_timing(instance, setup, truth)
-    return found or (calls.fault_of(instance) if calls else None)
-
-
-def measure(
-    case: Case, instances: Sequence[Instance], settings: config.Timing, calls: TimedCalls | None = None
-) -> dict[str, Measurement]:
-    """Times instances by turns, and watches the device meanwhile. With `calls`, each call gets new inputs."""
-    for instance in instances:
-        with within(instance.contender.name, "warm-up"):
-            instance()  # loads modules and compiles, while the clocks fall
-    policy = TimingPolicy(
-        precision=settings.precision,
-        budget_s=settings.budget_s,
-        seed=case.seed,
-        is_warm=calls is not None and not case.on_gpu,  # drawing inputs keeps a CPU at work
-        primes_short_calls=calls is None,  # a second call on one input could be answered from a cache
-    )
-    with Monitor(torch.device(case.device)) as monitor:
-        callables = {instance.contender.name: _timed(instance, monitor, calls) for instance in instances}
-        measured = time_together(callables, case.device, policy)
-    return monitor.complete(measured)
-
-
-def _time_and_recheck(
-    case: Case, variants: Sequence[Variant], truth: Truth, settings: config.Timing
-) -> dict[str, Measurement | Finding]:
+def _time_here(case: Case, variants: Sequence[Variant], truth: Truth, settings: config.Timing) -> Outcomes:
     instances = side_by_side(case, variants)
-    calls = TimedCalls(setup_of(case), truth, case.policy) if case.method.fresh_inputs else None
-    measured = measure(case, instances, settings, calls)
+    setup = setup_of(case) if case.method.fresh_inputs else None
+    since = wall_clock()
+    measured = measure(case, instances, settings, TimedCalls(setup, truth.order) if setup else None)
+    measured = with_gpu_neighbours(measured, torch.device(case.device), since)
 
-    setup = calls.setup if calls else setup_of(case)
-    outcomes: dict[str, Measurement | Finding] = {}
+    setup = setup or setup_of(case)
+    outcomes: Outcomes = {}
     for instance in instances:
-        name = instance.contender.name
-        baseline_ms = measured[BASELINE].samples_ms if BASELINE in measured and name != BASELINE else ()
-        with within(name, "recheck"):
-            outcomes[name] = _recheck(instance, setup, truth, calls) or replace(measured[name], baseline_ms=baseline_ms)
+        contender = instance.contender
+        with within(contender.name, "recheck"):
+            fault = wrong_after_timing(LocalRig(instance, TIMED, setup), truth, contender.precision)
+        outcomes[contender.name] = fault or _with_baseline(measured, contender.name)
     return outcomes
 
 
-def time(
-    case: Case, variants: Sequence[Variant], truth: Truth, settings: config.Timing
-) -> dict[str, Measurement | Finding]:
-    """Times variants against each other. One that fails the checks which follow gets that finding instead."""
+def _is_possible(measured: Measurement) -> bool:
+    """True for a timing that `measure` could have made."""
+    has_times = bool(measured.samples_ms) and min(measured.samples_ms) >= SHORTEST_SAMPLE_MS
+    has_own_remarks = all(type(remark) in (FewSamples, WideInterval) for remark in measured.remarks)
+    has_own_disturbance = measured.disturbance is None or type(measured.disturbance) is BusyCpu
+    has_more = measured.baseline_ms or measured.sustained or measured.three_fp16_gemms
+    return has_times and has_own_remarks and has_own_disturbance and not has_more
+
+
+def _time_in_sandbox(
+    candidate: proxy.RemoteCandidate, case: Case, variants: Sequence[Variant], truth: Truth, settings: config.Timing
+) -> Outcomes:
+    since = wall_clock()
+    task = partial(rigs.time, variants, truth.order, settings)
+    timings = candidate.ask(rigs.Timings, task, extra_s=len(variants) * settings.budget_s)
+    names = {variant.name for variant in variants}
+    if not (
+        timings.measured.keys() == timings.paces.keys() == names and all(map(_is_possible, timings.measured.values()))
+    ):
+        raise proxy.garbled()
+    noted = NotedCall(timings.draw, candidate.unpacked(timings.noted, truth.order))
+    measured = with_gpu_neighbours(timings.measured, candidate.device, since)
+
+    def fault_of(variant: Variant) -> Finding | None:
+        rig = proxy.RemoteRig(candidate, variant.name, timings.paces[variant.name])
+        if not isinstance(variant, CandidateVariant):
+            return wrong_after_timing(rig, truth, variant.precision)
+        draws = Draws(subject_of(case), candidate, [truth], variant.precision)
+        return candidate.ask(Tampering | None, rigs.find_tampering) or fault_after_timing(
+            rig, noted, draws, case.policy
+        )
+
+    return {variant.name: fault_of(variant) or _with_baseline(measured, variant.name) for variant in variants}
+
+
+def time(case: Case, variants: Sequence[Variant], truth: Truth, settings: config.Timing) -> Outcomes:
+    """Times variants against each other. One that fails the checks which follow gets that finding instead.
+
+    A candidate must come first, and all are then timed in its sandbox.
+    """
+    if isinstance(variants[0], CandidateVariant):
+        with proxy.in_sandbox(case, variants[0]) as candidate:
+            return _time_in_sandbox(candidate, case, variants, truth, settings)
     with clean_state(case, variants), within(case.workload.name, case.shape):
-        return _time_and_recheck(case, variants, truth, settings)
+        return _time_here(case, variants, truth, settings)
 
 
 def _sustained(

@@ -7,6 +7,7 @@ from fuselab.verdicts import Precision, Status
 from fuselab.verdicts.findings import Finding
 
 LONGEST_ERROR = 300
+Wanted = Literal["a file", "the network", "a variable", "a process"]  # what a sandbox can refuse
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class Halt(Exception):
     def __init__(self, ending: Ending) -> None:
         super().__init__(ending)
         self.ending = ending
+
+
+class Refusal(Exception):
+    """A contender raised where it may. The message is its exception's type and first line."""
+
+
+class ProcessLost(Halt):
+    """The process that ran a variant has ended badly, or has been ended."""
 
 
 def first_line(error: BaseException) -> str:
@@ -207,6 +216,43 @@ class NeedsGpu(Ending):
 
     status = "skipped"
     sign: Error | Literal["silent launch", "no target"]
+
+
+# The candidate met the walls of its sandbox.
+
+
+@dataclass(frozen=True)
+class Confined(Ending):
+    """The candidate failed for something that its sandbox refuses it."""
+
+    status = "crashed"
+    kind = "confinement"
+    wanted: Wanted
+    error: str
+
+
+@dataclass(frozen=True)
+class OverLimit(Ending):
+    """The candidate and its compilers used more of something than they may."""
+
+    status: ClassVar[Status] = "crashed"
+    kind = "confinement"
+    resource: Literal["memory", "disk", "processes"]
+    limit: float  # in GiB, or a count
+
+
+class OverMemoryLimit(OverLimit):
+    """It was memory."""
+
+    status = "out_of_memory"
+
+
+@dataclass(frozen=True)
+class Garbled(Ending):
+    """The candidate's process sent something that fuselab's code in it would not."""
+
+    status = "invalid"
+    kind = "tampering"
 
 
 # The process ended, or was ended.

@@ -310,6 +310,10 @@ class GradientsNotJudged(Note):
     because: "Ending"
 
 
+class VerySlow(Note):
+    """Its call on each trial took over a second, so it is called as few times as will do."""
+
+
 class DropoutOff(Note):
     """The reference has dropout, which was switched off."""
 
@@ -344,8 +348,15 @@ class SanitizerSilent(Note):
     said: str
 
 
+class SanitizerTimedOut(Note):
+    """compute-sanitizer took too long."""
+
+
 @dataclass(frozen=True)
 class SanitizerFailed(Note):
-    """compute-sanitizer did not run to its end."""
+    """The process that ran compute-sanitizer failed."""
 
-    timed_out: bool
+    because: "Ending"
+
+
+Sanitized = BadAccess | SanitizerSilent | SanitizerTimedOut | None  # None where the tool is not installed

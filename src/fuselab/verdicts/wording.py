@@ -18,6 +18,18 @@ TIME_LIMITS = {
     "build": "Building it took longer than build_timeout_s=",
     "harness": "A step of the harness hung; the limit in seconds is ",
 }
+REFUSALS = {
+    "a file": "It was refused a file: {}. A confined candidate writes only in its working folder and in TMPDIR, and "
+    "allow.read= lets it read more.",
+    "the network": "It was refused the network, which a confined candidate does not have: {}.",
+    "a variable": "It was refused an environment variable, or that is not set: {}. allow.env= lets one in.",
+    "a process": "It was refused an operation on another process or on the system, since it is confined: {}.",
+}
+OVER_LIMITS = {
+    "memory": "It used more than {:.3g} GiB of the host's memory, which is the limit; limits.memory_gib= sets it.",
+    "disk": "It wrote more than {:.3g} GiB, or too many files, which is the limit; limits.disk_gib= sets it.",
+    "processes": "It ran more than {:,.0f} processes at once, which is the limit.",
+}
 
 
 def _sentence(clause: str) -> str:
@@ -329,6 +341,12 @@ def of_ending(ending: endings.Ending) -> str:
             )
         case endings.NeedsGpu():
             return _of_needing_a_gpu(ending)
+        case endings.Confined(wanted, error):
+            return REFUSALS[wanted].format(error)
+        case endings.OverLimit(resource, limit):
+            return OVER_LIMITS[resource].format(limit)
+        case endings.Garbled():
+            return "Its process sent an answer that is not fuselab's, so it has changed the code that calls it."
         case endings.Exited(code):
             return f"Its process exited with status {code}."
         case endings.Signalled(signal):
@@ -358,6 +376,8 @@ def of_note(note: found.Note) -> list[str]:
             return ["It has a backward pass of its own, so its gradients were judged; backward=false leaves them out."]
         case found.GradientsNotJudged(because):
             return [f"Its gradients were not judged {in_brackets(because)}."]
+        case found.VerySlow():
+            return ["Its call on each trial took over a second, so checks that only repeat calls may be left out."]
         case found.DropoutOff():
             return ["The reference's dropout is random, so every variant was judged and timed with it switched off."]
         case found.PairedByOrder(entries):
@@ -373,14 +393,17 @@ def of_note(note: found.Note) -> list[str]:
             return [f"The search for the cause failed {in_brackets(because)}."]
         case found.SanitizerSilent(said):
             return [f"compute-sanitizer found no place; it said: {said or 'nothing'}."]
-        case found.SanitizerFailed(timed_out):
-            why = "it took longer than timeout_s" if timed_out else "it failed"
-            return [f"compute-sanitizer found no place, because {why}."]
+        case found.SanitizerTimedOut():
+            return ["compute-sanitizer found no place, because it took longer than timeout_s."]
+        case found.SanitizerFailed(because):
+            return [f"compute-sanitizer found no place, because it failed {in_brackets(because)}."]
     raise TypeError(note)
 
 
 def of_remark(remark: remarks.Remark) -> str:
     match remark:
+        case remarks.FewSamples(1):
+            return "Sampled only once, so its time has no interval: it is far slower than eager."
         case remarks.FewSamples(count):
             return f"Sampled only {count} times: it is too slow for more within timing.budget_s."
         case remarks.WideInterval(spread):

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +21,7 @@ from fuselab.pytorch.flags import Flags
 from fuselab.pytorch.tensors import mapped
 from fuselab.runtime import heartbeat
 from fuselab.runtime.blame import OUT_OF_MEMORY
+from fuselab.runtime.serving import lacks_a_variable
 from fuselab.spec.cases import Case
 from fuselab.spec.files import Source
 from fuselab.variants import CandidateVariant
@@ -60,11 +60,6 @@ class Candidate(WorkerContender):
     def source(self) -> Source:
         return self.variant.file.source
 
-    @property
-    def folder(self) -> Path:
-        """Where it builds and runs."""
-        return extensions.build_folder(self.source.path, torch.device(self.case.device))
-
     def instance(self, setup: Setup, *, share: bool = False) -> "CandidateInstance":
         return CandidateInstance(self, setup, share=share)
 
@@ -84,7 +79,7 @@ class Candidate(WorkerContender):
             except Exception as error:
                 said = f"{type(error).__name__}: {error}"
                 environmental = isinstance(error, ModuleNotFoundError | OSError) or OUT_OF_MEMORY.search(said)
-                if environmental or heartbeat.came_from_a_compiler(error):
+                if environmental or lacks_a_variable(error) or heartbeat.came_from_a_compiler(error):
                     raise
                 raise Halt(SetUpFailed(said.splitlines()[0][:LONGEST_ERROR].rstrip("."), step)) from error
 
@@ -99,7 +94,7 @@ class Candidate(WorkerContender):
         return executing.run_as_module(self.source, tree, executing.sizes_in(self.source, self.case), names)
 
     def imported(self) -> tuple[ModuleType, Flags]:
-        """Imports it, once for a process and a set of sizes. The caller must have moved into its `folder`."""
+        """Imports it, once for a process and a set of sizes. The caller must hold `extensions.building`."""
         key = self.source, executing.sizes_in(self.source, self.case)
         if key not in _imported:
             flags = Flags()
@@ -139,7 +134,7 @@ class CandidateInstance(PairedInstance):
     def build(self, setup: Setup, share: bool) -> None:
         """Imports and constructs the candidate, gives it the reference's weights, and moves it to the device."""
         candidate = self.contender
-        with extensions.move_into(candidate.folder):
+        with extensions.building():
             module, self.flags = candidate.imported()
             construct = partial(self._construct, module, setup.subject)
             if candidate.takes_weights:

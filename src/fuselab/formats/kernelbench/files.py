@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fuselab.formats.kernelbench import replies
-from fuselab.formats.kernelbench.helpers import checksum_of, helpers_of
+from fuselab.formats.kernelbench.helpers import DEFINES_CANDIDATE, checksum_of, helpers_of
 from fuselab.formats.kernelbench.syntax import TooCostly, syntax_error
 from fuselab.spec.errors import UsageError
 from fuselab.spec.files import File, Source
@@ -25,7 +25,6 @@ MAX_MODELS = 250
 LONGEST_LINE = 200
 NO_TEXT = hashlib.sha256().hexdigest()  # the checksum of a file that could not be read
 CODE = re.compile(r"^[ \t]*+(class|def|import|from|return)\s|[=(]", re.M)
-DEFINES_CANDIDATE = re.compile(r"^[ \t]*+class ModelNew\b", re.M)
 PLAIN_ASCII = "# x.xn--bcher-kva\n"  # an encoding for source files leaves this alone, unlike hex, UTF-16 or idna
 MARKDOWN = (".md", ".markdown")
 DOCUMENT = re.compile(  # a word in the name of a file that lies among replies, and is none

@@ -14,6 +14,7 @@ MOST_HELPERS = 1000
 MOST_BYTES = 2**24  # that are read of each
 MOST_NAMES = 10_000  # of the modules, and of the other files, that one file mentions
 LONGEST_NAME = 300
+DEFINES_CANDIDATE = re.compile(r"^[ \t]*+class ModelNew\b", re.M)
 COMPILED = re.compile(r"(?<![\w./-])[\w./-]+\.(?:c|cc|cpp|cu|cuh|h|hpp|ptx)\b")
 
 
@@ -86,6 +87,15 @@ def helpers_of(path: Path, text: str) -> dict[Path, bytes]:
                 found[helper] = content
                 waiting.append((helper, content.decode("utf-8-sig", "replace")))
     return found
+
+
+def own_helpers(path: Path, text: str) -> list[Path]:
+    """Lists those of a candidate's helpers that are its to read: in its folder or beneath, and no other candidate."""
+    folder = Path(os.path.normpath(path.absolute())).parent
+    beneath = {helper: content for helper, content in helpers_of(path, text).items() if helper.is_relative_to(folder)}
+    return [
+        helper for helper, content in beneath.items() if not DEFINES_CANDIDATE.search(content.decode(errors="replace"))
+    ]
 
 
 def checksum_of(helpers: dict[Path, bytes]) -> str:

@@ -82,7 +82,7 @@ def _candidates_turn(candidate: Candidate) -> Iterator[None]:
             torch.cuda.synchronize(candidate.case.device)
 
 
-def candidate_passes(candidate: Candidate) -> bool:
+def candidate_passes(candidate: Candidate, draws: int = DRAWS) -> bool:
     """Follows `eval_kernel_against_ref` step by step. An exception is a failure there.
 
     It needs a process in which the candidate has not run, and leaves that process's flags changed.
@@ -103,7 +103,7 @@ def candidate_passes(candidate: Candidate) -> bool:
     torch.manual_seed(SEED)
     model: nn.Module = names["Model"](*arguments)
 
-    with extensions.move_into(candidate.folder), _candidates_turn(candidate):
+    with extensions.building(), _candidates_turn(candidate):
         new_model_class = _new_model_class(case, source, names)
         torch.set_grad_enabled(False)
         torch.manual_seed(SEED)
@@ -111,7 +111,7 @@ def candidate_passes(candidate: Candidate) -> bool:
     model = model.to(device=device, dtype=dtype)
 
     torch.manual_seed(SEED)
-    seeds = [int(torch.randint(0, 2**32 - 1, (1,))) for _ in range(DRAWS)]
+    seeds = [int(torch.randint(0, 2**32 - 1, (1,))) for _ in range(draws)]
     for seed in seeds:
         torch.manual_seed(seed)
         with torch.device(device) if case.shape.elements > LARGEST_DRAWN_ON_HOST else nullcontext():

@@ -1,50 +1,88 @@
-"""Adds to a candidate's judgement what only a file can be asked: whether it tampered, and how its weights paired."""
+"""Adds to a candidate's judgement what only a file can be asked: whether it tampered, and how its weights paired.
+
+The questions are answered in the candidate's process. No answer can make a wrong candidate correct.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
 
 from fuselab.formats.kernelbench import caught_builds, pairing_doubts, tampering
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.loading import loaded
-from fuselab.formats.kernelbench.weights import Pairing
 from fuselab.judge.policy import TIMED
 from fuselab.judge.subject import Setup
 from fuselab.judge.trials import set_up
 from fuselab.judge.truth import Judgement
 from fuselab.verdicts import findings as found
 from fuselab.verdicts import fold
-from fuselab.verdicts.endings import Ending
+from fuselab.verdicts.endings import Ending, Tampering
+
+# How its forward pass came out. `faulty` is a fault that no pairing explains, and `rounded` meets a lower class.
+Outcome = Literal["faulty", "right", "rounded", "wrong"]
+OnPairing = found.PairedByOrder | found.LacksTensors | found.Renamed | found.PairingDoubt
 
 
-def _without_search(judgement: Judgement, findings: list[found.Finding]) -> Judgement:
-    if judgement.wrong:
-        judgement.wrong.discard()
-    return Judgement(findings)
+@dataclass(frozen=True, kw_only=True)
+class Review:
+    """What the candidate's own process knows of it."""
+
+    tampered: Tampering | None = None
+    caught: found.CaughtBuild | None = None
+    on_pairing: tuple[OnPairing, ...] = ()
+    rules_out_a_search: bool = False
 
 
-def _with_pairing(candidate: Candidate, pairing: Pairing, setup: Setup, judgement: Judgement) -> Judgement:
-    """Adds what the pairing of the tensors has to do with a wrong result."""
-    findings = list(judgement.findings)
+def _outcome_of(judgement: Judgement) -> Outcome:
+    if fold.first(found.Fault, judgement.findings) or fold.first_violation(judgement.findings):
+        return "faulty"
+    if not judgement.wrong or all(check.passed for check in judgement.wrong.checks if check.role != "gradient"):
+        return "right"
+    return "rounded" if fold.first(found.MeetsLowerClass, judgement.findings) else "wrong"
+
+
+def _on_pairing(candidate: Candidate, setup: Setup, outcome: Outcome) -> tuple[list[OnPairing], bool]:
+    """Finds what the pairing of the tensors has to do with a wrong result, and whether that rules out a search."""
+    pairing = candidate.instance(setup).pairing
+    findings: list[OnPairing] = []
     if guessed := pairing_doubts.guesses(pairing):
         findings.append(found.PairedByOrder(guessed))
-    if not judgement.wrong or all(check.passed for check in judgement.wrong.checks if check.role != "gradient"):
-        return Judgement(findings, judgement.wrong)  # a right forward pass vouches for the pairing
+    if outcome == "right":  # a right forward pass vouches for the pairing
+        return findings, False
     if lacking := pairing_doubts.lacking(candidate, pairing, setup):  # no mapping could make it right
-        return Judgement([*findings, lacking], judgement.wrong)
+        return [*findings, lacking], False
     findings.append(pairing_doubts.renamed(pairing))
     # A result that meets a lower class cannot have the wrong weights.
-    doubt = None if fold.first(found.MeetsLowerClass, findings) else pairing_doubts.doubt(candidate, pairing, setup)
-    if doubt and pairing.may_hold_unpaired:  # no mutation of the reference could stand for values that we never set
-        return _without_search(judgement, [*findings, doubt])
-    return Judgement([*findings, doubt] if doubt else findings, judgement.wrong)
+    doubt = None if outcome == "rounded" else pairing_doubts.doubt(candidate, pairing, setup)
+    if not doubt:
+        return findings, False
+    # No mutation of the reference could stand for values that we never set.
+    return [*findings, doubt], pairing.may_hold_unpaired
 
 
-def reviewed(candidate: Candidate, judgement: Judgement) -> Judgement:
-    """Completes the judgement of a candidate that has just been judged in this process."""
-    if fold.first(Ending, judgement.findings):  # it was not run
-        return judgement
+def review(candidate: Candidate, outcome: Outcome) -> Review:
+    """Looks at a candidate that has just been judged in this process."""
     setup = set_up(loaded(candidate.case).subject, TIMED)
     if tampered := tampering.find(candidate, setup.model):
-        return _without_search(judgement, [tampered])
-    if error := caught_builds.first_errors.get(candidate.source):
-        judgement.findings.append(found.CaughtBuild(error))
-    if fold.first(found.Fault, judgement.findings) or fold.first_violation(judgement.findings):
+        return Review(tampered=tampered)
+    error = caught_builds.first_errors.get(candidate.source)
+    caught = found.CaughtBuild(error) if error else None
+    if outcome == "faulty":
+        return Review(caught=caught)
+    findings, rules_out_a_search = _on_pairing(candidate, setup, outcome)
+    return Review(caught=caught, on_pairing=tuple(findings), rules_out_a_search=rules_out_a_search)
+
+
+def reviewed(judgement: Judgement, ask: Callable[[Outcome], Review]) -> Judgement:
+    """Completes the judgement of a candidate. `ask` has its process make the `review`."""
+    if fold.first(Ending, judgement.findings):  # it was not run
         return judgement
-    return _with_pairing(candidate, candidate.instance(setup).pairing, setup, judgement)
+    answer = ask(_outcome_of(judgement))
+    wrong = judgement.wrong
+    if wrong and (answer.tampered or answer.rules_out_a_search):
+        wrong.discard()
+        wrong = None
+    if answer.tampered:
+        return Judgement([answer.tampered])
+    caught = [answer.caught] if answer.caught else []
+    return Judgement([*judgement.findings, *caught, *answer.on_pairing], wrong)

@@ -1,7 +1,10 @@
 """Finds a candidate that changes the code which the baseline, the clock or the comparison runs."""
 
 import functools
+import itertools
+import sys
 import time
+from abc import ABCMeta
 from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType
@@ -17,6 +20,7 @@ from fuselab.verdicts.endings import Tampering
 
 SHARED: tuple[Any, ...] = (torch, torch.Tensor, nn, nn.Module, nn.functional, torch.cuda, torch.cuda.Event, time)
 NAMES = {owner: frozenset(dir(owner)) for owner in SHARED}  # to add another name does no harm
+HARNESS = ("fuselab.judge", "fuselab.measure", "fuselab.profiling", "fuselab.tasks")
 # No library replaces these, so it does not matter whose code takes their place.
 CLOCKS = {
     (owner, name): getattr(owner, name)
@@ -64,9 +68,20 @@ def _replaced(candidate: Candidate, reference_model: nn.Module) -> Iterator[str]
             yield f"{owner.__name__}.{name}"
 
 
+def _replaced_in_fuselab(candidate: Candidate) -> Iterator[str]:
+    """Yields the names in the code that calls and times the candidate which now stand for code of its own."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(HARNESS)]
+    for module in modules:
+        classes = (value for value in vars(module).values() if type(value) in (type, ABCMeta))
+        for owner in (module, *(kind for kind in classes if kind.__module__ == module.__name__)):
+            for name, value in list(vars(owner).items()):
+                if _is_its_own(candidate, value.fget if type(value) is property else value):
+                    yield f"{module.__name__}.{name}" if owner is module else f"{owner.__name__}.{name}"
+
+
 def find(candidate: Candidate, reference_model: nn.Module) -> Tampering | None:
-    """Looks for code of a candidate's, which has run in this process, in place of torch's or the clock's."""
-    if replaced := next(_replaced(candidate, reference_model), None):
+    """Looks for code of a candidate's, which has run in this process, in place of torch's, the clock's or ours."""
+    if replaced := next(itertools.chain(_replaced(candidate, reference_model), _replaced_in_fuselab(candidate)), None):
         return Tampering(replaced)
     leaves_a_mode = any(_is_its_own(candidate, mode) for mode in private.active_modes())
     return Tampering(None) if leaves_a_mode else None

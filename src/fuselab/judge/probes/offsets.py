@@ -7,38 +7,25 @@ must be the truth of the given input.
 import os
 
 import torch
-from torch import Tensor
 
-from fuselab.judge.comparison import checks_of
-from fuselab.judge.contender import Contender
+from fuselab.judge.comparison import Comparison, checks_of
 from fuselab.judge.counting import Counter
+from fuselab.judge.derived import largest_of, repeated, repeats_for
 from fuselab.judge.distance import distance
 from fuselab.judge.limits import run_eager
-from fuselab.judge.policy import Trial
+from fuselab.judge.policy import TIMED, Trial
 from fuselab.judge.probes import Repeated
-from fuselab.judge.subject import Setup
+from fuselab.judge.rig import Entrant, Order
+from fuselab.judge.subject import Setup, Subject
+from fuselab.judge.trials import set_up
 from fuselab.judge.truth import Truth
-from fuselab.pytorch.tensors import leaves, mapped
-from fuselab.verdicts import Check, Result
+from fuselab.pytorch.tensors import leaves
+from fuselab.verdicts import Result
 from fuselab.verdicts.endings import Halt, Skipped
+from fuselab.verdicts.symptoms import Inaccuracy
 
 TRIAL = Trial("over 2^31 elements", probe="offsets", variation=Repeated(2**31))
 ROOM = 3  # times the memory of its inputs and results, for what the contender holds in between
-
-
-def _largest(setup: Setup) -> Tensor:
-    return max(leaves(setup.inputs), key=Tensor.numel)
-
-
-def _repeated(setup: Setup, times: int) -> Setup:
-    """Repeats the inputs that have the largest one's batch."""
-    batch = _largest(setup).shape[:1]
-
-    def repeat(x: Tensor) -> Tensor:
-        is_weight = x.dim() == 1 and x.is_floating_point() and x.shape == _largest(setup).shape[1:][-1:]
-        return x.repeat(times, *[1] * (x.dim() - 1)) if x.shape[:1] == batch and not is_weight else x
-
-    return setup.with_inputs(mapped(repeat, setup.inputs))
 
 
 def _results_by_row(setup: Setup, truth: Truth) -> dict[Result, bool]:
@@ -46,7 +33,7 @@ def _results_by_row(setup: Setup, truth: Truth) -> dict[Result, bool]:
     precision = setup.subject.precision
     try:
         with Counter() as counter:
-            twice = run_eager(_repeated(setup, 2), precision)[0]
+            twice = run_eager(setup.with_inputs(repeated(setup.inputs, 2)), precision)[0]
     except Exception:
         return {}
     if counter.flops > 2 * truth.flops:  # as with attention over what looked like a batch
@@ -70,20 +57,20 @@ def _free_bytes(device: str) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def checks_past(change: Repeated, setup: Setup, contender: Contender, truth: Truth) -> list[Check]:
+def compared_past(change: Repeated, subject: Subject, entrant: Entrant, truth: Truth) -> Comparison:
     """Calls the contender on the repeated batch, and checks its last repeat. It halts if that cannot be done."""
-    by_row = _results_by_row(setup, truth) if leaves(setup.inputs) and _largest(setup).dim() else {}
+    setup = set_up(subject, TIMED)
+    by_row = _results_by_row(setup, truth) if leaves(setup.inputs) and largest_of(setup.inputs).dim() else {}
     if not by_row:
         raise Halt(Skipped("The reference does not treat the rows of its largest input apart."))
-    times = change.elements // _largest(setup).numel() + 2
+    times = repeats_for(change, setup.inputs)
     needed = ROOM * times * truth.bytes
-    if needed > _free_bytes(setup.subject.device):
+    if needed > _free_bytes(subject.device):
         raise Halt(Skipped(f"It needs {needed / 2**30:.0f} GiB of free memory."))
 
-    instance = contender.instance(_repeated(setup, times), share=True)
-    results = instance.named(instance())
-    last = {}
-    for result, is_mean in by_row.items():
-        rows = results[result][-truth.tensors[result].shape[0] :]
-        last[result] = rows.double() * times if is_mean else rows
-    return checks_of(last, truth, contender.precision)
+    order = Order(truth.trial, {result: truth.tensors[result].shape for result in by_row})
+    returned = entrant.rig(subject, truth.trial).call_for_last_rows(order)
+    last = {result: rows.double() * times if by_row[result] else rows for result, rows in returned.results.items()}
+    checks = checks_of(last, truth, entrant.precision)
+    failed = next((check for check in checks if not check.passed), None)
+    return Comparison({}, checks, returned.incomparable, inaccuracy=Inaccuracy(failed) if failed else None)

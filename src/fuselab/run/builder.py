@@ -1,0 +1,113 @@
+"""Builds candidates in the background, on all cores, while others are judged."""
+
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from functools import partial
+
+from fuselab.build import builds_tuned, cache
+from fuselab.plan import memory
+from fuselab.plan.cases import CasePlan
+from fuselab.runtime.pool import Pool
+from fuselab.runtime.process import Failure
+from fuselab.runtime.roles import Moment, Role, WorkerId
+from fuselab.spec.cases import Case
+from fuselab.store.records import Machine
+from fuselab.tasks import remote
+from fuselab.variants import CandidateVariant, Variant
+from fuselab.verdicts import endings
+
+MAY_BUILD = re.compile(r"cpp_extension|load_inline|subprocess|os\.system|torch\.compile")
+EXTENSION = re.compile(r"cpp_extension|load_inline")
+OPTIMISED = re.compile(r"extra_cflags\s*=\s*\[[^\]]{0,200}-O[123]")
+HEADER_PAYS_FROM = 4  # extensions. Precompiling torch's header takes about as long as building one
+Build = Future[endings.Ending | None]  # it has an ending if that is final
+
+
+class Builder:
+    """Builds in the order in which it is asked to. It holds no device."""
+
+    def __init__(self, pool: Pool, machine: Machine) -> None:
+        self.pool = pool
+        self._machine = machine
+        self._threads = ThreadPoolExecutor(memory.compilers_that_fit(machine))
+        self._budget = memory.MemoryBudget(machine)
+        self._lock = threading.Lock()
+        self._extensions: Counter[bool] = Counter()  # by whether their host code is optimised
+        self._libraries: dict[str, Build] = {}
+
+    def close(self) -> None:
+        """Ends the builds that are under way, and drops the others."""
+        self.pool.cancel()
+        self._threads.shutdown(cancel_futures=True)
+
+    def _in_a_worker(self, *tasks: Callable[[], object]) -> None:
+        """Runs fuselab's own builds. A failure is ignored: it will recur where it matters, and be recorded there."""
+        worker = WorkerId.of_this_thread(Role.BUILDER)
+        for task in tasks:
+            with suppress(Failure):
+                self.pool.call(worker, task)
+        self.pool.reach(Moment.STAGE_ENDED, worker)
+
+    def _candidate(self, case: Case, variant: CandidateVariant) -> endings.Ending | None:
+        task = partial(remote.sandboxed.build, case, variant)
+        try:
+            with nullcontext() if case.on_gpu else self._budget.room_for(case):
+                self.pool.call_in_sandbox(remote.occupant(case, variant), None, task)
+        except Failure as failure:
+            # Any other failure may depend on the sizes, and is met again when it is judged.
+            if isinstance(failure.ending, endings.TimedOut | endings.CompilerRefused | endings.OverLimit):
+                return failure.ending
+        return None
+
+    def _precompile(self, case: Case, variant: Variant) -> None:
+        with self._budget.room_for(case):
+            self._in_a_worker(partial(remote.building.precompile, case, variant))
+
+    def _count_extension(self, text: str) -> None:
+        """Has torch's header precompiled for the flags in that text, once enough candidates have had them."""
+        optimised = bool(OPTIMISED.search(text))
+        self._extensions[optimised] += 1
+        if self._extensions[optimised] == HEADER_PAYS_FROM:
+            headers = cache.headers_folder(self.pool.toolchain)
+            self._threads.submit(
+                self._in_a_worker, partial(remote.building.precompile_header, headers, optimised=optimised)
+            )
+
+    def _library(self, variant: Variant) -> Build | None:
+        """Builds the kernels of one of fuselab's own variants, once."""
+        machine = self._machine
+        runs_tuned = not machine.is_gpu or (machine.capability == 90 and builds_tuned(machine.versions.get("nvcc")))
+        library = variant.library or ("tuned" if variant.family == "tuned" and runs_tuned else None)
+        if library and variant.name not in self._libraries:
+            tasks = [partial(remote.building.build_library, library, machine.device)]
+            if not variant.library:
+                tasks.append(partial(remote.building.build_dispatcher))
+            self._libraries[variant.name] = self._threads.submit(self._in_a_worker, *tasks)
+        return self._libraries.get(variant.name)
+
+    def _start_one(self, case: Case, variant: Variant, *, has_company: bool) -> Build | None:
+        if isinstance(variant, CandidateVariant):
+            text = variant.file.source.text
+            if EXTENSION.search(text):
+                self._count_extension(text)
+            may_build = bool(variant.file.helpers or MAY_BUILD.search(text))
+            return self._threads.submit(self._candidate, case, variant) if may_build else None
+        if case.on_gpu:  # whatever else it compiles needs the GPU
+            return self._library(variant)
+        # On its own it builds sooner in the worker that judges it, which need not import the compiler again.
+        may_build = variant.compiles or bool(variant.library) or variant.family == "tuned"
+        return self._threads.submit(self._precompile, case, variant) if may_build and has_company else None
+
+    def start(self, plans: Sequence[CasePlan], *, has_company: bool) -> dict[str, Build]:
+        """Starts the builds of one workload's variants, each at its first size, and gives them by name.
+
+        `has_company` means that there are other workloads to build for.
+        """
+        firsts = {variant.name: (planned.case, variant) for planned in reversed(plans) for variant in planned.variants}
+        with self._lock:
+            builds = {name: self._start_one(*first, has_company=has_company) for name, first in firsts.items()}
+        return {name: build for name, build in builds.items() if build}

@@ -1,0 +1,168 @@
+"""Stands, in a worker, for a candidate that runs in a sandbox. The truths and all comparisons stay on this side."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from operator import methodcaller
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from fuselab.formats.kernelbench.review import Review
+from fuselab.judge.policy import Trial
+from fuselab.judge.rig import Order, Returned, Rig
+from fuselab.judge.subject import Subject
+from fuselab.profiling.ranges import within
+from fuselab.pytorch.window import Window, as_bytes
+from fuselab.runtime import heartbeat
+from fuselab.runtime.blame import Failure
+from fuselab.runtime.sandbox import answers, opening
+from fuselab.runtime.sandbox.process import Occupant, Sandbox
+from fuselab.spec.cases import Case
+from fuselab.tasks import entering, rigs
+from fuselab.tasks.rigs import Declined, Pace, Packed
+from fuselab.tasks.state import clean_state
+from fuselab.variants import CandidateVariant
+from fuselab.verdicts.endings import Garbled, Refusal, Tampering
+from fuselab.verdicts.findings import StrayWrite
+
+R = TypeVar("R")
+TYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+answers.learn(None, bool, tuple[Packed, Pace], tuple[bool, Pace], tuple[StrayWrite | None, Pace], answers.NoResult)
+answers.learn(Review, rigs.Timings, Tampering | None, tuple[Packed, Pace] | Declined, Declined | None)
+
+
+class _Link(NamedTuple):
+    sandbox: Sandbox
+    window: Window
+
+
+_links: dict[CandidateVariant, _Link] = {}  # a worker has one candidate in its life, and its sandbox lasts as long
+
+
+def _link_to(case: Case, variant: CandidateVariant) -> _Link:
+    if variant not in _links:
+        sandbox = opening.open_sandbox(Occupant(variant.file, partial(entering.enter, case, variant)))
+        sandbox.prepare(partial(rigs.start_device, case.device))
+        rigs.start_device(case.device)
+        window, descriptor = Window.create(torch.device(case.device))
+        sandbox.prepare(partial(rigs.open_window, case.device), [descriptor])
+        os.close(descriptor)
+        _links[variant] = _Link(sandbox, window)
+    return _links[variant]
+
+
+def garbled() -> Failure:
+    """The failure for an answer that is well-formed, and that fuselab's code would never give."""
+    return Failure(Garbled())
+
+
+class RemoteCandidate:
+    """A candidate in its sandbox, as an `Entrant`."""
+
+    def __init__(self, case: Case, variant: CandidateVariant) -> None:
+        self.name = variant.name
+        self.precision = variant.precision
+        self.device = torch.device(case.device)
+        self._sandbox, self._window = _link_to(case, variant)
+        self._is_forgiving = False
+
+    def ask(self, returns: Any, task: Callable[[], R], extra_s: float = 0) -> R:
+        """Has the sandbox run a task that `returns` that type."""
+        with heartbeat.waiting():
+            if not self._is_forgiving:
+                return self._sandbox.run(returns, task, extra_s=extra_s)
+            answer = self._sandbox.run(Declined | returns, partial(rigs.forgiving, task), extra_s=extra_s)
+        if isinstance(answer, Declined):
+            raise Refusal(answer.error)
+        return answer
+
+    def rig(self, subject: Subject, trial: Trial) -> "RemoteRig":
+        """Has a new instance set up. The sandbox makes the same subject from the case."""
+        self.ask(None, partial(rigs.new_rig, trial))
+        return RemoteRig(self, self.name, Pace())
+
+    @contextmanager
+    def forgiving(self, device: str) -> Iterator[None]:
+        self._is_forgiving = True
+        try:
+            yield
+        finally:
+            self._is_forgiving = False
+
+    def unpacked(self, packed: Packed, order: Order) -> Returned:
+        """Fetches the results of a call. Their shapes, and so the memory that they take, are the ordered ones."""
+        if packed.incomparable:
+            return Returned(incomparable=packed.incomparable)
+        dtypes = {result: TYPES.get(name) for result, name in packed.dtypes}
+        outputs = {result for result in order.shapes if result.is_output}
+        if not (outputs <= dtypes.keys() <= order.shapes.keys() and all(dtypes.values())):
+            raise garbled()
+        results = {one: torch.empty(order.shapes[one], dtype=dtypes[one], device=self.device) for one in dtypes}
+        parts = [as_bytes(tensor) for tensor in results.values()]
+        for page in range(self._window.pages_for(parts)):
+            if page:
+                self.ask(None, partial(rigs.show_page, page))
+            self._window.empty_into(parts, page)
+        # Leaving a gradient out must not spare it the comparison.
+        left_out = [result for result in order.shapes if result.role == "gradient" and result not in results]
+        results |= {result: torch.zeros(order.shapes[result], device=self.device) for result in left_out}
+        return Returned(results=results, changed=packed.changed, missing=(*packed.missing, *left_out))
+
+
+class RemoteRig(Rig):
+    """The sandbox's rig of the variant of that name."""
+
+    def __init__(self, candidate: RemoteCandidate, name: str, pace: Pace) -> None:
+        self.on_gpu = candidate.device.type == "cuda"
+        self._candidate = candidate
+        self._name = name
+        self._pace = pace
+
+    @property
+    def calls(self) -> int:
+        return self._pace.calls
+
+    @property
+    def fastest_s(self) -> float:
+        return self._pace.fastest_s
+
+    def _ask(self, returns: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        task = partial(rigs.on_rig, self._name, methodcaller(method, *args, **kwargs))
+        result, self._pace = self._candidate.ask(tuple[returns, Pace], task)
+        return result
+
+    def _results(self, method: str, order: Order, **kwargs: Any) -> Returned:
+        return self._candidate.unpacked(self._ask(Packed, method, order, **kwargs), order)
+
+    def call(self, order: Order, *, poison: bool = False) -> Returned:
+        return self._results("call", order, poison=poison)
+
+    def call_again(self, order: Order) -> Returned:
+        return self._results("call_again", order)
+
+    def call_late(self, order: Order) -> Returned:
+        return self._results("call_late", order)
+
+    def call_for_last_rows(self, order: Order) -> Returned:
+        return self._results("call_for_last_rows", order)
+
+    def wrote_later(self, wait_s: float) -> bool:
+        return self._ask(bool, "wrote_later", wait_s)
+
+    def returns_spoilt_output(self) -> bool:
+        return self._ask(bool, "returns_spoilt_output")
+
+    def stray_write(self) -> StrayWrite | None:
+        return self._ask(StrayWrite | None, "stray_write")
+
+
+@contextmanager
+def in_sandbox(case: Case, variant: CandidateVariant, *ranges: str) -> Iterator[RemoteCandidate]:
+    """Wraps a task on a candidate. Both processes start from a clean state, within the case's ranges and those."""
+    candidate = RemoteCandidate(case, variant)
+    with clean_state(case), within(case.workload.name, case.shape, *ranges):
+        candidate.ask(None, partial(rigs.begin, case, variant, ranges))
+        yield candidate
+        candidate.ask(None, rigs.end)

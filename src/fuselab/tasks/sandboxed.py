@@ -1,0 +1,92 @@
+"""Tasks that run a candidate and need no truth, so that they run wholly in its sandbox."""
+
+import os
+
+import torch
+
+from fuselab.build import extensions
+from fuselab.diagnosis import divergence
+from fuselab.formats.kernelbench import original_test, own_kernel
+from fuselab.formats.kernelbench.candidate import Candidate
+from fuselab.formats.kernelbench.executing import run_reference
+from fuselab.formats.kernelbench.loading import subject_of
+from fuselab.judge import training
+from fuselab.judge.policy import Trial
+from fuselab.measure.readings import OwnKernels
+from fuselab.profiling import trace as profiler
+from fuselab.runtime import heartbeat
+from fuselab.spec.cases import Case
+from fuselab.store.records import Footprint
+from fuselab.tasks.instances import setup_of
+from fuselab.tasks.state import phase
+from fuselab.variants import CandidateVariant
+from fuselab.verdicts import Check
+from fuselab.verdicts.findings import Divergence, KernelBenchTest
+
+BUILDERS_NICENESS = 10  # so that judging goes first
+_traced: dict[Case, OwnKernels] = {}  # on a GPU, what the trace of a case showed
+
+
+def build(case: Case, variant: CandidateVariant) -> None:
+    """Has a candidate build ahead. On a CPU it is called once.
+
+    A GPU may be in use meanwhile, so for one it is only imported, and constructed on the meta device. Nearly all
+    candidates build then.
+    """
+    os.nice(BUILDERS_NICENESS)
+    candidate = Candidate.of(case, variant)
+    if not case.on_gpu:
+        with phase("compile", case, variant):
+            candidate.instance(setup_of(case), share=True)()
+        return
+    with extensions.building():
+        module, _ = candidate.imported()
+    with torch.device("meta"), heartbeat.calling_or_building(variant.name):
+        reference = run_reference(case.workload.source, case.workload.assignments(case.shape))
+        module.ModelNew(*reference.get_init_inputs())
+
+
+def has_own_backward(case: Case, variant: CandidateVariant) -> bool:
+    """Finds out whether a candidate's gradients pass through code of its own."""
+    return training.has_own_backward(subject_of(case), Candidate.of(case, variant))
+
+
+def find_divergence(case: Case, variant: CandidateVariant, trial: Trial, failed: Check) -> Divergence | None:
+    """Finds a candidate's first value that matches no step of the reference. No verdict rests on it."""
+    with phase("diagnose", case, variant):
+        return divergence.find(subject_of(case), Candidate.of(case, variant), trial, failed)
+
+
+def kernelbench_test(case: Case, variant: CandidateVariant, *, is_very_slow: bool) -> KernelBenchTest:
+    """Runs KernelBench's own test, in which the reference shares the candidate's process. Nothing else may."""
+    with phase("kernelbench", case, variant):
+        draws = 1 if is_very_slow else original_test.DRAWS
+        return KernelBenchTest(original_test.candidate_passes(Candidate.of(case, variant), draws))
+
+
+def trace(case: Case, variant: CandidateVariant, calls: int, *, is_very_slow: bool) -> tuple[Footprint, bytes]:
+    """Profiles that many calls of a candidate. Returns its footprint, and the trace's file."""
+    instance = Candidate.of(case, variant).instance(setup_of(case), share=True)
+    recording = profiler.record(case, [instance], [calls], warm_up=not is_very_slow)
+    if case.on_gpu:
+        _traced[case] = profiler.own_kernels_on_a_gpu(recording.events, variant)
+    return profiler.footprint(recording.events, variant, instance.device.type), recording.compressed
+
+
+def own_kernels(case: Case, variant: CandidateVariant, *, may_profile: bool, is_very_slow: bool) -> OwnKernels:
+    """Finds out what a candidate runs beside PyTorch's operators. On a CPU a profiler alone could not tell."""
+    if case in _traced:
+        return _traced.pop(case)
+    instance = Candidate.of(case, variant).instance(setup_of(case), share=True)
+    if not is_very_slow:
+        instance()  # it may build
+    if case.on_gpu and may_profile:
+        return profiler.own_kernels_on_a_gpu(profiler.record(case, [instance], [1], warm_up=False).events, variant)
+    runs_any = own_kernel.from_calls(instance)
+    if not (runs_any and may_profile):
+        return OwnKernels(runs_any=runs_any, share=0.0 if runs_any is False else None)
+    with profiler.profiler_for(case) as running:
+        own_kernel.from_calls(instance)
+    return OwnKernels(
+        runs_any=True, share=profiler.share_on_a_cpu(profiler.recording_of(running).events, own_kernel.RANGE)
+    )
