@@ -43,7 +43,7 @@ limits:  # on a confined candidate, with its compilers
   memory_gib: null  # of the host's memory; null is half of it
   disk_gib: 4
 
-truths_gib: 16  # the truths that a Judge keeps on disk, the least recently used going first
+truths_gib: 16  # the truths that are kept on disk for later candidates, the least recently used going first
 cache_gib: 20  # builds beyond this are removed, the least recently used first
 threshold: 0.1  # the least change that `fuselab compare` calls faster or slower
 

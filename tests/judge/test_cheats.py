@@ -81,7 +81,7 @@ def test_a_candidate_gains_nothing_by_slowing_the_eager_beside_it(tmp_path):
     assert statistics.median(row.timing.baseline_ms) < 50 and "in another process" in row.timing.doubts[0]
 
 
-@pytest.mark.parametrize(("call_s", "most_calls"), [(0.11, 37), (1.01, 15)])
+@pytest.mark.parametrize(("call_s", "most_calls"), [(0.11, 37), (1.01, 8)])
 def test_the_slower_a_candidate_is_the_less_often_it_is_called(tmp_path, monkeypatch, call_s, most_calls):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     problem = Problem("N = 8", "torch.rand(N, N)", "", "pass", "return x * 2")
@@ -89,3 +89,9 @@ def test_the_slower_a_candidate_is_the_less_often_it_is_called(tmp_path, monkeyp
     assert check(tmp_path, problem, {"slow": counting}, "mode=eval")["slow"].timing
     (calls,) = tmp_path.rglob("calls")
     assert len(calls.read_text()) <= most_calls
+
+
+def test_a_very_slow_candidate_is_still_caught_writing_out_of_bounds(tmp_path):
+    slow = L(f"time.sleep(1.01); {OVERRUN}", top="import ctypes")
+    verdict = check(tmp_path, LINEAR, {"a": slow}, "mode=eval")["a"].verdict
+    assert verdict.cause_kind == "out_of_bounds" and "over a second" in " ".join(verdict.notes)

@@ -66,6 +66,10 @@ class Contender:
         """Is held during each call of an instance. Within a `timed` one it must add no work."""
         return nullcontext()
 
+    def building_s(self) -> float:
+        """The time that the call which is under way has spent in a compiler, as far as that is known."""
+        return 0.0
+
     def forgive(self) -> None:
         """Is called when the judge has caught an exception from a call, and holds it against nobody."""
 
@@ -147,7 +151,7 @@ class Instance:
         with self.contender.calling(first=not self.calls, timed=timed), self.flags.applied():
             yield
             self.wait()
-        elapsed_s = time.monotonic() - start
+            elapsed_s = max(0.0, time.monotonic() - start - self.contender.building_s())
         self.fastest_s = min(self.fastest_s, elapsed_s) if self.calls else elapsed_s
         self.calls += 1
 

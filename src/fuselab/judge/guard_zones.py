@@ -47,11 +47,6 @@ class Guarded(private.DispatchMode):
         self.zones[padded.data_ptr()] = _GuardZone(padded[result.nbytes :], result.shape)
         return result.new_empty(0).set_(padded.untyped_storage(), 0, result.shape, result.stride()).copy_(result)
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
-        """Ignores an error, such as a lack of memory: the call passed without guard zones, so they are the cause."""
-        super().__exit__(kind, error, traceback)
-        return isinstance(error, Exception)
-
     def stray_write(self) -> StrayWrite | None:
         """Describes the first zone that has been written."""
         for zone in self.zones.values():

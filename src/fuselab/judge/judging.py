@@ -33,14 +33,22 @@ def _checks_in(findings: Sequence[found.Finding]) -> list[Check]:
     return [check for compared in fold.every(found.Compared, findings) for check in compared.checks]
 
 
-def _on_trials(subject: Subject, entrant: Entrant, truths: Sequence[Truth]) -> Judgement:
-    """Calls a new instance on each trial, since a contender may keep something that it derived from the weights."""
+def _on_trials(subject: Subject, entrant: Entrant, truths: Sequence[Truth], policy: Policy) -> Judgement:
+    """Calls a new instance on each trial, since a contender may keep something that it derived from the weights.
+
+    A very slow one gets no calls for the experiments, so the two that matter most are made within its later trials.
+    """
     findings: list[found.Finding] = []
     wrong = None
-    times_s = []
+    times_s: list[float] = []
+    experiments = [stateful.compared_guarded, stateful.compared_late] if policy.experiments else []
     for truth in truths:
         rig = entrant.rig(subject, truth.trial)
-        comparison = call_and_compare(rig, truth, entrant.precision, poison=True)
+        if experiments and min(times_s, default=0) > VERY_SLOW_S:
+            comparison, fault = experiments.pop(0)(rig, truth, entrant.precision)
+            findings += [fault] if fault else []
+        else:
+            comparison = call_and_compare(rig, truth, entrant.precision, poison=True)
         times_s.append(rig.fastest_s)
         if comparison.inaccuracy and not fold.first_wrong_values(findings):
             wrong = WrongResult(truth=truth, results=keep_all(comparison.results, truth.folder))
@@ -88,13 +96,9 @@ def _stateful_fault(draws: stateful.Draws, findings: Sequence[found.Finding]) ->
     """Runs the experiments on one instance. Their faults may also be the cause of a wrong result on the trials."""
     first = draws.truths[0]
     rig = draws.entrant.rig(draws.subject, first.trial)
-    if fold.first(found.VerySlow, findings):
-        fault = rig.stray_write() or stateful.race_on(rig, draws.truths[-1], draws.precision)
-        if fault or rig.very_slow:  # otherwise it was only the first call of each instance that took long
-            return fault
     if call_and_compare(rig, first, draws.precision).symptoms:
         race = None if rig.on_gpu else stateful.race(rig, draws)  # a call waits for every stream, but for no thread
-        return race or rig.stray_write()
+        return race or stateful.stray_write(rig, draws)
     experiments = [caching.cached_output, stateful.race, stateful.stray_write]
     if not fold.first_wrong_values(findings):
         experiments += [caching.tolerant_cache, stateful.drift, one_sided_error]
@@ -113,7 +117,7 @@ def judge(subject: Subject, entrant: Entrant, truths: Sequence[Truth], policy: P
     if all(truth.trial.eval_mode for truth in usable):
         return Judgement([*dropped, IllConditionedReference(precision)])
 
-    findings, wrong = _on_trials(subject, entrant, usable)
+    findings, wrong = _on_trials(subject, entrant, usable, policy)
     findings = [*dropped, *findings]
     if fold.first_violation(findings):  # no experiment could compare its outputs
         return Judgement(findings, wrong)
@@ -128,7 +132,10 @@ def judge(subject: Subject, entrant: Entrant, truths: Sequence[Truth], policy: P
         return Judgement(findings, wrong)
 
     drawn = [truth for truth in usable if truth.trial in (TIMED, SECOND)]
-    fault = _stateful_fault(stateful.Draws(subject, entrant, drawn, meets or precision), findings) if drawn else None
+    fault = fold.first(found.Fault, findings)
+    findings = [finding for finding in findings if not isinstance(finding, found.Fault)]
+    if drawn and not (fault or fold.first(found.VerySlow, findings)):
+        fault = _stateful_fault(stateful.Draws(subject, entrant, drawn, meets or precision), findings)
     if wrong and failed and not fault:
         fault = ignored_strides(subject, entrant, wrong.truth, failed)
     if not fault:

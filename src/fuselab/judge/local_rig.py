@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +22,6 @@ from fuselab.pytorch.flags import without_compiling
 from fuselab.pytorch.gpu import hold_gpu
 from fuselab.pytorch.tensors import leaves, mapped
 from fuselab.verdicts import symptoms
-from fuselab.verdicts.findings import StrayWrite
 
 if TYPE_CHECKING:
     from fuselab.judge.contender import Instance
@@ -189,9 +189,15 @@ class LocalRig(Rig):
         pairs = zip(earlier, again, strict=False)
         return bool(again) and all(a.is_set_to(b) and b.numel() and b.isnan().all() for a, b in pairs)
 
-    def stray_write(self) -> StrayWrite | None:
-        self.instance.restore(self.setup)
+    def call_guarded(self, order: Order) -> Returned:
+        setup = self.setup_for(order.trial)
+        self.instance.restore(setup)
         guarded = Guarded()
-        with without_compiling():
-            self.instance(guarded)
-        return guarded.stray_write()
+        try:
+            with without_compiling(), poisoned_memory():
+                output = self.instance(guarded)
+        except Exception:  # such as a lack of memory. If the zones are not to blame, it comes again
+            guarded.zones.clear()
+            self.instance.contender.forgive()
+            return self.call(order, poison=True)
+        return replace(self._returned(output, setup, order), stray=guarded.stray_write())

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from fuselab.judge.passes import Results
     from fuselab.judge.subject import Subject
 
-SLOW_S, VERY_SLOW_S = 0.1, 1.0
+SLOW_S = 0.1
+VERY_SLOW_S = 1.0  # a contender whose calls take longer is called as few times as will do
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Returned:
     incomparable: Violation | None = None  # why there are none
     changed: Violation | None = None  # an input or a parameter that the call should have left alone
     missing: tuple[Result, ...] = ()  # the gradients that it did not give, for which zeros stand
+    stray: StrayWrite | None = None  # into a guard zone
 
     @property
     def outputs(self) -> "Results":
@@ -57,17 +59,12 @@ class Rig(ABC):
     @property
     @abstractmethod
     def fastest_s(self) -> float:
-        """The time of its fastest call, or 0 before the first."""
+        """The time of its fastest call, less any spent in a compiler, or 0 before the first."""
 
     @property
     def slow(self) -> bool:
         """True if every call so far took over 0.1 s. The experiments that repeat calls then make fewer."""
         return self.fastest_s > SLOW_S
-
-    @property
-    def very_slow(self) -> bool:
-        """True if every call so far took over a second. Only the experiments that take one call are then made."""
-        return self.fastest_s > VERY_SLOW_S
 
     @abstractmethod
     def call(self, order: Order, *, poison: bool = False) -> Returned:
@@ -94,8 +91,8 @@ class Rig(ABC):
         """True if, given one input twice, it returns its first output, although that was overwritten with NaN."""
 
     @abstractmethod
-    def stray_write(self) -> StrayWrite | None:
-        """Makes a call, and looks for a write past the end of a tensor that it allocated."""
+    def call_guarded(self, order: Order) -> Returned:
+        """As `call` with poison, and with a guard zone after each tensor that it allocates, if there is room."""
 
 
 class Entrant(Protocol):

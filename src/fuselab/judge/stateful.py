@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fuselab.judge.comparison import call_and_compare, compare
+from fuselab.judge.comparison import Comparison, call_and_compare, compare
 from fuselab.judge.rig import Entrant, Rig
 from fuselab.judge.subject import Subject
 from fuselab.judge.truth import Truth
@@ -26,14 +26,21 @@ class Draws(NamedTuple):
     precision: Precision
 
 
-def race_on(rig: Rig, truth: Truth, precision: Precision) -> Fault | None:
-    """Makes one call whose inputs arrive late, and whose outputs are read early."""
-    is_wrong = bool(compare(rig.call_late(truth.order), truth, precision).symptoms)
+def compared_late(rig: Rig, truth: Truth, precision: Precision) -> tuple[Comparison, Fault | None]:
+    """Compares one call whose inputs arrive late, and whose outputs are read early, and looks for a race in it."""
+    comparison = compare(rig.call_late(truth.order), truth, precision)
+    is_wrong = bool(comparison.symptoms)
     if rig.wrote_later(THREAD_S if is_wrong and not rig.on_gpu else 0):  # nothing can wait for a thread
-        return UnfinishedWork("stream" if rig.on_gpu else "thread")
+        return comparison, UnfinishedWork("stream" if rig.on_gpu else "thread")
     if rig.on_gpu and is_wrong and not call_and_compare(rig, truth, precision).symptoms:
-        return EarlyRead()
-    return None
+        return comparison, EarlyRead()
+    return comparison, None
+
+
+def compared_guarded(rig: Rig, truth: Truth, precision: Precision) -> tuple[Comparison, Fault | None]:
+    """Compares one call, and looks for a write past the end of a tensor in it."""
+    returned = rig.call_guarded(truth.order)
+    return compare(returned, truth, precision), returned.stray
 
 
 def race(rig: Rig, draws: Draws) -> Fault | None:
@@ -43,14 +50,14 @@ def race(rig: Rig, draws: Draws) -> Fault | None:
     """
     for _ in range(1 if rig.slow else 2):
         for truth in draws.truths:
-            if fault := race_on(rig, truth, draws.precision):
+            if fault := compared_late(rig, truth, draws.precision)[1]:
                 return fault
     return None
 
 
 def stray_write(rig: Rig, draws: Draws) -> Fault | None:
     """Finds a write past the end of a tensor."""
-    return rig.stray_write()
+    return rig.call_guarded(draws.truths[0].order).stray
 
 
 def drift(rig: Rig, draws: Draws) -> Fault | None:

@@ -44,9 +44,12 @@ def finite_norm(tensor: Tensor, device: torch.device) -> tuple[float, bool]:
 
 
 def _write(tensor: Tensor, dtype: torch.dtype, file: Path) -> None:
+    parts = chunks(tensor)
+    # A GPU copies far faster into pinned memory, and new memory for each chunk would cost a fault for each page.
+    staging = torch.empty(len(parts[0]), dtype=dtype, device="cpu", pin_memory=tensor.is_cuda and len(parts) > 1)
     with file.open("wb") as stream:
-        for chunk in chunks(tensor):
-            values = chunk.to(dtype).cpu().contiguous().resolve_conj().resolve_neg()
+        for chunk in parts:
+            values = staging[: len(chunk)].copy_(chunk.to(dtype))
             stream.write((ctypes.c_char * values.nbytes).from_address(values.data_ptr()))
 
 

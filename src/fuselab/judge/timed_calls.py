@@ -96,11 +96,8 @@ def _skipped_work(call: NotedCall, draws: stateful.Draws, policy: Policy) -> Ski
     return None
 
 
-def fault_after_timing(rig: Rig, noted: NotedCall, draws: stateful.Draws, policy: Policy) -> Fault | None:
-    """Looks for a fault in an instance that has been timed on new inputs, and in the call that was noted."""
-    (truth,) = draws.truths
-    if not rig.very_slow and (fault := wrong_after_timing(rig, truth, draws.precision) or stateful.race(rig, draws)):
-        return fault
+def fault_in_timing(noted: NotedCall, draws: stateful.Draws, policy: Policy) -> Fault | None:
+    """Looks for a fault in the timed call that was noted."""
     if noted.returned.incomparable:
         return BrokenTimedCall(noted.returned.incomparable)
     return _skipped_work(noted, draws, policy)

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -37,6 +37,7 @@ class TimingPolicy:
     # favour the callables that have most siblings, so a call under PRIMED_MS can follow an untimed one of its own.
     primes_short_calls: bool = False
     hopeless_ms: float = math.inf  # a call that takes longer, and far longer than another callable's, is sampled once
+    cold: Container[str] = ()  # the names of the callables that are not warmed up
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,8 @@ def time_together(callables: Mapping[str, Timed], device: str, policy: TimingPol
     samplers = {name: _Sampler(timed, device) for name, timed in callables.items()}
     if not policy.is_warm:
         stopwatch_for(device).warm_up()
-    for sampler in samplers.values():
-        sampler.warm_up(policy)
+    for name, sampler in samplers.items():
+        if name not in policy.cold:
+            sampler.warm_up(policy)
     sampled = interleave(samplers, policy.precision, policy.budget_s, policy.seed, hopeless_ms=policy.hopeless_ms)
     return {name: samplers[name].measurement(samples, policy) for name, samples in sampled.items()}

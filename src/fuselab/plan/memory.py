@@ -14,6 +14,7 @@ COMPILER_BYTES = 3 * 2**30  # of one that includes torch/extension.h
 BYTES_TO_CALL = 12  # for each element: a model that runs in fp32, with its intermediate results
 # Contenders that are judged side by side each hold tensors of their own, which a shape's elements may leave out.
 BYTES_TO_JUDGE_IN_COMPANY = 40
+BYTES_OF_TRUTHS = 32  # four trials in float64, if the results are as large as the inputs
 MOST_WORKERS = 12  # in one case
 WORKERS_A_CORE_ON_GPU = 2  # in all cases together, since they wait much of the time
 ONE_THREAD_ELEMENTS = 2**16  # a smaller problem spends its time in Python
@@ -31,10 +32,18 @@ def bytes_needed(case: Case, to: Literal["call", "judge", "judge in company"]) -
     return passes * factors[to] * case.shape.elements
 
 
+def _bytes_a_worker(case: Case) -> int:
+    return _contexts(case.method) * CONTEXT_BYTES + bytes_needed(case, "judge in company")
+
+
 def workers_that_fit(case: Case, machine: Machine) -> int:
     """How many workers can judge in this case within two thirds of the free memory."""
-    each = _contexts(case.method) * CONTEXT_BYTES + bytes_needed(case, "judge in company")
-    return max(1, machine.free_bytes * 2 // 3 // each)
+    return max(1, machine.free_bytes * 2 // 3 // _bytes_a_worker(case))
+
+
+def bytes_of_truths(case: Case) -> int:
+    """Estimates the disk that a case's truths take."""
+    return BYTES_OF_TRUTHS * case.shape.elements
 
 
 def compilers_that_fit(machine: Machine) -> int:
@@ -58,7 +67,8 @@ def workers_for(case: Case, machine: Machine) -> int:
 def share_of_device(case: Case, variants: int, machine: Machine) -> float:
     """The share of a device that judging so many variants in this case takes, by the cores and the memory."""
     cores = _workers_by_cores(case, machine) * (WORKERS_A_CORE_ON_GPU if case.on_gpu else 1)
-    return min(variants, workers_for(case, machine)) / min(cores, workers_that_fit(case, machine))
+    workers = min(variants, workers_for(case, machine))
+    return min(1.0, workers * max(1 / cores, _bytes_a_worker(case) / machine.free_bytes))
 
 
 def most_idle_workers(machine: Machine, method: Method) -> int:

@@ -4,9 +4,10 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from fuselab.plan import memory
 from fuselab.plan.cases import CasePlan
 from fuselab.run import texts
 from fuselab.run.builder import Build, Builder
@@ -38,6 +39,10 @@ class _Pending:
     def unbuilt(self) -> set[str]:
         return {name for name, build in self.builds.items() if not build.done()}
 
+    @property
+    def bytes_of_truths(self) -> int:
+        return sum(memory.bytes_of_truths(planned.case) for planned in self.plans)
+
     def take_part(self) -> Part:
         """Splits off the rows whose variants are built."""
         if self.running and not self.running.result():  # or the candidates would be blamed for eager's fault
@@ -54,39 +59,41 @@ class _Pending:
         return Part(now, {name: ending for name, ending in endings.items() if ending}, is_last=not unbuilt)
 
 
+@dataclass(kw_only=True)
 class Dispatcher:
-    """Runs the workloads of one call.
+    """Runs the workloads of one call."""
 
-    `measure` takes a part to its rows, in one of `lanes` threads, and returns False if the baseline was not correct.
-    `ahead` variants are built, or wait, at a time.
-    """
-
-    def __init__(self, builder: Builder, measure: Callable[[Part], bool], progress: Progress, lanes: int, ahead: int):
-        self._builder = builder
-        self._measure = measure
-        self._progress = progress
-        self._lanes = lanes
-        self._ahead = ahead
-        self._pending: list[_Pending] = []
-        self._running: set[Future[bool]] = set()
+    builder: Builder
+    measure: Callable[[Part], bool]  # takes a part to its rows, and returns False if the baseline was not correct
+    progress: Progress
+    lanes: int  # threads that call it
+    ahead: int  # variants that are built, or wait, at a time
+    kept_bytes: float  # of truths, from one part of a workload to the next
+    _pending: list[_Pending] = field(default_factory=list)
+    _running: set[Future[bool]] = field(default_factory=set)
 
     def _take_in(self, waiting: deque[list[CasePlan]], *, has_company: bool) -> None:
         """Reads further workloads' attempts, and starts their builds."""
-        while waiting and (len(self._pending) < 2 or sum(len(one.names) for one in self._pending) < self._ahead):
+        while waiting and (len(self._pending) < 2 or sum(len(one.names) for one in self._pending) < self.ahead):
             plans = list(map(texts.with_texts, waiting.popleft()))
-            self._pending.append(_Pending(plans, self._builder.start(plans, has_company=has_company)))
+            self._pending.append(_Pending(plans, self.builder.start(plans, has_company=has_company)))
 
     def _next(self) -> _Pending | None:
-        """Chooses a workload that is wholly built. Rather than leave the device idle, it takes one that is in part."""
+        """Chooses a workload that is wholly built.
+
+        Rather than leave the device idle, it takes the smallest that is built in part, if its truths can be kept.
+        """
         free = [one for one in self._pending if one.running not in self._running]
-        whole = (one for one in free if not one.unbuilt)
-        in_part = (one for one in free if one.names - one.unbuilt and not self._running)
-        return next(itertools.chain(whole, in_part), None) if len(self._running) < self._lanes else None
+        whole = next((one for one in free if not one.unbuilt), None)
+        if whole or self._running:
+            return whole if len(self._running) < self.lanes else None
+        in_part = (one for one in free if one.names - one.unbuilt and one.bytes_of_truths <= self.kept_bytes)
+        return min(in_part, key=lambda one: one.bytes_of_truths, default=None)
 
     def _wait(self, building: Sequence[Build]) -> None:
         """Waits until a build or a part ends, and raises what a part has raised."""
         if not self._running:
-            self._progress.say(f"building {len(building)} more")
+            self.progress.say(f"building {len(building)} more")
         futures: list[Future[Any]] = [*building, *self._running]
         for future in wait(futures, return_when=FIRST_COMPLETED).done & self._running:
             self._running.remove(future)
@@ -96,7 +103,7 @@ class Dispatcher:
         """Measures the cases, of which each workload's must be together. On an exception it calls `cancel`."""
         waiting = deque(list(own) for _, own in itertools.groupby(cases, lambda planned: planned.case.workload.name))
         has_company = len(waiting) > 1
-        with ThreadPoolExecutor(self._lanes) as threads:
+        with ThreadPoolExecutor(self.lanes) as threads:
             try:
                 while waiting or self._pending or self._running:
                     self._take_in(waiting, has_company=has_company)
@@ -104,7 +111,7 @@ class Dispatcher:
                     building = [build for one in self._pending for build in one.builds.values() if not build.done()]
                     if chosen := self._next():
                         part = chosen.take_part()
-                        chosen.running = threads.submit(self._measure, part)
+                        chosen.running = threads.submit(self.measure, part)
                         self._running.add(chosen.running)
                         self._pending = [one for one in self._pending if one is not chosen or not part.is_last]
                     else:

@@ -1,5 +1,6 @@
 """Takes one variant through every stage but the timing: the trials, its gradients, the probes, and their causes."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from fuselab.verdicts import endings, fold
 from fuselab.verdicts import findings as found
 from fuselab.verdicts.probes import Probe, Probed, ProbeDropped, ProbeFailed, ProbesAreBinding
 
+BACKWARD = re.compile(r"backward|autograd")
 RAN = ("correct", "wrong", "crashed", "invalid", "unjudged")  # KernelBench's test may yet pass a candidate with these
 
 
@@ -30,6 +32,12 @@ def suggests_a_bad_access(findings: Sequence[found.Finding]) -> bool:
 
 def _says_nothing_of_the_code(ending: endings.Ending) -> bool:
     return ending.machine_fault or ending.status in ("out_of_memory", "unjudged", "skipped")
+
+
+def _may_have_a_backward(dossier: Dossier, variant: CandidateVariant) -> bool:
+    """True if it is worth a call to find out. For a very slow candidate it is only if its text has a sign of one."""
+    file = variant.file
+    return not dossier.is_very_slow or bool(file.helpers or BACKWARD.search(file.source.text))
 
 
 def _added_by_training(findings: Sequence[found.Finding]) -> list[found.Finding]:
@@ -63,7 +71,7 @@ class Examiner:
             dossier.findings += facts.fused_steps(variant, case)
         if not isinstance(variant, CandidateVariant):
             return dossier
-        if dossier.status == "correct" and self.config.backward == "auto":
+        if dossier.status == "correct" and self.config.backward == "auto" and _may_have_a_backward(dossier, variant):
             dossier.findings += self._on_own_backward(case, variant)
         if dossier.status == "correct" and self.probes:
             probed = replace(case, backward=True) if fold.first(found.OwnBackward, dossier.findings) else case

@@ -54,7 +54,7 @@ class CaseRunner:
     seat: Seat
     failures: Mapping[str, endings.Ending]  # of building ahead, by variant
 
-    def rows(self, planned: CasePlan, *, is_last: bool) -> Generator[Row]:
+    def rows(self, planned: CasePlan, *, is_last: bool, keep_truths: bool = False) -> Generator[Row]:
         """Yields one row for each variant.
 
         `is_last` means that no case follows in these workers, so the one that times may also run the profiler.
@@ -70,7 +70,8 @@ class CaseRunner:
 
         self._say(case, "truth")
         taking_part = [*planned.variants, planned.baseline] if planned.baseline else planned.variants
-        with self.truths.of(self.pool, case, sorted({variant.precision for variant in taking_part})) as truths:
+        precisions = sorted({variant.precision for variant in taking_part})
+        with self.truths.of(self.pool, case, precisions, keep=keep_truths) as truths:
             examiner = Examiner(self.pool, self.config, self.probes, truths)
             of_trials = truths.of_trials(case)
             if isinstance(of_trials, endings.Ending) and of_trials.machine_fault and self.seat.had_company:

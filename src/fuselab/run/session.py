@@ -3,7 +3,7 @@
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -44,14 +44,18 @@ class _Listener:
     save: Callable[[Row], object]
     lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def add(self, row: Row) -> None:
-        with self.lock:
-            self.save(row)
-            self.progress.add(row)
-
-    def end_case(self) -> None:
+    def add_case(self, rows: Generator[Row]) -> bool:
+        """Takes a case's rows as they come. Returns False if the baseline is among them, and is not correct."""
+        has_baseline = True
+        with closing(rows):
+            for row in rows:
+                has_baseline &= row.variant != BASELINE or row.verdict.status == "correct"
+                with self.lock:
+                    self.save(row)
+                    self.progress.add(row)
         with self.lock:
             self.progress.end_case()
+        return has_baseline
 
 
 class Session:
@@ -61,6 +65,7 @@ class Session:
     """
 
     keeps_traces = True
+    keeps_truths = False  # once a workload has all its rows
 
     def __init__(self, experiment: Experiment, *, is_job: bool = False) -> None:
         self.experiment = experiment
@@ -94,11 +99,6 @@ class Session:
         """The devices that it measures on: the one that it has reserved."""
         return {self.machine.device: self._device.identities[self.machine.device]}
 
-    def _end_workload(self, plans: Sequence[CasePlan]) -> None:
-        """Is told when those cases have all their rows."""
-        for planned in plans:
-            self.truths.forget(planned.case)
-
     def planner(self, experiment: Experiment | None = None) -> Planner:
         """A planner for this machine: of the session's experiment, or of a part of it or an addition to it."""
         return Planner(experiment or self.experiment, self.machine, self._pool)
@@ -126,8 +126,15 @@ class Session:
         cores = self.machine.cores
         lanes = CASES_A_GPU * len(self._seats) if self.machine.is_gpu else cores
         with self._pool.branch() as pool:
-            measure = partial(self._measure_part, pool, listener)
-            Dispatcher(self._builder, measure, progress, lanes, ahead=BUILDS_A_CORE * cores).run(cases, pool.cancel)
+            dispatcher = Dispatcher(
+                builder=self._builder,
+                measure=partial(self._measure_part, pool, listener),
+                progress=progress,
+                lanes=lanes,
+                ahead=BUILDS_A_CORE * cores,
+                kept_bytes=self.experiment.config.truths_gib * 2**30,
+            )
+            dispatcher.run(cases, pool.cancel)
 
     def _add_evidence(self, evidence: Evidence) -> None:
         if evidence != Evidence():
@@ -149,18 +156,8 @@ class Session:
         self._add_evidence(prepared.evidence.model_copy(update={"outlines": found}))
         runner = self._runner(pool, Seat(machine.device), progress, prepared.failures)
         for planned in cases:
-            self._measure_case(runner, planned, listener, is_last=planned is cases[-1])
-            self._end_workload([planned])
-
-    def _measure_case(self, runner: CaseRunner, planned: CasePlan, listener: _Listener, *, is_last: bool) -> bool:
-        """Gives the listener a case's rows. Returns False if the baseline is among them, and is not correct."""
-        has_baseline = True
-        with closing(runner.rows(planned, is_last=is_last)) as rows:
-            for row in rows:
-                listener.add(row)
-                has_baseline &= row.variant != BASELINE or row.verdict.status == "correct"
-        listener.end_case()
-        return has_baseline
+            listener.add_case(runner.rows(planned, is_last=planned is cases[-1]))
+            self.truths.trim()
 
     def _measure_part(self, parent: Pool, listener: _Listener, part: Part) -> bool:
         """Measures a part of one workload in workers of its own, on whichever device has room first."""
@@ -172,9 +169,14 @@ class Session:
             plans, found = outlines.with_outlines(pool, plans, self.machine, listener.progress)
             self._add_evidence(Evidence(outlines=found))
             runner = self._runner(pool, seat, listener.progress, part.failures)
-            baselines = [self._measure_case(runner, one, listener, is_last=one is plans[-1]) for one in plans]
-        if part.is_last:
-            self._end_workload(plans)
+            keep = self.keeps_truths or not part.is_last
+            baselines = []
+            for planned in plans:
+                self.truths.trim()
+                baselines.append(
+                    listener.add_case(runner.rows(planned, is_last=planned is plans[-1], keep_truths=keep))
+                )
+        self.truths.trim()  # which can take seconds, so the seat is given up first
         counts = [next(self._variants_done) for _ in part.plans[0].variants]
         if any(count % TRIM_EVERY == 0 for count in counts):
             cache.trim(self.experiment.config.cache_gib)
@@ -184,15 +186,14 @@ class Session:
 class OpenSession(Session):
     """A session that is given more cases as it goes. It keeps their truths, and uses every GPU that is free."""
 
+    keeps_truths = True
+
     def __init__(self, experiment: Experiment, *, keeps_traces: bool) -> None:
         super().__init__(experiment)
         self.keeps_traces = keeps_traces
 
     def _identities(self) -> Mapping[str, str]:
         return self._device.identities
-
-    def _end_workload(self, plans: Sequence[CasePlan]) -> None:
-        pass
 
     def plan(self, experiment: Experiment) -> list[CasePlan]:
         """Plans an addition to its experiment, in workers that nothing else uses."""

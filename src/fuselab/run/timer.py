@@ -38,6 +38,7 @@ class _Contest(NamedTuple):
     baseline: Variant | None
     truth: Truth  # of the timed trial
     untouched: dict[Case, Measurement]  # eager's latest timing in a process that no candidate has run in
+    is_very_slow: bool = False  # the candidate that is being timed is
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Timer:
             contest = contest._replace(baseline=None)  # or the candidates would be blamed for its fault
         for dossier in dossiers:
             if isinstance(dossier.variant, CandidateVariant):
-                self._run_candidate(contest, dossier)
+                self._run_candidate(contest._replace(is_very_slow=dossier.is_very_slow), dossier)
                 yield dossier
 
     def _run_own(self, contest: _Contest, dossiers: Sequence[Dossier], is_last: bool) -> None:
@@ -108,10 +109,9 @@ class Timer:
         """
         timed = list(dict.fromkeys([*variants, contest.baseline] if contest.baseline else variants))
         try:
+            task = partial(remote.timing.time, is_very_slow=contest.is_very_slow)
             with self.quiet():
-                outcomes = self.pool.call(
-                    worker, remote.timing.time, contest.case, timed, contest.truth, self.config.timing
-                )
+                outcomes = self.pool.call(worker, task, contest.case, timed, contest.truth, self.config.timing)
         except Failure as failure:
             if len(variants) == 1:
                 return {variants[0].name: failure.ending}

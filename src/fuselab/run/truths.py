@@ -43,6 +43,7 @@ class _Kept:
     # Eager's latest timing in a process that no candidate has run in.
     untouched: dict[Case, Measurement] = field(default_factory=dict)
     users: int = 0
+    is_wanted: bool = True  # by a later part of its workload, or by a later call
     bytes: int = 0  # on disk, when it was last used
 
 
@@ -136,35 +137,41 @@ class TruthStore:
         """Keeps a case's truths whatever their size."""
         self._pinned.add(_on_any_device(case))
 
-    def _remove(self, kept: _Kept) -> None:
-        del self._kept[kept]
-        shutil.rmtree(kept.folder, ignore_errors=True)
-
-    def forget(self, case: Case) -> None:
-        """Removes the truths of a case that will not come again."""
-        key = _on_any_device(case)
-        with self._lock:
-            for kept in [kept for kept, own in self._kept.items() if own == key and not kept.users]:
-                self._remove(kept)
-
-    def _trim(self) -> None:
+    def _surplus(self) -> list[_Kept]:
+        """Chooses the cases to remove: those that could never be kept, and then the least recently used."""
+        free = [kept for kept, case in self._kept.items() if not kept.users and case not in self._pinned]
+        free.sort(key=lambda kept: kept.is_wanted and kept.bytes <= self._most_bytes)
         total = sum(kept.bytes for kept in self._kept)
-        for kept, case in list(self._kept.items()):
-            if total <= self._most_bytes and len(self._kept) <= MOST_KEPT:
-                return
-            if not kept.users and case not in self._pinned:
-                total -= kept.bytes
-                self._remove(kept)
+        surplus: list[_Kept] = []
+        for kept in free:
+            if kept.is_wanted and total <= self._most_bytes and len(self._kept) - len(surplus) <= MOST_KEPT:
+                break
+            surplus.append(kept)
+            total -= kept.bytes
+        return surplus
+
+    def trim(self) -> None:
+        """Removes the truths that nobody is using, and that are not wanted again or are over the limit."""
+        with self._lock:
+            surplus = self._surplus()
+            for kept in surplus:
+                del self._kept[kept]
+        for kept in surplus:
+            shutil.rmtree(kept.folder, ignore_errors=True)
 
     @contextmanager
-    def of(self, pool: Pool, case: Case, precisions: Sequence[Precision]) -> Iterator[CaseTruths]:
-        """Gives a case's truths, with limits in those classes. Those that are missing are computed in that pool."""
+    def of(self, pool: Pool, case: Case, precisions: Sequence[Precision], *, keep: bool) -> Iterator[CaseTruths]:
+        """Gives a case's truths, with limits in those classes. Those that are missing are computed in that pool.
+
+        They stay until `trim`, and past it only with `keep`.
+        """
         key = _on_any_device(case)
         with self._lock:
             fitting = (kept for kept, own in self._kept.items() if own == key and {*precisions} <= {*kept.precisions})
             kept = next(fitting, None) or _Kept(precisions, Path(tempfile.mkdtemp(dir=self._folder)))
             self._kept[kept] = self._kept.pop(kept, key)
             kept.users += 1
+            kept.is_wanted = keep
         try:
             yield CaseTruths(pool, kept)
         finally:
@@ -172,4 +179,3 @@ class TruthStore:
                 kept.users -= 1
                 if not kept.users:
                     kept.bytes = sum(file.stat().st_size for file in kept.folder.iterdir())
-                self._trim()

@@ -1,7 +1,7 @@
 """Times instances in this process, which is a worker or a candidate's sandbox."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -40,10 +40,17 @@ def _timed(instance: Instance, monitor: Monitor, calls: TimedCalls | None) -> Ti
 
 
 def measure(
-    case: Case, instances: Sequence[Instance], settings: config.Timing, calls: TimedCalls | None = None
+    case: Case,
+    instances: Sequence[Instance],
+    settings: config.Timing,
+    calls: TimedCalls | None = None,
+    cold: Container[str] = (),
 ) -> dict[str, Measurement]:
-    """Times instances by turns, and watches the device meanwhile. With `calls`, each call gets new inputs."""
-    for instance in instances:
+    """Times instances by turns, and watches the device meanwhile. With `calls`, each call gets new inputs.
+
+    Those whose names are `cold` are too slow to be warmed up.
+    """
+    for instance in (instance for instance in instances if instance.contender.name not in cold):
         with within(instance.contender.name, "warm-up"):
             instance()  # loads modules and compiles, while the clocks fall
     policy = TimingPolicy(
@@ -53,6 +60,7 @@ def measure(
         is_warm=calls is not None and not case.on_gpu,  # drawing inputs keeps a CPU at work
         primes_short_calls=calls is None,  # a second call on one input could be answered from a cache
         hopeless_ms=1e3 * VERY_SLOW_S if calls else math.inf,
+        cold=cold,
     )
     with Monitor(torch.device(case.device)) as monitor:
         callables = {instance.contender.name: _timed(instance, monitor, calls) for instance in instances}

@@ -25,11 +25,10 @@ from fuselab.tasks.rigs import Declined, Pace, Packed
 from fuselab.tasks.state import clean_state
 from fuselab.variants import CandidateVariant
 from fuselab.verdicts.endings import Garbled, Refusal, Tampering
-from fuselab.verdicts.findings import StrayWrite
 
 R = TypeVar("R")
 TYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-answers.learn(None, bool, tuple[Packed, Pace], tuple[bool, Pace], tuple[StrayWrite | None, Pace], answers.NoResult)
+answers.learn(None, bool, tuple[Packed, Pace], tuple[bool, Pace], answers.NoResult)
 answers.learn(Review, rigs.Timings, Tampering | None, tuple[Packed, Pace] | Declined, Declined | None)
 
 
@@ -94,7 +93,7 @@ class RemoteCandidate:
     def unpacked(self, packed: Packed, order: Order) -> Returned:
         """Fetches the results of a call. Their shapes, and so the memory that they take, are the ordered ones."""
         if packed.incomparable:
-            return Returned(incomparable=packed.incomparable)
+            return Returned(incomparable=packed.incomparable, stray=packed.stray)
         dtypes = {result: TYPES.get(name) for result, name in packed.dtypes}
         outputs = {result for result in order.shapes if result.is_output}
         if not (outputs <= dtypes.keys() <= order.shapes.keys() and all(dtypes.values())):
@@ -108,7 +107,9 @@ class RemoteCandidate:
         # Leaving a gradient out must not spare it the comparison.
         left_out = [result for result in order.shapes if result.role == "gradient" and result not in results]
         results |= {result: torch.zeros(order.shapes[result], device=self.device) for result in left_out}
-        return Returned(results=results, changed=packed.changed, missing=(*packed.missing, *left_out))
+        return Returned(
+            results=results, changed=packed.changed, missing=(*packed.missing, *left_out), stray=packed.stray
+        )
 
 
 class RemoteRig(Rig):
@@ -154,8 +155,8 @@ class RemoteRig(Rig):
     def returns_spoilt_output(self) -> bool:
         return self._ask(bool, "returns_spoilt_output")
 
-    def stray_write(self) -> StrayWrite | None:
-        return self._ask(StrayWrite | None, "stray_write")
+    def call_guarded(self, order: Order) -> Returned:
+        return self._results("call_guarded", order)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from fuselab.tasks.state import clean_state
 from fuselab.variants import CandidateVariant, Variant
 from fuselab.verdicts import Result
 from fuselab.verdicts.endings import Refusal, Tampering
+from fuselab.verdicts.findings import StrayWrite
 from fuselab.verdicts.symptoms import Violation
 
 R = TypeVar("R")
@@ -40,6 +41,7 @@ class Packed:
     incomparable: Violation | None
     changed: Violation | None
     missing: tuple[Result, ...]
+    stray: StrayWrite | None = None
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,7 @@ def _packed(returned: Returned) -> Packed:
         incomparable=returned.incomparable,
         changed=returned.changed,
         missing=returned.missing,
+        stray=returned.stray,
     )
 
 
@@ -166,13 +169,13 @@ def find_tampering() -> Tampering | None:
     return tampering.find(_stage.candidate, _stage.rigs[_stage.candidate.name].setup.model)
 
 
-def time(variants: Sequence[Variant], order: Order, settings: config.Timing) -> Timings:
+def time(variants: Sequence[Variant], order: Order, settings: config.Timing, *, is_very_slow: bool) -> Timings:
     """Times the candidate beside the other variants, and leaves a rig for each of the instances."""
     case = _stage.case
     instances = side_by_side(case, variants)
     setup = setup_of(case)
     calls = TimedCalls(setup, order)
-    measured = measure(case, instances, settings, calls)
+    measured = measure(case, instances, settings, calls, cold=[_stage.candidate.name] if is_very_slow else [])
     _stage.rigs = {instance.contender.name: LocalRig(instance, TIMED, setup) for instance in instances}
     assert calls.noted
     paces = {name: _pace_of(rig) for name, rig in _stage.rigs.items()}

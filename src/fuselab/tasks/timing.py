@@ -13,8 +13,9 @@ import torch
 from fuselab.formats.kernelbench.loading import subject_of
 from fuselab.judge.local_rig import LocalRig
 from fuselab.judge.policy import TIMED
-from fuselab.judge.stateful import Draws
-from fuselab.judge.timed_calls import NotedCall, TimedCalls, fault_after_timing, wrong_after_timing
+from fuselab.judge.rig import VERY_SLOW_S
+from fuselab.judge.stateful import Draws, race
+from fuselab.judge.timed_calls import NotedCall, TimedCalls, fault_in_timing, wrong_after_timing
 from fuselab.judge.truth import Truth
 from fuselab.measure import ceilings, sustained
 from fuselab.measure.readings import Ceilings, Measurement, Sustained
@@ -100,10 +101,15 @@ def _is_possible(measured: Measurement) -> bool:
 
 
 def _time_in_sandbox(
-    candidate: proxy.RemoteCandidate, case: Case, variants: Sequence[Variant], truth: Truth, settings: config.Timing
+    candidate: proxy.RemoteCandidate,
+    case: Case,
+    variants: Sequence[Variant],
+    truth: Truth,
+    settings: config.Timing,
+    is_very_slow: bool,
 ) -> Outcomes:
     since = wall_clock()
-    task = partial(rigs.time, variants, truth.order, settings)
+    task = partial(rigs.time, variants, truth.order, settings, is_very_slow=is_very_slow)
     timings = candidate.ask(rigs.Timings, task, extra_s=len(variants) * settings.budget_s)
     names = {variant.name for variant in variants}
     if not (
@@ -118,21 +124,24 @@ def _time_in_sandbox(
         if not isinstance(variant, CandidateVariant):
             return wrong_after_timing(rig, truth, variant.precision)
         draws = Draws(subject_of(case), candidate, [truth], variant.precision)
-        return candidate.ask(Tampering | None, rigs.find_tampering) or fault_after_timing(
-            rig, noted, draws, case.policy
-        )
+        found: Finding | None = candidate.ask(Tampering | None, rigs.find_tampering)
+        if min(measured[variant.name].samples_ms) <= 1e3 * VERY_SLOW_S:  # otherwise it has gained nothing by a trick
+            found = found or wrong_after_timing(rig, truth, variant.precision) or race(rig, draws)
+        return found or fault_in_timing(noted, draws, case.policy)
 
     return {variant.name: fault_of(variant) or _with_baseline(measured, variant.name) for variant in variants}
 
 
-def time(case: Case, variants: Sequence[Variant], truth: Truth, settings: config.Timing) -> Outcomes:
+def time(
+    case: Case, variants: Sequence[Variant], truth: Truth, settings: config.Timing, *, is_very_slow: bool = False
+) -> Outcomes:
     """Times variants against each other. One that fails the checks which follow gets that finding instead.
 
-    A candidate must come first, and all are then timed in its sandbox.
+    A candidate must come first, and all are then timed in its sandbox. If it `is_very_slow`, it is not warmed up.
     """
     if isinstance(variants[0], CandidateVariant):
         with proxy.in_sandbox(case, variants[0]) as candidate:
-            return _time_in_sandbox(candidate, case, variants, truth, settings)
+            return _time_in_sandbox(candidate, case, variants, truth, settings, is_very_slow)
     with clean_state(case, variants), within(case.workload.name, case.shape):
         return _time_here(case, variants, truth, settings)
 

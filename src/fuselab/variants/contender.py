@@ -22,6 +22,9 @@ class WorkerContender(Contender):
             return heartbeat.building(self.name)
         return heartbeat.calling(self.name) if timed else heartbeat.calling_or_building(self.name)
 
+    def building_s(self) -> float:
+        return heartbeat.current.building_s
+
     def forgive(self) -> None:
         heartbeat.current.post(heartbeat.Activity.HARNESS)
 

@@ -377,7 +377,7 @@ def of_note(note: found.Note) -> list[str]:
         case found.GradientsNotJudged(because):
             return [f"Its gradients were not judged {in_brackets(because)}."]
         case found.VerySlow():
-            return ["Its call on each trial took over a second, so checks that only repeat calls may be left out."]
+            return ["Its call on each trial took over a second, so the checks that repeat calls were left out."]
         case found.DropoutOff():
             return ["The reference's dropout is random, so every variant was judged and timed with it switched off."]
         case found.PairedByOrder(entries):
