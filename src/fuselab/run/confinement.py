@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -9,6 +10,7 @@ import psutil
 from fuselab.build.cache import cache_folder
 from fuselab.plan.experiment import Experiment
 from fuselab.runtime.sandbox import Terms, confining
+from fuselab.spec.errors import UsageError
 
 GIB = 2**30
 
@@ -18,6 +20,8 @@ def terms(experiment: Experiment) -> Terms | None:
     config = experiment.config
     if not (experiment.method.runs_candidates and config.confine):
         return None
+    if missing := [package for module, package in confining.BINDINGS.items() if not find_spec(module)]:
+        raise UsageError(f"confining candidates needs {' and '.join(missing)}; install that, or give confine=false")
     attempts = {Path(candidate.file.source.path).parent for candidate in experiment.selection.candidates}
     home = os.path.expanduser("~")  # noqa: PTH111  (it raises for a user without one)
     private = (home, Path.cwd(), tempfile.gettempdir(), cache_folder(), experiment.folder.path.absolute(), *attempts)

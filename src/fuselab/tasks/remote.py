@@ -58,7 +58,8 @@ else:
 # What the fork server imports, so that no worker has to. The last is most of the import of torch's extension builder.
 PRELOADED = [
     *(module.name for module in list(globals().values()) if isinstance(module, LazyModule)),
-    "pyseccomp",
+    "fuselab.runtime.sandbox.landlock",
+    "fuselab.runtime.sandbox.seccomp",
     "setuptools.command.build_ext",
 ]
 

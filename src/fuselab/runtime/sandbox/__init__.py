@@ -1,7 +1,8 @@
 """The process that a candidate runs in: what it may do, how it is held to that, and how it is spoken to.
 
-`rights` decides what it can reach, and `confining` has the kernel enforce that. `usage` watches its memory and disk.
-`process` is the handle on it, which reads nothing from it but the JSON of `answers`. docs/confinement.md is the manual.
+`rights` decides what it can reach, and `confining` has the kernel enforce that, by `landlock` and `seccomp`. `usage`
+watches its memory and disk. `process` is the handle on it, which reads nothing from it but the JSON of `answers`.
+docs/confinement.md is the manual.
 """
 
 from dataclasses import dataclass
