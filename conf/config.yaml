@@ -2,7 +2,7 @@ defaults:
   - _self_
   - experiment: default
 
-workloads: ["*"]  # names or globs
+workloads: ["*"]  # names or globs; in a bench of definitions smallest, largest, numbers, ranges or uuids
 variants: ["*"]  # names or globs; a name listed twice is measured twice
 
 # One size or a list. Each replaces that size in the experiment's shapes.
@@ -33,7 +33,7 @@ mapping: []  # a candidate's tensors and the reference's, where their names do n
 backward: auto  # true judges and times a training step; auto judges the gradients of a backward pass of a candidate's own
 probes: null  # other inputs to try: a list, all or none. null is strides, sizes, large_values and masks in a check
 strict: false  # true makes a candidate that fails a probe wrong
-problems: null  # of a bench: numbers and ranges, as in [1-20,33]; `all` scores over whole levels
+problems: null  # of a bench: numbers and ranges, as in [1-20,33]; `all` scores over whole levels. Definitions go by name too
 
 cache_gib: 20  # builds beyond this are removed, the least recently used first
 threshold: 0.1  # the least change that `fuselab compare` calls faster or slower

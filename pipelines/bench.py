@@ -6,7 +6,7 @@ from typing import IO
 from fuselab.analysis.scores import scored
 from fuselab.formats.kernelbench import runs
 from fuselab.pipelines import stages
-from fuselab.plan.bench import Bench
+from fuselab.plan.benchmarks import bench_of
 from fuselab.report import terminal
 from fuselab.report.wording import on_bench
 from fuselab.spec.errors import UsageError
@@ -31,6 +31,6 @@ def run(launch: stages.Launch, json_to: IO[str] | None = None) -> int:
 def main(arguments: Namespace) -> int:
     folders, overrides = paths_and_overrides([arguments.run, *arguments.overrides])
     if not folders:
-        raise UsageError(f"give at least one RUN, a folder of {runs.NAMING}")
-    request = Bench(runs.read(arguments.problems, folders))
+        raise UsageError(f"give at least one RUN, a folder of {runs.NAMING} or of solutions")
+    request = bench_of(arguments.problems, folders)
     return run(stages.define(request, overrides, as_jobs=arguments.multirun), arguments.json_to)

@@ -66,13 +66,17 @@ COMMANDS = {
         has_json=True,
     ),
     "bench": _Command(
-        purpose="score runs of generated kernels on KernelBench's problems, and say why attempts fail; "
-        "it runs their code",
+        purpose="score runs of generated kernels on the problems of KernelBench, SOL-ExecBench or flashinfer-bench, "
+        "and say why attempts fail; it runs their code",
         arguments=[
-            _Argument("problems", "PROBLEMS", "a folder such as level1, or one that holds such folders"),
-            _Argument("run", "RUN", "a folder of level_L_problem_P_sample_S_kernel.py; give any number"),
+            _Argument(
+                "problems", "PROBLEMS", "a folder such as level1, one that holds such folders, or one of definitions"
+            ),
+            _Argument(
+                "run", "RUN", "a folder of level_L_problem_P_sample_S_kernel.py or of solutions; give any number"
+            ),
         ],
-        example="problems=1-20, shrink=true or timed=false",
+        example="problems=1-20, shrink=true, workloads=smallest or timed=false",
         has_jobs=True,
         has_json=True,
     ),

@@ -77,6 +77,12 @@ def undecidable(table: pd.DataFrame) -> pd.DataFrame:
     return table[(table.variant == BASELINE) & table.status.isin(NO_VERDICT)].drop_duplicates("workload")
 
 
+def not_run(attempts: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
+    """Selects the attempts that are invalid, or were skipped for a reason other than their problem's."""
+    is_problems_fault = attempts.cause.isin(table.cause[table.variant == BASELINE])
+    return attempts[attempts.status.isin(["invalid", "skipped"]) & ~is_problems_fault]
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunScores:
     """One run's scores over all levels together."""

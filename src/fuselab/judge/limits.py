@@ -110,7 +110,7 @@ def _worst_nearby(setup: Setup, errors: Errors) -> Errors:
     for _ in range(NEARBY_INPUTS):
         near = setup.with_inputs(mapped(torch.clone, setup.inputs))
         for x in leaves(near.inputs):
-            if x.is_floating_point():
+            if x.is_floating_point() and x.itemsize > 1:
                 x.mul_(1 - reach * torch.rand(()).item())
         nearby = _errors(run_eager(near, precision)[0], steps.run_in_float64(near))
         errors = {result: max(error, nearby[result], key=lambda one: one.norm) for result, error in errors.items()}

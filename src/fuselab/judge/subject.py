@@ -56,6 +56,8 @@ class Subject:
     precision: Precision = "fp32"  # the accuracy class of its own arithmetic, once it is cast
     cast_to: torch.dtype | None = None  # the type that its model and its real inputs are converted to
     elements: int = 0  # about how many values its inputs and weights have, if that is known
+    # The places of the arguments whose values a trial may move, if that is known. The others are only drawn again.
+    free_inputs: frozenset[int] | None = None
 
     @property
     def back_end(self) -> str:

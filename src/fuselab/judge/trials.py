@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fuselab.judge import probes
+from fuselab.judge.distance import identical
 from fuselab.judge.passes import ForwardAndBackward, Upstream
 from fuselab.judge.policy import TIMED, Policy, Trial
 from fuselab.judge.probes import contents, sizes, strides
@@ -60,6 +61,8 @@ def is_large(subject: Subject, policy: Policy) -> bool:
 def _suits(trial: Trial, subject: Subject) -> bool:
     if trial.eval_mode:
         return subject.training  # otherwise every trial is in eval mode
+    if trial.is_shifted and subject.free_inputs == frozenset():
+        return False
     if trial.spread == 1:
         return True
     largest = torch.finfo(torch.float16 if subject.precision == "fp16" else torch.float32).max
@@ -107,16 +110,28 @@ def _set_apart(x: Tensor, draw: int) -> None:
         x.copy_(x.roll(draw, -1))
 
 
+def _repeats_itself(subject: Subject) -> bool:
+    """True if two draws of the inputs are the same, as when all are read from files."""
+
+    def find() -> bool:
+        return all(map(identical, leaves(subject.new_inputs(0)), leaves(subject.new_inputs(1))))
+
+    return _once(subject, _repeats_itself, find)
+
+
 def _uncast_inputs(subject: Subject, trial: Trial) -> tuple[Any, ...]:
     """Draws inputs, and changes them as the trial says.
 
     Equal values stay equal and zeros stay zero, so a symmetric or triangular input remains one. Labels are kept.
     """
+    sets_all_apart = subject.free_inputs is not None and trial.draw and _repeats_itself(subject)
     inputs = subject.new_inputs(trial.draw)
+    free = leaves(inputs if subject.free_inputs is None else [inputs[place] for place in subject.free_inputs])
     for place, x in enumerate(leaves(inputs)):
-        if trial.is_shifted and trial.only in (None, place) and is_free(x):
+        may_move = any(x is one for one in free)
+        if trial.is_shifted and trial.only in (None, place) and may_move and is_free(x):
             _shift(x, trial)
-        if trial.draw and is_continuous(x):
+        if trial.draw and (may_move or sets_all_apart) and is_continuous(x):
             _set_apart(x, trial.draw)
     return inputs
 

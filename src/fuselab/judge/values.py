@@ -13,8 +13,13 @@ ROWS_SEEN = 64
 
 
 def is_continuous(x: Tensor) -> bool:
-    """True for real numbers with fractions. Labels and masks have none, even where their type is a floating one."""
-    return x.is_floating_point() and x.numel() > 1 and any(bool((chunk.frac().abs() > 0).any()) for chunk in chunks(x))
+    """True for real numbers with fractions. Labels and masks have none, even where their type is a floating one.
+
+    Nor do 8-bit floats count, in which torch has no arithmetic.
+    """
+    if not x.is_floating_point() or x.itemsize == 1 or x.numel() < 2:
+        return False
+    return any(bool((chunk.frac().abs() > 0).any()) for chunk in chunks(x))
 
 
 def spread_and_mean(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from fuselab.plan import sizes
-from fuselab.plan.bench import Bench
+from fuselab.plan.benchmarks import BENCHES
 from fuselab.plan.check import Check
 from fuselab.plan.request import Request, Selection
 from fuselab.plan.sweep import Sweep
@@ -17,7 +17,7 @@ from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Manifest
 from fuselab.verdicts.probes import Probe
 
-REQUESTS: dict[Command, type[Request]] = {request.command: request for request in (Sweep, Check, Bench)}
+REQUESTS: dict[Command, type[Request]] = {request.command: request for request in (Sweep, Check)}
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,18 @@ class Experiment:
         return sizes.count_rows({one: sizes.grid_of(self.config, one) for one in own}, self.selection.members())
 
 
+def _kind_of(manifest: Manifest) -> type[Request]:
+    return BENCHES[manifest.bench.benchmark] if manifest.bench else REQUESTS[manifest.command]
+
+
 def with_config(request: Request, config: Config, overrides: Sequence[str]) -> Experiment:
     """Defines an experiment. It refuses all that can be refused without starting a worker."""
     folder = SweepFolder(config.out or f"sweeps/{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}")
     folder.require_usable()
     earlier = folder.read_manifest() if folder.manifest.exists() else None
+    if earlier and _kind_of(earlier) is type(request):
+        request = request.beside(earlier)
+    config = request.fitted(config)
     experiment = Experiment(request, config, overrides, request.select(config, earlier), folder)
     experiment.rows_at_own_sizes()
     return experiment
@@ -66,7 +73,7 @@ def define(request: Request, overrides: Sequence[str]) -> Experiment:
 
 def recorded(manifest: Manifest, overrides: Sequence[str], out: SweepFolder | None = None) -> Experiment:
     """Defines the experiment that a folder records, with further overrides. It goes into `out`, or a new folder."""
-    request = REQUESTS[manifest.command].recorded_in(manifest)
+    request = _kind_of(manifest).recorded_in(manifest)
     config = load(overrides, request.size_names, manifest.config)
     if out:
         config = config.model_copy(update={"out": str(out.path)})

@@ -1,6 +1,7 @@
 """Finds, before anything is built, why a variant cannot run in a case."""
 
 from fuselab.build import builds_tuned
+from fuselab.formats.sol.solutions import SolutionVariant
 from fuselab.plan.memory import bytes_needed
 from fuselab.spec.cases import Case
 from fuselab.spec.config import Config
@@ -62,6 +63,8 @@ def _in_the_case(variant: Variant, case: Case, machine: Machine) -> str | None:
 def obstacle(variant: Variant, case: Case, config: Config, machine: Machine, *, is_named: bool) -> Ending | None:
     """Returns the ending of a row that cannot run. `is_named` means that the user asked for this very variant."""
     if ending := _in_its_file(variant):
+        return ending
+    if isinstance(variant, SolutionVariant) and (ending := variant.needs.unmet_by(machine)):
         return ending
     if reason := in_the_machine(variant, machine) or _in_the_case(variant, case, machine):
         return Skipped(reason)

@@ -14,7 +14,7 @@ from fuselab.runtime.roles import Moment, Role, WorkerId
 from fuselab.spec.cases import Case
 from fuselab.spec.errors import UsageError
 from fuselab.spec.shapes import Assignments, Gemm, Shape
-from fuselab.spec.workloads import BuiltInWorkload, SweptModel, Workload
+from fuselab.spec.workloads import BuiltInWorkload, Definition, ListedShape, SweptModel, Workload
 from fuselab.store.records import Machine
 from fuselab.tasks import remote
 from fuselab.variants import Variant
@@ -104,6 +104,8 @@ class Planner:
         """Plans one workload's cases, from small to large."""
         if isinstance(workload, BuiltInWorkload):
             return self._built_in_plans(workload, variants)
+        if isinstance(workload, Definition):
+            return [self._listed_plan(workload, listed, variants) for listed in workload.listed]
         if trouble := _trouble_with_its_file(workload):
             return self._unusable_plans(workload, variants, trouble)
         worker = WorkerId.of_this_thread(Role.PLANNER)
@@ -116,6 +118,10 @@ class Planner:
             return self._unusable_plans(workload, variants, failure.ending)
         shapes = sorted(dict.fromkeys(sized.shapes), key=lambda shape: shape.order)
         return [self.plan_case(self._case(workload, shape, sized.half_type), variants) for shape in shapes]
+
+    def _listed_plan(self, workload: Definition, listed: ListedShape, variants: Sequence[Variant]) -> CasePlan:
+        case = self._case(workload, listed.shape, workload.half_type)
+        return CasePlan.of(case, variants, lambda _: listed.ending) if listed.ending else self.plan_case(case, variants)
 
     def _built_in_plans(self, workload: BuiltInWorkload, variants: Sequence[Variant]) -> list[CasePlan]:
         """A built-in workload's shapes are its three sizes. A faulty variant also runs at its witness shape."""

@@ -80,6 +80,14 @@ class Request(ABC):
     def splittable(self) -> Sequence[str]:
         """The keys in which jobs may differ."""
 
+    def beside(self, earlier: Manifest) -> "Request":
+        """The same request, for an output folder that holds an earlier one of its kind already."""
+        return self
+
+    def fitted(self, config: Config) -> Config:
+        """Settles the keys whose meaning depends on the user's files. It refuses those that do not apply."""
+        return config
+
     @abstractmethod
     def select(self, config: Config, earlier: Manifest | None) -> Selection:
         """Chooses the workloads and the variants. `earlier` is what the output folder holds already."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fuselab.spec.config import Config
 from fuselab.spec.errors import UsageError
 from fuselab.spec.shapes import Assignments, Gemm, Size
-from fuselab.spec.workloads import BuiltInWorkload, Reference, Workload
+from fuselab.spec.workloads import BuiltInWorkload, Definition, Reference, Workload
 
 MAX_ROWS = 100_000
 MAX_JOBS = 1000
@@ -33,6 +33,8 @@ class Grid(NamedTuple):
 
 def grid_of(config: Config, workload: Workload, shapes: Sequence[Gemm] = ()) -> Grid:
     """Starts from the experiment's `shapes`, or from the file's own sizes, and replaces each overridden size."""
+    if isinstance(workload, Definition):
+        return Grid([workload.assignments(listed.shape) for listed in workload.listed], {})
     names = workload.size_names
     by_role = {names[size]: getattr(config, size) for size in names if getattr(config, size)}
     by_name = {name: values for name, values in config.sizes.items() if name in workload.top_level_names}

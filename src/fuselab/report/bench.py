@@ -52,7 +52,7 @@ def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
     caught = [row for row in sweep.rows if row.verdict.caught_build]
     return {
         "question": "How many of these kernels are right, and fast?",
-        "answer": on_bench.headline(found),
+        "answer": on_bench.headline(found, record.benchmark),
         "main": curves.figure(found, record),
         "caveats": on_bench.caveats(attempts),
         "left_out": on_bench.left_out(record),

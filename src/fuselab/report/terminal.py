@@ -190,12 +190,16 @@ def _section(title: str, lines: Sequence[str]) -> list[str]:
 def of_bench(table: pd.DataFrame, manifest: Manifest) -> str:
     """Sums up a bench: its scores, the kinds of its failures, and what could not be judged."""
     found = scores.scored(table, manifest)
-    lines = ["", of_scores(found.scores), "", *on_bench.headline(found), *on_bench.caveats(found.attempts)]
+    benchmark = manifest.its_bench.benchmark
+    lines = ["", of_scores(found.scores), "", *on_bench.headline(found, benchmark), *on_bench.caveats(found.attempts)]
     if failures := bench.total_failures_by_kind(found.attempts):
         counts = ", ".join(f"{count} {kind}" for kind, count in failures.items())
         lines.append(f"Failures by kind: {counts}")
     undecidable = [f"  {line['workload']}: {line['cause']}" for line in bench.undecidable(table).to_dict("records")]
     lines += _section("Problems that could not be judged", _cut_short(undecidable, "in the report"))
+    if benchmark != "KernelBench":
+        not_run = [f"  {name}: {cause}" for name, cause in bench.not_run(found.attempts, table).cause.items()]
+        lines += _section("Solutions that were not run", _cut_short(not_run, "in the report"))
     left_out = [f"  {text}" for text in on_bench.left_out(manifest.its_bench)]
     lines += _section("Files that were left out", _cut_short(left_out, "in the report"))
     return "\n".join(lines)

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from fuselab.analysis import scores
-from fuselab.report import eval_results
+from fuselab.report import eval_results, sol_traces
 from fuselab.store import results
 from fuselab.store.folder import SweepFolder, write_atomically
 from fuselab.store.records import Sweep
@@ -17,7 +17,8 @@ def write(folder: SweepFolder, sweep: Sweep) -> pd.DataFrame:
     results.write_csv(folder.csv, table)
     if sweep.manifest.command == "bench":
         results.write_csv(folder.scores, scores.scored(table, sweep.manifest).scores)
-        eval_results.write(folder, sweep)
+        their_files = eval_results if sweep.manifest.its_bench.benchmark == "KernelBench" else sol_traces
+        their_files.write(folder, sweep)
     rendered = page.render(sweep, table)
     write_atomically(folder.report, rendered.html)
     if rendered.figure:

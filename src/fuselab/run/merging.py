@@ -13,8 +13,12 @@ def _bench(old: Bench, new: Bench, variants: Collection[str], workloads: Collect
     attempting = {attempt.run for attempt in attempts.values()}
     runs = {run: folder for run, folder in old.runs.items() if run in attempting}
     problems = {name: old.problems[name] for name in workloads} | new.problems
-    # Each of these starts with its file's run. Those of the new command's runs have been found afresh.
-    left_out = [text for text in old.left_out if text.partition("/")[0] not in new.runs]
+    # Each of these starts with its file's run. Those of the new command's runs and problems have been found afresh.
+    left_out = [text for text in old.left_out if text.partition("/")[0] in old.runs.keys() - new.runs.keys()]
+    written = {name: problem for name, problem in old.written.items() if name in problems}
+    for name, problem in new.written.items():  # another run's rows may be at other workloads
+        earlier = written[name].workloads if name in written else {}
+        written[name] = problem.model_copy(update={"workloads": earlier | problem.workloads})
     return new.model_copy(
         update={
             "runs": runs | new.runs,
@@ -22,6 +26,7 @@ def _bench(old: Bench, new: Bench, variants: Collection[str], workloads: Collect
             "problems": {name: problems[name] for name in sorted(problems, key=lambda name: problems[name])},
             "whole_levels": old.whole_levels | new.whole_levels,
             "left_out": (*left_out, *new.left_out),
+            "written": written,
         }
     )
 

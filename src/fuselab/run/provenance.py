@@ -109,6 +109,7 @@ def _conditions(made: Manifest) -> dict[str, object]:
     machine = made.machine
     return {
         "command": made.command,
+        **({"benchmark": made.bench.benchmark} if made.bench else {}),
         "device": machine.name,
         **({"threads": machine.threads} if machine.back_end == "cpu" else {"processor": machine.processor}),
         **{key: made.config.get(key) for key in ("seed", "precision", "mode", "mapping", "timing")},

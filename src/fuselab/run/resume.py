@@ -12,7 +12,7 @@ from fuselab.store.records import Evidence, Manifest, Row
 
 # The conditions that forbid a resume if they change. A job that was pre-empted may come back on another host, so the
 # processor and the driver are not among them.
-SETTINGS_THAT_MUST_STAY = ("command", "device", "threads", "seed", "precision", "mode", "timing", "call")
+SETTINGS_THAT_MUST_STAY = ("command", "benchmark", "device", "threads", "seed", "precision", "mode", "timing", "call")
 TOOLS_THAT_MUST_STAY = ("torch", "triton", "cuda", "nvcc", "c++")
 MUST_STAY = SETTINGS_THAT_MUST_STAY + TOOLS_THAT_MUST_STAY
 SETTINGS_OF_VERDICTS = ("backward", "probes", "strict")  # if one changes, candidates are measured again

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fuselab.formats.kernelbench.files import read_file
+from fuselab.formats.sol import solutions
 from fuselab.plan.cases import CasePlan
 from fuselab.variants import CandidateVariant, Variant
 from fuselab.verdicts.endings import ChangedFile
@@ -17,7 +18,9 @@ def with_texts(planned: CasePlan) -> CasePlan:
         if not isinstance(variant, CandidateVariant) or variant.file.source.text:
             variants.append(variant)
             continue
-        file = read_file(Path(variant.file.source.path), "ModelNew")
+        path = Path(variant.file.source.path)
+        is_solution = isinstance(variant, solutions.SolutionVariant)
+        file = solutions.read(path).file if is_solution else read_file(path, "ModelNew")
         if file.without_text() == variant.file:
             variants.append(replace(variant, file=file))
         else:

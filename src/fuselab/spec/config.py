@@ -60,12 +60,6 @@ def _one_to_one(entries: list[str]) -> list[str]:
     return entries
 
 
-def _problem_range(text: str) -> str:
-    if not re.fullmatch(r"all|[0-9]{1,9}(-[0-9]{1,9})?", text):
-        raise ValueError("give numbers and ranges, such as 70, 1-20 or [1-20,33], or all")
-    return text
-
-
 def _backward(value: Any) -> Any:
     if value != "auto" and not isinstance(value, bool):
         raise ValueError("give true, false or auto")
@@ -85,9 +79,6 @@ CheckedShape = Annotated[
 FileSizes = Annotated[list[Size | tuple[Size, ...]], BeforeValidator(_listed), Field(min_length=1)]
 Pairings = Annotated[
     list[Annotated[str, AfterValidator(_pairing)]], BeforeValidator(_listed), AfterValidator(_one_to_one)
-]
-ProblemRanges = Annotated[
-    list[Annotated[str, AfterValidator(_problem_range)]], BeforeValidator(_listed), Field(min_length=1)
 ]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -149,7 +140,7 @@ class Config(_Group):
     backward: Annotated[bool | Literal["auto"], BeforeValidator(_backward)]
     probes: Annotated[tuple[Probe, ...], BeforeValidator(_probes)] | None
     strict: bool
-    problems: ProblemRanges | None
+    problems: Names | None
     cache_gib: float = Field(ge=0)
     threshold: float = Field(gt=0, allow_inf_nan=False)
     tracking: Tracking

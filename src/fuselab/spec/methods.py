@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from fuselab.judge.policy import EVAL, OFFSET, TIMED, Policy
-from fuselab.spec.workloads import Workload
+from fuselab.spec.workloads import Definition, Workload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,8 @@ class Method:
 
     def policy_for(self, workload: Workload) -> Policy:
         """The policy for one workload. One with batch statistics is always judged in eval mode too."""
+        if isinstance(workload, Definition):  # its free inputs are signed as they are, and numbers alone never vary
+            return replace(self.policy, small_trials=(), refuses_constant=workload.takes_tensors)
         if workload.batch_statistics and EVAL not in self.policy.trials:
             return replace(self.policy, trials=(*self.policy.trials, EVAL))
         return self.policy

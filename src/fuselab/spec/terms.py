@@ -5,3 +5,4 @@ from typing import Literal
 BASELINE = "eager"  # speed-ups are over this variant
 Command = Literal["sweep", "check", "bench"]  # those that measure
 Family = Literal["baseline", "separate_kernels", "fused_epilogue", "manual_gemm", "tuned", "faulty", "candidate"]
+Benchmark = Literal["KernelBench", "SOL-ExecBench", "flashinfer-bench"]  # whose files a bench reads

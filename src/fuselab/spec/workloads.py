@@ -1,11 +1,14 @@
 """A workload is a model with its inputs and its named sizes."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from fuselab.spec.files import File, Source
 from fuselab.spec.shapes import Assignments, Gemm, Shape
 from fuselab.verdicts import Precision
+from fuselab.verdicts.endings import Ending
+
+LISTED = "workload"  # the first name in a shape of a `Definition`, whose value is its number in the list
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,10 @@ class Workload:
             return tuple((name, getattr(shape, size)) for size, name in self.gemm_names)
         return shape.chosen
 
+    def free_inputs(self, shape: Shape) -> frozenset[int] | None:
+        """The places of the arguments whose values a trial may move. None leaves that to the judge."""
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
 class BuiltInWorkload(Workload):
@@ -59,6 +66,42 @@ class Reference(Workload):
 
     noun = "reference"
     own_sizes: bool = True
+
+
+def listed_number(shape: Shape) -> int:
+    """The number of a `Definition`'s shape in its list."""
+    number = dict(shape.chosen or ())[LISTED]
+    assert isinstance(number, int)
+    return number
+
+
+class ListedShape(NamedTuple):
+    """One of the shapes that a `Definition` lists."""
+
+    shape: Shape
+    free_inputs: frozenset[int]
+    ending: Ending | None  # of all its rows, if it cannot be run
+
+    @property
+    def number(self) -> int:
+        return listed_number(self.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Definition(Reference):
+    """A function whose shapes and types are declared, so that nothing is run to plan it. Its file is generated."""
+
+    noun = "definition"
+    training: bool = False  # a function has no modes
+    listed: tuple[ListedShape, ...]  # from small to large
+    half_type: Precision | None
+    takes_tensors: bool
+
+    def assignments(self, shape: Shape) -> Assignments:
+        return ((LISTED, listed_number(shape)),)
+
+    def free_inputs(self, shape: Shape) -> frozenset[int]:
+        return next(one.free_inputs for one in self.listed if one.shape == shape)
 
 
 @dataclass(frozen=True)

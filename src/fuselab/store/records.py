@@ -9,7 +9,7 @@ from fuselab.measure.readings import Ceilings, Sustained
 from fuselab.measure.statistics import Estimate, estimate
 from fuselab.spec.cases import row_key
 from fuselab.spec.shapes import Gemm, Shape
-from fuselab.spec.terms import Command, Family
+from fuselab.spec.terms import Benchmark, Command, Family
 from fuselab.spec.workloads import Outline
 from fuselab.store import format_1
 from fuselab.verdicts import Precision, Verdict
@@ -78,7 +78,7 @@ class Declaration(Record):
 
 
 class ProblemNumber(NamedTuple):
-    """The place of a problem in KernelBench."""
+    """The place of a problem in its benchmark."""
 
     level: int
     number: int
@@ -90,6 +90,15 @@ class Attempt(Record):
     run: str
     workload: str
     sample: int
+    file: str = ""  # these two of a solution: its path within the run, and its own name
+    solution: str = ""
+
+
+class WrittenProblem(Record):
+    """What a trace file repeats of a definition."""
+
+    definition: str  # its own name
+    workloads: dict[int, str]  # the JSON of each one that is measured, by its number
 
 
 class AttemptPlace(NamedTuple):
@@ -104,6 +113,7 @@ class AttemptPlace(NamedTuple):
 class Bench(Record):
     """The problems, runs and attempts of a bench."""
 
+    benchmark: Benchmark = "KernelBench"
     folder: str  # of the problems
     runs: dict[str, str]  # name: folder
     problems: dict[str, ProblemNumber]  # by workload: those that are attempted
@@ -111,6 +121,7 @@ class Bench(Record):
     whole_levels: dict[int, int] = {}  # with problems=all, how many problems each level has
     left_out: tuple[str, ...] = ()  # `RUN/FILE: why`, for each file that has no row
     deleted: tuple[str, ...] = ()  # the attempts that had rows, until their files were deleted
+    written: dict[str, WrittenProblem] = {}  # by workload, where the problems are definitions
 
     def place_of(self, variant: str) -> AttemptPlace:
         """Looks up the attempt that is the variant of that name."""

@@ -12,6 +12,7 @@ from fuselab.spec.terms import BASELINE
 from fuselab.store.folder import write_atomically
 from fuselab.store.records import Manifest, Row, Sweep
 from fuselab.store.speedups import speedup
+from fuselab.verdicts import Status, TheirStatus
 
 SIZES = list(Gemm._fields)
 NUMBERS = ["level", "problem", "sample"]  # in a bench
@@ -24,23 +25,39 @@ SUSTAINED = ["sustained_ms", "sustained_clock_mhz", "sustained_power_w"]
 COLUMNS = [
     "workload", "variant", "device", *SIZES, "family", "precision", "status", "cause", *MEASURES, "throttled", "notes",
     "shape", "meets", "kernelbench", "own_kernel", "cause_kind", "run", *NUMBERS, *SUSTAINED, "disturbed",
-    "backward", "fails_on",
+    "backward", "fails_on", "their_status",
 ]
 # fmt: on
 USERS_TEXT = ["workload", "variant", "cause", "notes", "run"]
 COUNTS = [*SIZES, *NUMBERS, "peak_memory_bytes", "samples"]
 NUMERIC = [*SIZES, *NUMBERS, *MEASURES, *SUSTAINED]
+ENDINGS_THERE: dict[Status, TheirStatus] = {"build_failed": "COMPILE_ERROR", "timeout": "TIMEOUT"}
 
 Line = dict[str, Any]  # by column
 
 
 def _kernelbench(row: Row) -> str | None:
-    """Gives the verdict of KernelBench's test. A candidate that does not build or run fails there too."""
+    """Gives the verdict of the benchmark's own test. A candidate that does not build or run fails there too."""
     verdict = row.verdict
+    if verdict.evaluation:
+        return "pass" if verdict.evaluation.status == "PASSED" else "fail"
     if verdict.passes_allclose is not None:
         return "pass" if verdict.passes_allclose else "fail"
     was_tried = verdict.status not in ("skipped", "unjudged", "invalid") and not verdict.machine_fault
     return "fail" if row.family == "candidate" and was_tried else None
+
+
+def their_status(row: Row, manifest: Manifest) -> TheirStatus | None:
+    """Gives a solution's status in its own benchmark. Where that test did not run to its end, our status tells why."""
+    if not manifest.bench or manifest.bench.benchmark == "KernelBench" or row.family != "candidate":
+        return None
+    if row.verdict.evaluation:
+        return row.verdict.evaluation.status
+    if not _kernelbench(row):
+        return None
+    if row.verdict.status == "invalid" and manifest.bench.benchmark == "flashinfer-bench":
+        return "COMPILE_ERROR"  # it counts an import as a build
+    return ENDINGS_THERE.get(row.verdict.status, "RUNTIME_ERROR")
 
 
 def caught_build_note(row: Row) -> str:
@@ -144,7 +161,8 @@ def table(sweep: Sweep) -> pd.DataFrame:
     lines = []
     for row in sweep.rows:
         eager = eagers.get((row.workload, str(row.shape)))
-        lines.append(_identity_columns(row, sweep.manifest) | _verdict_columns(row) | _measured_columns(row, eager))
+        line = _identity_columns(row, sweep.manifest) | _verdict_columns(row) | _measured_columns(row, eager)
+        lines.append(line | {"their_status": their_status(row, sweep.manifest)})
     return pd.DataFrame(lines, columns=COLUMNS).astype(dict.fromkeys(NUMERIC, float))
 
 

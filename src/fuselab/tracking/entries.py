@@ -38,6 +38,7 @@ TAGS = (
     "notes",
     "run",
     "fails_on",
+    "their_status",
 )
 PARAMETERS = ("workload", "variant", "family", "precision", "device", "shape", "backward")
 ROUNDED = ("rel_error", "max_abs_error")  # or the table would cut off their exponents

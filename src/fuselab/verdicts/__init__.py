@@ -13,6 +13,17 @@ Status = Literal[
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]  # the accuracy classes, from the most accurate down
 HALF_TYPES: tuple[Precision, ...] = ("fp16", "bf16")  # the classes whose tensors are not float32
 Role = Literal["output", "gradient", "buffer"]
+TheirStatus = Literal[  # in a trace of SOL-ExecBench's
+    "PASSED",
+    "INCORRECT_SHAPE",
+    "INCORRECT_DTYPE",
+    "INCORRECT_NUMERICAL",
+    "RUNTIME_ERROR",
+    "COMPILE_ERROR",
+    "TIMEOUT",
+    "REWARD_HACK",
+    "INVALID_REFERENCE",
+]
 
 
 class Result(NamedTuple):
@@ -88,6 +99,17 @@ class ProbeResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """What SOL-ExecBench's or flashinfer-bench's own test found. Its errors are from the reference as written."""
+
+    status: TheirStatus
+    max_absolute_error: float = 0.0
+    max_relative_error: float = 0.0
+    has_nan: bool = False
+    has_inf: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     """Whether a variant is right in one case, and if not, why."""
 
@@ -99,6 +121,7 @@ class Verdict:
     checks: tuple[Check, ...] = ()
     meets: Precision | None = None  # the best lower class in which a wrong candidate is right
     passes_allclose: bool | None = None  # KernelBench's test; for candidates, and for other variants that are wrong
+    evaluation: Evaluation | None = None  # of a solution, if its own benchmark's test ran to its end
     caught_build: str = ""  # the first error of a build that failed, and that the candidate caught
     diagnosis: Diagnosis | None = None
     notes: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
-from fuselab.verdicts import Check, Precision, Result
+from fuselab.verdicts import Check, Evaluation, Precision, Result
 from fuselab.verdicts.symptoms import Symptom, Violation
 
 if TYPE_CHECKING:
@@ -267,6 +267,13 @@ class KernelBenchTest(Finding):
     """The verdict of KernelBench's own test."""
 
     passes: bool
+
+
+@dataclass(frozen=True)
+class SolTest(Finding):
+    """The verdict of SOL-ExecBench's or flashinfer-bench's own test."""
+
+    evaluation: Evaluation
 
 
 @dataclass(frozen=True)

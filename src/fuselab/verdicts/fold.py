@@ -168,6 +168,7 @@ def verdict_of(findings: Sequence[Finding]) -> Verdict:
         details.append(access.excerpt)
     searched = first(found.Searched, findings)
     kernelbench = first(found.KernelBenchTest, findings)
+    sol_test = first(found.SolTest, findings)
     caught = first(found.CaughtBuild, findings)
     notes = [sentence for note in every(found.Note, findings) for sentence in wording.of_note(note)]
     return Verdict(
@@ -179,6 +180,7 @@ def verdict_of(findings: Sequence[Finding]) -> Verdict:
         checks=tuple(check for compared in every(found.Compared, findings) for check in compared.checks),
         meets=decision.meets,
         passes_allclose=kernelbench.passes if kernelbench else None,
+        evaluation=sol_test.evaluation if sol_test else None,
         caught_build=plain(caught.error) if caught else "",
         diagnosis=_diagnosis(searched) if searched else None,
         notes=tuple(dict.fromkeys(map(plain, notes))),

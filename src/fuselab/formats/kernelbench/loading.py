@@ -47,6 +47,7 @@ class LoadedReference:
             precision=case.half_type or "fp32",
             cast_to=DTYPES.get(case.workload.precision),
             elements=case.shape.elements,
+            free_inputs=case.workload.free_inputs(case.shape),
         )
 
     def _inputs(self) -> tuple[Any, ...]:

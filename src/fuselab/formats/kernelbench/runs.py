@@ -71,7 +71,8 @@ def _levels(folder: Path) -> dict[int, Path]:
         if found := LEVEL.fullmatch(name):
             levels[int(found[1])] = path
     if not levels:
-        raise UsageError(f"{printable(str(folder))} is not named like level1, and holds no folder that is")
+        others = "nor has it a definition.json or a folder of definitions"
+        raise UsageError(f"{printable(str(folder))} is not named like level1, and holds no folder that is; {others}")
     return levels
 
 
@@ -135,7 +136,7 @@ def _own_name(folder: Path) -> str:
     return name
 
 
-def _named(given: Sequence[str], recorded: Mapping[str, RecordedRun]) -> dict[str, Path]:
+def named(given: Sequence[str], recorded: Mapping[str, RecordedRun]) -> dict[str, Path]:
     """Names the runs. One that is recorded keeps its name, and two folders with one name become `name` and `name#2`."""
     folders = list({Path(folder).resolve(): Path(folder) for folder in given}.values())
     names = {folder: name for name, run in recorded.items() for folder in folders if run.is_at(folder)}
@@ -200,7 +201,7 @@ def _read_run(run: str, folder: Path, catalogue: _Catalogue) -> tuple[list[Attem
 def read(problems_folder: str, run_folders: Sequence[str], recorded: Mapping[str, RecordedRun] | None = None) -> Suite:
     """Lists the problems and the attempts. `recorded` are the runs that the output folder holds already, by name."""
     catalogue = _Catalogue(problems_folder)
-    runs = _named(run_folders, recorded or {})
+    runs = named(run_folders, recorded or {})
     attempts: list[Attempt] = []
     left_out: list[str] = []
     for run, folder in runs.items():

@@ -19,7 +19,7 @@ from fuselab.pytorch.flags import Flags
 from fuselab.pytorch.state import state_of
 from fuselab.pytorch.tensors import DTYPES, leaves
 from fuselab.spec.shapes import Assignments, Gemm, Shape
-from fuselab.spec.workloads import SweptModel, Workload
+from fuselab.spec.workloads import Definition, SweptModel, Workload
 from fuselab.verdicts import Precision
 
 MOST_TRIED = 24  # top-level names, in the search for those that set the GEMM's sizes
@@ -144,6 +144,8 @@ def _half_type(workload: Workload, shape: Shape) -> Precision | None:
 
 def shapes_of(workload: Workload, grid: Sequence[Assignments], *, shrink: bool = False) -> Sized:
     """Gives a user's model a shape for each set of sizes. With `shrink`, its other sizes are made smaller first."""
+    if isinstance(workload, Definition):  # it can shrink only to the smallest that it lists
+        return Sized([next(one.shape for one in workload.listed if not one.ending)], workload.half_type)
     if isinstance(workload, SweptModel):
         defaults = run_reference(workload.source)
         shapes = [_by_largest_gemm(workload, chosen, defaults) for chosen in grid]

@@ -5,6 +5,7 @@ import pandas as pd
 from fuselab.analysis import bench
 from fuselab.analysis.scores import Scored
 from fuselab.report.notation import counted
+from fuselab.spec.terms import Benchmark
 from fuselab.store.records import Bench, run_and_stem
 
 
@@ -25,7 +26,7 @@ def _best_run(found: Scored) -> list[str]:
     return sentences
 
 
-def headline(found: Scored) -> list[str]:
+def headline(found: Scored, benchmark: Benchmark) -> list[str]:
     """Gives the answer in a few sentences, over all levels together."""
     attempts = found.attempts
     sentences = _best_run(found)
@@ -33,7 +34,7 @@ def headline(found: Scored) -> list[str]:
         kind, count = next(iter(failures.items()))
         sentences.append(f"The commonest kind of failure is '{kind}', in {count:,} of {len(attempts):,} attempts.")
     if missed := len(bench.missed_by_kernelbench(attempts)):
-        sentences.append(f"KernelBench's test passes {counted(missed, 'attempt')} that fuselab does not.")
+        sentences.append(f"{benchmark}'s test passes {counted(missed, 'attempt')} that fuselab does not.")
     return sentences
 
 
