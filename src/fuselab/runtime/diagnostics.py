@@ -36,7 +36,7 @@ def summary(message: str) -> str:
 
 def line_in(source: Source, generated: Path, number: int) -> int | None:
     """Finds the line of a Python file that holds, in a string, that line of a file which was generated from it."""
-    if not generated.is_file():
+    if not generated.is_file() or source.path.endswith(".json"):  # a solution's files are its author's own
         return None
     generated_lines = generated.read_text(errors="replace").split("\n")
     own_lines = source.text.split("\n")

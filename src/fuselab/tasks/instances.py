@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.loading import subject_of
+from fuselab.formats.sol.candidate import SolutionCandidate
+from fuselab.formats.sol.solutions import SolutionVariant
 from fuselab.judge.contender import Contender, Instance
 from fuselab.judge.policy import TIMED, Policy, Trial
 from fuselab.judge.subject import Setup
@@ -15,6 +17,8 @@ from fuselab.variants.contender import built_in_contender
 
 def contender_of(case: Case, variant: Variant) -> Contender:
     """Makes what the judge takes of a variant, built in or a user's."""
+    if isinstance(variant, SolutionVariant):
+        return SolutionCandidate.of(case, variant)
     return Candidate.of(case, variant) if isinstance(variant, CandidateVariant) else built_in_contender(variant)
 
 

@@ -7,6 +7,8 @@ from fuselab.diagnosis import cause, divergence
 from fuselab.formats.kernelbench import original_test, review
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.loading import loaded, subject_of
+from fuselab.formats.sol import original_test as sol_test
+from fuselab.formats.sol.solutions import SolutionVariant
 from fuselab.judge import judging, training
 from fuselab.judge.float64 import compute_truth
 from fuselab.judge.policy import Trial
@@ -18,7 +20,7 @@ from fuselab.tasks.instances import contender_of, policy_of
 from fuselab.tasks.state import clean_state, phase
 from fuselab.variants import CandidateVariant, Variant
 from fuselab.verdicts import Check, Precision
-from fuselab.verdicts.findings import Divergence, DropoutOff, KernelBenchTest, Searched
+from fuselab.verdicts.findings import Divergence, DropoutOff, KernelBenchTest, Searched, SolTest
 
 
 def list_trials(case: Case) -> list[Trial]:
@@ -73,7 +75,9 @@ def find_divergence(case: Case, variant: CandidateVariant, trial: Trial, failed:
         return divergence.find(subject_of(case), Candidate.of(case, variant), trial, failed)
 
 
-def kernelbench_test(case: Case, variant: CandidateVariant) -> KernelBenchTest:
-    """Runs KernelBench's own test. The worker must run nothing else."""
+def kernelbench_test(case: Case, variant: CandidateVariant) -> KernelBenchTest | SolTest:
+    """Runs the own test of the candidate's benchmark. The worker must run nothing else."""
     with phase("kernelbench", case, variant):
+        if isinstance(variant, SolutionVariant):
+            return sol_test.evaluate(Candidate.of(case, variant))
         return KernelBenchTest(original_test.candidate_passes(Candidate.of(case, variant)))

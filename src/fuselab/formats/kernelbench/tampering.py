@@ -41,7 +41,8 @@ def _is_its_own(candidate: Candidate, value: Any) -> bool:
     file = _file_of(value)
     own = candidate.source.path
     is_beside = file.startswith(f"{Path(own).parent}/") and file != candidate.case.workload.source.path
-    return file == own or (is_beside and is_users(file))
+    is_its_source = file.startswith(f"{candidate.folder}/sources/")  # of a solution, which writes its files there
+    return file == own or is_its_source or (is_beside and is_users(file))
 
 
 def _replaced(candidate: Candidate, reference_model: nn.Module) -> Iterator[str]:
