@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from fuselab.formats.sol import schema
 from fuselab.formats.sol.reading import Broken, as_name, checksum_of, files_under, json_of, text_of, validated
@@ -60,12 +59,13 @@ class _Lines:
         self.problem = problem
         self._numbers = itertools.count(1)
 
-    def add(self, line: Any) -> None:
+    def add(self, line: str) -> None:
         """Adds a workload, which flashinfer-bench wraps in a trace. A broken one uses up its number too."""
         number = next(self._numbers)
         if number > MOST_WORKLOADS:
             raise Broken(f"is past the limit of {MOST_WORKLOADS:,} workloads a problem")
-        written = line.get("workload", line) if isinstance(line, dict) else line
+        value = json_of(line)
+        written = value.get("workload", value) if isinstance(value, dict) else value
         workload = validated(schema.Workload, written)
         try:
             workload.require_fitting(self.problem.definition)
@@ -90,21 +90,18 @@ class Reader:
             return None
         return Problem(name=as_name(definition.name), path=path, definition=definition)
 
-    def _lines(self, path: Path) -> Iterator[tuple[str, Any]]:
-        """Yields the JSON value of each line that has one, after the start of a sentence about that line."""
+    def _lines(self, path: Path) -> Iterator[tuple[str, str]]:
+        """Yields each line that is not blank, after the start of a sentence about it."""
         try:
             lines = text_of(path).split("\n")
         except Broken as flaw:
             self.left_out.append(f"{path}: it {flaw}.")
             return
         for number, line in enumerate(lines, 1):
-            try:
-                if line.strip():
-                    yield f"{path}: line {number}", json_of(line)
-            except Broken as flaw:
-                self.left_out.append(f"{path}: line {number} {flaw}.")
+            if line.strip():
+                yield f"{path}: line {number}", line
 
-    def _add(self, lines: _Lines, place: str, line: Any) -> None:
+    def _add(self, lines: _Lines, place: str, line: str) -> None:
         try:
             lines.add(line)
         except Broken as flaw:
@@ -130,7 +127,7 @@ class Reader:
             unknown = set()
             for place, line in self._lines(path):
                 try:
-                    name = validated(schema.Addressed, line).definition
+                    name = validated(schema.Addressed, json_of(line)).definition
                 except Broken as flaw:
                     self.left_out.append(f"{place} {flaw}.")
                     continue
