@@ -10,6 +10,7 @@ import torch
 from torch.utils import cpp_extension
 
 from cases import truths_of, verdict_of
+from fuselab.formats.kernelbench.executing import reference_module
 from fuselab.formats.sol import original_test, solutions
 from fuselab.plan import experiment
 from fuselab.plan.benchmarks import bench_of
@@ -34,6 +35,7 @@ def declared(tmp_path, monkeypatch):
     monkeypatch.setattr("fuselab.judge.stateful.ENOUGH_S", 0)
 
     def declare(written, defined=None, line=None, device="cpu"):
+        os.chdir(tmp_path)
         put_problem(tmp_path / "problems", defined, [line or workload()])
         put_solutions(tmp_path / "run", one=written)
         selection = experiment.define(bench_of("problems", ["run"]), []).selection
@@ -143,3 +145,46 @@ def test_a_copy_of_an_unusual_reference_is_correct_and_a_changed_one_is_not(verd
     defined = definition(inputs=inputs, reference=text.format("cuda"))
     assert verdicts(solution(text.format(device), **RETURNS), defined, device=device) == ("correct", "PASSED")
     assert verdicts(solution(text.format(device) + " * 1.001", **RETURNS), defined, device=device)[0] == "wrong"
+
+
+def _with_reference(code, dtype="bfloat16", outputs=("y",)):
+    tensor = operand("rows", "width", dtype=dtype)
+    text = f"import torch\ndef run(x, factor):\n    {code}\n"
+    inputs = {"x": tensor, "factor": operand()}
+    return definition(inputs=inputs, outputs=dict.fromkeys(outputs, tensor), reference=text), text
+
+
+def test_a_reference_that_rounds_to_8_bits_allows_another_order_and_no_other_scale(verdicts):
+    scale = "s = x.float().abs().amax(-1, keepdim=True) / 448"
+    defined, text = _with_reference(f"{scale}; return ((x / s).to(torch.float8_e4m3fn).float() * s).bfloat16()")
+    for old, new, status in (("x / s", "x * (1 / s)", "correct"), ("* s)", "* s * 1.06)", "wrong")):
+        assert verdicts(solution(text.replace(old, new), **RETURNS), defined, workload(256))[0] == status
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status"),
+    [("", "", "correct"), ("(x / 9 + 1)", "(x.float() / 9 + 1)", "unjudged"), ("* factor", "* -factor", "wrong")],
+)
+def test_near_ties_of_a_top_k_are_settled_as_in_the_reference_and_never_blamed(verdicts, old, new, status):
+    chosen = "i = (x / 9 + 1).topk(8).indices"
+    defined, text = _with_reference(f"{chosen}; return torch.zeros_like(x).scatter(1, i, x.gather(1, i) * factor)")
+    custom = "def make(axes, device):\n    return {'x': torch.randn(axes['rows'], 40).bfloat16()}\n"
+    defined |= {"reference": text + custom, "custom_inputs_entrypoint": "make"}
+    line = workload(256, inputs=FACTOR | {"x": {"type": "custom"}})
+    assert verdicts(solution(text.replace(old, new), **RETURNS), defined, line)[0] == status
+
+
+def test_an_output_that_is_zero_but_for_rounding_must_stay_as_small(verdicts):
+    defined, text = _with_reference("return x * factor, x / 3 * 3 - x", "float32", ("y", "rest"))
+    for rest, status in (("x * 0", "correct"), ("x * 1e-4", "wrong")):
+        assert verdicts(solution(text.replace("x / 3 * 3 - x", rest), **RETURNS), defined)[0] == status
+
+
+def test_a_custom_function_has_the_cpu_as_its_default_device_whatever_the_inputs_are_drawn_on(declared):
+    custom = "def make(axes, device):\n    return {'x': torch.rand(8, 40) * torch.rand(()).item()}\n"
+    defined, text = _with_reference("return x * factor", "float32")
+    defined |= {"reference": text + custom, "custom_inputs_entrypoint": "make"}
+    case, _ = declared(solution(), defined, workload(inputs=FACTOR | {"x": {"type": "custom"}}))
+    with torch.device("meta"):
+        x, factor = reference_module(case).get_inputs()
+    assert x.is_meta and factor == 1.5

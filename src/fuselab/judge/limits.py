@@ -6,7 +6,7 @@ estimate for a kernel that sums term by term, where eager may sum pairwise.
 
 import math
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,11 +19,15 @@ from fuselab.judge.policy import Policy, Trial
 from fuselab.judge.storage import chunks
 from fuselab.judge.subject import Setup
 from fuselab.judge.trials import is_large, survey_of
-from fuselab.pytorch.state import state_of
-from fuselab.pytorch.tensors import DTYPES, leaves, mapped
-from fuselab.verdicts import Precision, RelativeError, Result
+from fuselab.judge.truth import ILL_CONDITIONED
+from fuselab.judge.values import is_continuous
+from fuselab.pytorch.state import copy_of, state_of
+from fuselab.pytorch.tensors import DTYPES, copy_inputs, leaves, mapped
+from fuselab.verdicts import LimitOnNoise, Precision, RelativeError, Result
 
 MULTIPLE = 4
+LEAST_MULTIPLE = 2  # in norm, where MULTIPLE would leave no limit at all
+NOISE = 10  # where eager's error is this many times an output, that output is zero but for rounding
 ROUNDOFF: dict[Precision, float] = {"fp32": 2**-24, "tf32": 2**-11, "fp16": 2**-11, "bf16": 2**-8}
 SHORTEST_SUM = 64  # leaves room for the few roundings of an epilogue, however short the sums are
 SENSITIVITY_DRAWS = 4
@@ -117,6 +121,43 @@ def _worst_nearby(setup: Setup, errors: Errors) -> Errors:
     return errors
 
 
+def _shaken(setup: Setup, exact: Results, in_sums: float, draws: int) -> Errors:
+    """Measures the error of the reference as it is written, with each step moved by a rounding of its own type.
+
+    Nothing is extrapolated, so this holds across a jump too, as at a cast to 8 bits. Whole numbers are exact, and stay.
+    """
+
+    def take(step: steps.Step) -> Any:
+        result = step()
+        if isinstance(result, Tensor) and is_continuous(result) and not step.aliases(result):
+            reach = max(torch.finfo(result.dtype).eps / 2, in_sums * ROUNDOFF["fp32"])
+            result.data.mul_(torch.empty_like(result, dtype=torch.float32).uniform_(1 - reach, 1 + reach))
+        return result
+
+    found = dict.fromkeys(exact, NO_ERROR)
+    for _ in range(draws):
+        copy = Setup(setup.subject, copy_of(setup.model), copy_inputs(setup.inputs))
+        errors = _errors(setup.subject.results_of(copy.model, steps.call(copy, take)), exact)
+        found = {result: _larger(found[result], error) for result, error in errors.items()}
+    return found
+
+
+def _narrowed(limits: Errors, own: Errors, shaken: Errors) -> Errors:
+    """Replaces each limit that is too wide to be of use by one for a kernel that keeps the reference's types."""
+    found = dict(limits)
+    has_meaningful_output = any(error.norm < NOISE for error in own.values())
+    for result, wide in limits.items():
+        honest = _larger(own[result], shaken[result])
+        narrow = _times(MULTIPLE, honest)
+        if wide.norm <= ILL_CONDITIONED:
+            continue
+        if own[result].norm > NOISE and math.isfinite(narrow.norm) and has_meaningful_output:
+            found[result] = LimitOnNoise(narrow.norm, narrow.element)
+        elif LEAST_MULTIPLE * honest.norm <= ILL_CONDITIONED:
+            found[result] = RelativeError(min(narrow.norm, ILL_CONDITIONED), min(narrow.element, wide.element))
+    return found
+
+
 def _limit(result: Result, truth: Tensor, own: RelativeError, estimated: RelativeError) -> RelativeError:
     if truth.is_floating_point() or truth.is_complex():
         return _times(MULTIPLE, _larger(own, estimated))
@@ -166,6 +207,10 @@ def limits_of(
             in_operands = 1 if stays_wide else ROUNDOFF[precision] / ROUNDOFF["fp32"]
             estimated = _times(max(in_sums, in_operands), sensitivity[result])
             limits[precision][result] = _limit(result, truth, own[result], estimated)
+        is_too_wide = any(limit.norm > ILL_CONDITIONED for limit in limits[precision].values())
+        if is_too_wide and is_own_class and subject.states_its_types and not trial.is_shifted:
+            shaken = _shaken(setup, exact, in_sums, 1 if large else SENSITIVITY_DRAWS)
+            limits[precision] = _narrowed(limits[precision], own, shaken)
         if has_kinks and precision in precisions:
             reach = 2 * max(MULTIPLE * in_sums * ROUNDOFF["fp32"], ROUNDOFF[precision])
             for result, jump in kinks.jumps(setup, exact, reach).items():

@@ -58,6 +58,7 @@ class Subject:
     elements: int = 0  # about how many values its inputs and weights have, if that is known
     # The places of the arguments whose values a trial may move, if that is known. The others are only drawn again.
     free_inputs: frozenset[int] | None = None
+    states_its_types: bool = False  # the type of each of its steps is meant, and so are the choices that follow from it
 
     @property
     def back_end(self) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fuselab.judge import steps
+from fuselab.judge import choices, steps
 from fuselab.judge.counting import Counter
 from fuselab.judge.subject import Setup
 from fuselab.pytorch.flags import without_compiling
@@ -33,6 +33,7 @@ class Survey:
     ignored_labels: set[int] = field(default_factory=set)  # the values that it treats as no label
     scores: set[int] = field(default_factory=set)  # the inputs that it takes a softmax of
     has_softmax: bool = False
+    has_top_k: bool = False
     competing: set[int] = field(default_factory=set)  # the inputs among whose values it picks an extreme
 
 
@@ -72,6 +73,7 @@ class _Surveyor:
         if step.name == "linear":
             self._note_linear(step)
         self._note_labels(step, operands)
+        self.survey.has_top_k |= step.name == choices.CHOICE
         self.survey.has_kinks |= step.has_kink
         self.survey.has_softmax |= step.name in (*SOFTMAXES, ATTENTION)
         if step.name in SOFTMAXES:

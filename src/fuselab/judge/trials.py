@@ -119,6 +119,13 @@ def _repeats_itself(subject: Subject) -> bool:
     return _once(subject, _repeats_itself, find)
 
 
+def has_one_input(subject: Subject) -> bool:
+    """True if the subject is known to take only the inputs that it draws, and no trial can make them differ."""
+    if subject.free_inputs is None or not _repeats_itself(subject):
+        return False
+    return not any(map(is_continuous, leaves(subject.new_inputs(0))))
+
+
 def _uncast_inputs(subject: Subject, trial: Trial) -> tuple[Any, ...]:
     """Draws inputs, and changes them as the trial says.
 

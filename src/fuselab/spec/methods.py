@@ -20,8 +20,8 @@ class Method:
 
     def policy_for(self, workload: Workload) -> Policy:
         """The policy for one workload. One with batch statistics is always judged in eval mode too."""
-        if isinstance(workload, Definition):  # its free inputs are signed as they are, and numbers alone never vary
-            return replace(self.policy, small_trials=(), refuses_constant=workload.takes_tensors)
+        if isinstance(workload, Definition):  # its free inputs are signed as they are
+            return replace(self.policy, small_trials=())
         if workload.batch_statistics and EVAL not in self.policy.trials:
             return replace(self.policy, trials=(*self.policy.trials, EVAL))
         return self.policy

@@ -16,6 +16,7 @@ class Workload:
     """A file that defines a model and draws its inputs."""
 
     noun: ClassVar[str]  # what a message calls it
+    states_its_types: ClassVar[bool] = False  # as a `Subject` may
     name: str
     file: File
     top_level_names: tuple[str, ...] = ()  # any of which an override may set
@@ -92,10 +93,10 @@ class Definition(Reference):
     """A function whose shapes and types are declared, so that nothing is run to plan it. Its file is generated."""
 
     noun = "definition"
+    states_its_types = True
     training: bool = False  # a function has no modes
     listed: tuple[ListedShape, ...]  # from small to large
     half_type: Precision | None
-    takes_tensors: bool
 
     def assignments(self, shape: Shape) -> Assignments:
         return ((LISTED, listed_number(shape)),)

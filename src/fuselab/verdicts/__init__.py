@@ -45,6 +45,18 @@ class RelativeError:
     element: float  # the largest error_i / (|t_i| + rms(t))
 
 
+@dataclass(frozen=True)
+class LimitOnNoise(RelativeError):
+    """The limit of an output that is zero but for rounding. However large, it allows only an error like eager's."""
+
+
+@dataclass(frozen=True)
+class LimitAmongTies(RelativeError):
+    """The limit of a result whose truth settles near ties as the reference does."""
+
+    settled_otherwise: float  # the limit in norm for a kernel that settles them in another way
+
+
 ANY_FINITE = RelativeError(norm=1e300, element=1e300)  # as a limit, it asks only that the values are finite
 
 

@@ -5,12 +5,25 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from fuselab.text import plain
-from fuselab.verdicts import Diagnosis, Precision, ProbeResult, Status, Verdict, endings, probes, wording
+from fuselab.verdicts import (
+    Diagnosis,
+    LimitAmongTies,
+    Precision,
+    ProbeResult,
+    Status,
+    Verdict,
+    endings,
+    probes,
+    wording,
+)
 from fuselab.verdicts import findings as found
 from fuselab.verdicts.findings import Finding
 from fuselab.verdicts.symptoms import Violation, WrongType
 
 F = TypeVar("F", bound=Finding)
+AMONG_TIES = endings.Unjudged(
+    "It differs from the reference, but by no more than other choices among the near ties of a top-k would give."
+)
 
 
 class _Decision(NamedTuple):
@@ -67,10 +80,22 @@ def _blamed_on_pairing(findings: Sequence[Finding]) -> str | None:
     return wording.of_pairing_doubt(doubt) if doubt else None
 
 
+def _may_come_from_ties(findings: Sequence[Finding]) -> bool:
+    """True if every error is one that other choices among the reference's near ties would give."""
+    failed = [check for compared in every(found.Compared, findings) for check in compared.checks if not check.passed]
+    has_wrong_type = any(isinstance(one.symptom, WrongType) for one in every(found.FailedTrial, findings))
+    return not has_wrong_type and all(
+        isinstance(check.limit, LimitAmongTies) and check.error.norm <= check.limit.settled_otherwise
+        for check in failed
+    )
+
+
 def _on_wrong_values(failed: found.FailedTrial, findings: Sequence[Finding]) -> _Decision:
     """Decides on a variant whose only known fault is in its results."""
     if sentence := _blamed_on_pairing(findings):
         return _Decision("unjudged", [sentence], ["mapping"])
+    if _may_come_from_ties(findings):
+        return _Decision("unjudged", [wording.of_ending(AMONG_TIES)], ["reference"])
     searched = first(found.Searched, findings)
     lacking = first(found.LacksTensors, findings)
     kinds = []

@@ -48,6 +48,7 @@ class LoadedReference:
             cast_to=DTYPES.get(case.workload.precision),
             elements=case.shape.elements,
             free_inputs=case.workload.free_inputs(case.shape),
+            states_its_types=case.workload.states_its_types,
         )
 
     def _inputs(self) -> tuple[Any, ...]:

@@ -24,6 +24,11 @@ class Output(NamedTuple):
     dtype: torch.dtype
 
 
+def default_device() -> torch.device:
+    """The device on which a new tensor would be made here."""
+    return torch.empty(0).device
+
+
 def in_order(returned: Any, outputs: Sequence[Output], device: torch.device) -> list[Any]:
     """Lists what a function returned in the definition's order. Numbers become tensors, and all go to the device."""
     if isinstance(returned, dict):
@@ -117,7 +122,7 @@ class Call:
 
     def inputs_to_judge_on(self) -> list[Any]:
         """Draws the inputs on the default device. A norm's ones and zeros would hide a kernel that ignores them."""
-        inputs = self.inputs(torch.get_default_device(), varies_constants=True)
+        inputs = self.inputs(default_device(), varies_constants=True)
         for place, (name, operand) in enumerate(self.definition.inputs.items()):
             if operand.shape is None and self.workload.input(name).type == "random":
                 inputs[place] = self._fixed_number(name)

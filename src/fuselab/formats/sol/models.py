@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fuselab.formats.sol.calls import Call, in_order
+from fuselab.formats.sol.calls import Call, default_device, in_order
 from fuselab.pytorch import private
 
 
@@ -17,7 +17,7 @@ class _Function(nn.Module):
     def __init__(self, call: Call) -> None:
         super().__init__()
         self.outputs = call.outputs
-        self.device = torch.get_default_device()
+        self.device = default_device()
         self.grad_enabled = call.benchmark == "SOL-ExecBench"  # so a function may use autograd within itself
         if all(operand.shape is None for operand in call.definition.inputs.values()):
             self.anchor = torch.empty(0)  # the judge tells a model's device by its inputs or its own tensors

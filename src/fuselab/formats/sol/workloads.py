@@ -144,5 +144,4 @@ def declare(
         precision=precision,
         listed=tuple(sorted(listed, key=lambda one: one.shape.order)),
         half_type=next((half for dtype, half in HALF_CLASSES.items() if dtype in types), None),
-        takes_tensors=any(operand.shape is not None for operand in definition.inputs.values()),
     )
