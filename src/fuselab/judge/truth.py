@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from fuselab.judge.policy import Policy, Trial
-from fuselab.verdicts import Check, Precision, RelativeError, Result, endings
+from fuselab.verdicts import Check, LimitOnNoise, Precision, RelativeError, Result, endings
 from fuselab.verdicts.findings import Finding, TrialWithoutTruth
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class Truth:
         """True if its limits in that class are tight enough to tell right from wrong."""
         # A gradient may be nothing but rounding, as is that of a bias before a norm. Its limit is then one on noise.
         limits = (limit for result, limit in self.limits[precision].items() if result.role != "gradient")
-        return all(limit.norm <= ILL_CONDITIONED for limit in limits)
+        return all(limit.norm <= ILL_CONDITIONED or isinstance(limit, LimitOnNoise) for limit in limits)
 
 
 @dataclass(frozen=True, kw_only=True)
