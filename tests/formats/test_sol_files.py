@@ -216,3 +216,10 @@ def test_only_sol_execbench_draws_an_input_by_its_name(name, shape, distribution
     declared = Operand(shape=list(map(str, shape)), dtype="bfloat16")
     assert distribution_of("SOL-ExecBench", name, declared, shape) == distribution
     assert distribution_of("flashinfer-bench", name, declared, shape) == "plain"
+
+
+def test_a_run_may_hold_its_problems_and_an_output_folder(tmp_path):
+    put(tmp_path, {"sweeps/old/sweep.json": "{}", "sweeps/old/records/a/b/c.json": "{}", "run/notes.json": "[]"})
+    found = suite.read("problems", ["."])
+    (sentence,) = found.left_out
+    assert [attempt.file for attempt in found.attempts] == ["run/first.json"] and "notes.json" in sentence

@@ -71,11 +71,11 @@ def _differs(results: Results, plain: Plain, first: Truth) -> bool:
 
 
 def _among_ties(limits: Errors, other_choices: Mapping[Result, Distance]) -> Errors:
-    """Adds to each limit how far float64's own choices take that result, if that is past it."""
+    """Adds to each limit how far float64's own choices take that result, where they come near the limit."""
     found = dict(limits)
     for result, other in other_choices.items():
         limit, reach = limits[result], MULTIPLE * other.error.norm
-        if not other.error.element * MULTIPLE <= limit.element:
+        if MULTIPLE * other.error.element > limit.element:
             found[result] = LimitAmongTies(limit.norm, limit.element, settled_otherwise=max(limit.norm, reach))
     return found
 

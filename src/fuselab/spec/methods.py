@@ -3,8 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 
-from fuselab.judge.policy import EVAL, OFFSET, TIMED, Policy
+from fuselab.judge.policy import EVAL, OFFSET, TIMED, Policy, Trial
 from fuselab.spec.workloads import Definition, Workload
+
+# Outputs that are all whole numbers may have so few values that two draws agree by chance.
+MORE_DRAWS = (Trial("third", draw=2), Trial("fourth", draw=3), Trial("fifth", draw=4))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +24,7 @@ class Method:
     def policy_for(self, workload: Workload) -> Policy:
         """The policy for one workload. One with batch statistics is always judged in eval mode too."""
         if isinstance(workload, Definition):  # its free inputs are signed as they are
-            return replace(self.policy, small_trials=())
+            return replace(self.policy, small_trials=MORE_DRAWS if workload.has_whole_outputs else ())
         if workload.batch_statistics and EVAL not in self.policy.trials:
             return replace(self.policy, trials=(*self.policy.trials, EVAL))
         return self.policy

@@ -97,6 +97,7 @@ class Definition(Reference):
     training: bool = False  # a function has no modes
     listed: tuple[ListedShape, ...]  # from small to large
     half_type: Precision | None
+    has_whole_outputs: bool  # none is of a floating type
 
     def assignments(self, shape: Shape) -> Assignments:
         return ((LISTED, listed_number(shape)),)

@@ -84,7 +84,9 @@ def _may_come_from_ties(findings: Sequence[Finding]) -> bool:
     """True if every error is one that other choices among the reference's near ties would give."""
     failed = [check for compared in every(found.Compared, findings) for check in compared.checks if not check.passed]
     has_wrong_type = any(isinstance(one.symptom, WrongType) for one in every(found.FailedTrial, findings))
-    return not has_wrong_type and all(
+    if has_wrong_type or not failed:
+        return False
+    return all(
         isinstance(check.limit, LimitAmongTies) and check.error.norm <= check.limit.settled_otherwise
         for check in failed
     )

@@ -35,8 +35,8 @@ class Problem:
     @property
     def checksum(self) -> str:
         """Of its content, however that is laid out in the files."""
-        workloads = (f"{number} {one.model_dump_json()}" for number, one in self.workloads.items())
-        return checksum_of(self.definition.model_dump_json(), *workloads)
+        workloads = {number: workload.model_dump() for number, workload in self.workloads.items()}
+        return checksum_of(self.definition.model_dump_json(), json.dumps(workloads, sort_keys=True))
 
 
 def _definition_files(folder: Path) -> list[Path]:

@@ -11,6 +11,7 @@ import pydantic
 import pydantic_core
 
 from fuselab.formats.sol.schema import Model
+from fuselab.store.folder import SweepFolder
 from fuselab.text import digest, printable
 
 M = TypeVar("M", bound=Model)
@@ -65,8 +66,14 @@ def validated(kind: type[M], value: Any) -> M:
 
 
 def files_under(folder: Path, suffix: str) -> Iterator[Path]:
-    """Yields the files with that suffix at any depth, in order, but for hidden ones and those in linked folders."""
+    """Yields the files with that suffix at any depth, in order.
+
+    It passes over what is hidden, linked folders, and fuselab's own output.
+    """
     for parent, folders, names in os.walk(folder):
+        if SweepFolder(parent).manifest.name in names:
+            folders.clear()
+            continue
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         yield from (Path(parent, name) for name in sorted(names) if name.endswith(suffix) and not name.startswith("."))
 

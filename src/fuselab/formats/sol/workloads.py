@@ -59,7 +59,9 @@ def shape_of(problem: Problem, number: int) -> Shape:
     sizes = workload.sizes_in(definition)
     operands = (*definition.inputs.values(), *definition.outputs.values())
     elements = sum(math.prod(operand.shape_at(sizes)) for operand in operands)
-    shown = [(name, size) for name, size in workload.axes.items() if PLAIN_NAME.fullmatch(name) and name != LISTED]
+    shown = [
+        (name, size) for name, size in sorted(workload.axes.items()) if PLAIN_NAME.fullmatch(name) and name != LISTED
+    ]
     while len(str(Shape(chosen=((LISTED, number), *shown)))) > LONGEST_SHAPE:
         shown.pop()
     return Shape(elements=elements, chosen=((LISTED, number), *shown))
@@ -144,4 +146,5 @@ def declare(
         precision=precision,
         listed=tuple(sorted(listed, key=lambda one: one.shape.order)),
         half_type=next((half for dtype, half in HALF_CLASSES.items() if dtype in types), None),
+        has_whole_outputs=not any("float" in operand.dtype for operand in definition.outputs.values()),
     )
