@@ -122,14 +122,4 @@ class Call:
 
     def inputs_to_judge_on(self) -> list[Any]:
         """Draws the inputs on the default device. A norm's ones and zeros would hide a kernel that ignores them."""
-        inputs = self.inputs(default_device(), varies_constants=True)
-        for place, (name, operand) in enumerate(self.definition.inputs.items()):
-            if operand.shape is None and self.workload.input(name).type == "random":
-                inputs[place] = self._fixed_number(name)
-        return inputs
-
-    def _fixed_number(self, name: str) -> Any:
-        """Draws a random number that is the same on every trial, since an instance is given only new tensors."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(list(self.definition.inputs).index(name))
-            return self._random_input(name, torch.device("cpu"), varies_constants=False)
+        return self.inputs(default_device(), varies_constants=True)
