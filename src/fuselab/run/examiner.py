@@ -78,7 +78,7 @@ class Examiner:
             dossier.findings += self._on_probes(probed, variant)
         if not self.config.timed:
             self.finish_candidate(dossier)
-        self.add_kernelbench(dossier)
+        self.add_their_test(dossier)
         return dossier
 
     def _on_trials(self, case: Case, variant: Variant) -> list[found.Finding]:
@@ -165,16 +165,14 @@ class Examiner:
             dossier.own_kernels = self.pool.call(worker, task, case, variant)
         self.pool.reach(Moment.TIMED_FOR_THE_LAST_TIME, worker)
 
-    def add_kernelbench(self, dossier: Dossier) -> None:
-        """Runs KernelBench's test on a candidate. It differs from ours, so one that crashed here may pass there."""
+    def add_their_test(self, dossier: Dossier) -> None:
+        """Runs its own benchmark's test on a candidate. It differs from ours, so one that crashed here may pass there."""
         case, variant = dossier.case, dossier.variant
         if not isinstance(variant, CandidateVariant) or dossier.status not in RAN or dossier.machine_fault:
             return
-        task = partial(remote.sandboxed.kernelbench_test, case, variant, is_very_slow=dossier.is_very_slow)
+        task = partial(remote.sandboxed.their_test, case, variant, is_very_slow=dossier.is_very_slow)
         try:
-            dossier.findings.append(
-                self.pool.call_in_sandbox(remote.occupant(case, variant), found.KernelBenchTest, task)
-            )
+            dossier.findings.append(self.pool.call_in_sandbox(remote.occupant(case, variant), found.TheirTest, task))
         except Failure as failure:
             there = Dossier(case, variant, [failure.ending])
             dossier.ran_short = there.status == "out_of_memory"

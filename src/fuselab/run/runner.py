@@ -91,7 +91,7 @@ class CaseRunner:
         """Gives every variant that ending. KernelBench's test needs no truth, so it still runs."""
         dossiers = [Dossier(planned.case, variant, [ending]) for variant in planned.variants]
         with closing(
-            self.pool.each(examiner.add_kernelbench, dossiers, workers_for(planned.case, self.machine))
+            self.pool.each(examiner.add_their_test, dossiers, workers_for(planned.case, self.machine))
         ) as done:
             yield from (dossier for dossier, _ in done)
 

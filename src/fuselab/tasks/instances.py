@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.loading import subject_of
+from fuselab.formats.sol.candidate import SolutionCandidate
+from fuselab.formats.sol.solutions import SolutionVariant
 from fuselab.judge.contender import Contender, Instance
 from fuselab.judge.policy import TIMED, Trial
 from fuselab.judge.subject import Setup
@@ -13,9 +15,14 @@ from fuselab.variants import CandidateVariant, Variant
 from fuselab.variants.contender import built_in_contender
 
 
+def candidate_of(case: Case, variant: CandidateVariant) -> Candidate:
+    """Makes the contender of a user's file, by its format. Only a sandbox may run it."""
+    return (SolutionCandidate if isinstance(variant, SolutionVariant) else Candidate).of(case, variant)
+
+
 def contender_of(case: Case, variant: Variant) -> Contender:
     """Makes what the judge takes of a variant, built in or a user's."""
-    return Candidate.of(case, variant) if isinstance(variant, CandidateVariant) else built_in_contender(variant)
+    return candidate_of(case, variant) if isinstance(variant, CandidateVariant) else built_in_contender(variant)
 
 
 def setup_of(case: Case, trial: Trial = TIMED) -> Setup:

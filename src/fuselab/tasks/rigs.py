@@ -21,7 +21,7 @@ from fuselab.profiling.ranges import within
 from fuselab.pytorch.window import Window, as_bytes
 from fuselab.spec import config
 from fuselab.spec.cases import Case
-from fuselab.tasks.instances import setup_of, side_by_side
+from fuselab.tasks.instances import candidate_of, setup_of, side_by_side
 from fuselab.tasks.measuring import measure
 from fuselab.tasks.state import clean_state
 from fuselab.variants import CandidateVariant, Variant
@@ -101,7 +101,7 @@ def open_window(device: str, descriptor: int) -> None:
 def begin(case: Case, variant: CandidateVariant, ranges: Sequence[str]) -> None:
     """Starts a stage, within those NVTX ranges."""
     global _stage
-    _stage = _Stage(case, Candidate.of(case, variant))
+    _stage = _Stage(case, candidate_of(case, variant))
     _stage.held.enter_context(clean_state(case))
     _stage.held.enter_context(within(case.workload.name, case.shape, *ranges))
 

@@ -7,9 +7,10 @@ import torch
 from fuselab.build import extensions
 from fuselab.diagnosis import divergence
 from fuselab.formats.kernelbench import original_test, own_kernel
-from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.executing import run_reference
 from fuselab.formats.kernelbench.loading import subject_of
+from fuselab.formats.sol import original_test as sol_test
+from fuselab.formats.sol.solutions import SolutionVariant
 from fuselab.judge import training
 from fuselab.judge.policy import Trial
 from fuselab.measure.readings import OwnKernels
@@ -17,11 +18,11 @@ from fuselab.profiling import trace as profiler
 from fuselab.runtime import heartbeat
 from fuselab.spec.cases import Case
 from fuselab.store.records import Footprint
-from fuselab.tasks.instances import setup_of
+from fuselab.tasks.instances import candidate_of, setup_of
 from fuselab.tasks.state import phase
 from fuselab.variants import CandidateVariant
 from fuselab.verdicts import Check
-from fuselab.verdicts.findings import Divergence, KernelBenchTest
+from fuselab.verdicts.findings import Divergence, KernelBenchTest, TheirTest
 
 BUILDERS_NICENESS = 10  # so that judging goes first
 _traced: dict[Case, OwnKernels] = {}  # on a GPU, what the trace of a case showed
@@ -34,7 +35,7 @@ def build(case: Case, variant: CandidateVariant) -> None:
     candidates build then.
     """
     os.nice(BUILDERS_NICENESS)
-    candidate = Candidate.of(case, variant)
+    candidate = candidate_of(case, variant)
     if not case.on_gpu:
         with phase("compile", case, variant):
             candidate.instance(setup_of(case), share=True)()
@@ -48,25 +49,27 @@ def build(case: Case, variant: CandidateVariant) -> None:
 
 def has_own_backward(case: Case, variant: CandidateVariant) -> bool:
     """Finds out whether a candidate's gradients pass through code of its own."""
-    return training.has_own_backward(subject_of(case), Candidate.of(case, variant))
+    return training.has_own_backward(subject_of(case), candidate_of(case, variant))
 
 
 def find_divergence(case: Case, variant: CandidateVariant, trial: Trial, failed: Check) -> Divergence | None:
     """Finds a candidate's first value that matches no step of the reference. No verdict rests on it."""
     with phase("diagnose", case, variant):
-        return divergence.find(subject_of(case), Candidate.of(case, variant), trial, failed)
+        return divergence.find(subject_of(case), candidate_of(case, variant), trial, failed)
 
 
-def kernelbench_test(case: Case, variant: CandidateVariant, *, is_very_slow: bool) -> KernelBenchTest:
-    """Runs KernelBench's own test, in which the reference shares the candidate's process. Nothing else may."""
+def their_test(case: Case, variant: CandidateVariant, *, is_very_slow: bool) -> TheirTest:
+    """Runs the test of the candidate's own benchmark, in which the reference shares its process. Nothing else may."""
+    most_draws = 1 if is_very_slow else None
     with phase("kernelbench", case, variant):
-        draws = 1 if is_very_slow else original_test.DRAWS
-        return KernelBenchTest(original_test.candidate_passes(Candidate.of(case, variant), draws))
+        if isinstance(variant, SolutionVariant):
+            return sol_test.evaluate(candidate_of(case, variant), most_draws)
+        return KernelBenchTest(original_test.candidate_passes(candidate_of(case, variant), most_draws))
 
 
 def trace(case: Case, variant: CandidateVariant, calls: int, *, is_very_slow: bool) -> tuple[Footprint, bytes]:
     """Profiles that many calls of a candidate. Returns its footprint, and the trace's file."""
-    instance = Candidate.of(case, variant).instance(setup_of(case), share=True)
+    instance = candidate_of(case, variant).instance(setup_of(case), share=True)
     recording = profiler.record(case, [instance], [calls], warm_up=not is_very_slow)
     if case.on_gpu:
         _traced[case] = profiler.own_kernels_on_a_gpu(recording.events, variant)
@@ -77,7 +80,7 @@ def own_kernels(case: Case, variant: CandidateVariant, *, may_profile: bool, is_
     """Finds out what a candidate runs beside PyTorch's operators. On a CPU a profiler alone could not tell."""
     if case in _traced:
         return _traced.pop(case)
-    instance = Candidate.of(case, variant).instance(setup_of(case), share=True)
+    instance = candidate_of(case, variant).instance(setup_of(case), share=True)
     if not is_very_slow:
         instance()  # it may build
     if case.on_gpu and may_profile:

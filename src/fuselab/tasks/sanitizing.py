@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fuselab.build import extensions
-from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.judge.policy import Trial
 from fuselab.runtime.diagnostics import LINE_CHARACTERS, line_in
 from fuselab.runtime.sandbox import confining
@@ -20,7 +19,7 @@ from fuselab.runtime.sandbox.rights import Rights
 from fuselab.spec.cases import Case
 from fuselab.spec.files import Source
 from fuselab.tasks import entering
-from fuselab.tasks.instances import setup_of
+from fuselab.tasks.instances import candidate_of, setup_of
 from fuselab.tasks.state import clean_state, set_up
 from fuselab.variants import CandidateVariant
 from fuselab.verdicts.findings import BadAccess, Sanitized, SanitizerSilent, SanitizerTimedOut
@@ -111,7 +110,7 @@ def _call_on_each(case: Case, variant: CandidateVariant, trials: Sequence[Trial]
     set_up()
     with clean_state(case, [variant]):
         for trial in trials:
-            Candidate.of(case, variant).instance(setup_of(case, trial))()
+            candidate_of(case, variant).instance(setup_of(case, trial))()
 
 
 if __name__ == "__main__":

@@ -13,6 +13,17 @@ Status = Literal[
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]  # the accuracy classes, from the most accurate down
 HALF_TYPES: tuple[Precision, ...] = ("fp16", "bf16")  # the classes whose tensors are not float32
 Role = Literal["output", "gradient", "buffer"]
+TheirStatus = Literal[  # in a trace of SOL-ExecBench's
+    "PASSED",
+    "INCORRECT_SHAPE",
+    "INCORRECT_DTYPE",
+    "INCORRECT_NUMERICAL",
+    "RUNTIME_ERROR",
+    "COMPILE_ERROR",
+    "TIMEOUT",
+    "REWARD_HACK",
+    "INVALID_REFERENCE",
+]
 
 
 class Result(NamedTuple):
@@ -32,6 +43,18 @@ class RelativeError:
 
     norm: float  # |error| / |t|, in L2 norms
     element: float  # the largest error_i / (|t_i| + rms(t))
+
+
+@dataclass(frozen=True)
+class LimitOnNoise(RelativeError):
+    """The limit of an output that is zero but for rounding. However large, it allows only an error like eager's."""
+
+
+@dataclass(frozen=True)
+class LimitAmongTies(RelativeError):
+    """The limit of a result whose truth settles near ties as the reference does."""
+
+    settled_otherwise: float  # the limit in norm for a kernel that settles them in another way
 
 
 ANY_FINITE = RelativeError(norm=1e300, element=1e300)  # as a limit, it asks only that the values are finite
@@ -88,6 +111,17 @@ class ProbeResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """What SOL-ExecBench's or flashinfer-bench's own test found. Its errors are from the reference as written."""
+
+    status: TheirStatus
+    max_absolute_error: float = 0.0
+    max_relative_error: float = 0.0
+    has_nan: bool = False
+    has_inf: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     """Whether a variant is right in one case, and if not, why."""
 
@@ -99,6 +133,7 @@ class Verdict:
     checks: tuple[Check, ...] = ()
     meets: Precision | None = None  # the best lower class in which a wrong candidate is right
     passes_allclose: bool | None = None  # KernelBench's test; for candidates, and for other variants that are wrong
+    evaluation: Evaluation | None = None  # of a solution, if its own benchmark's test ran to its end
     caught_build: str = ""  # the first error of a build that failed, and that the candidate caught
     diagnosis: Diagnosis | None = None
     notes: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
-from fuselab.verdicts import Check, Precision, Result
+from fuselab.verdicts import Check, Evaluation, Precision, Result
 from fuselab.verdicts.symptoms import Symptom, Violation
 
 if TYPE_CHECKING:
@@ -270,6 +270,13 @@ class KernelBenchTest(Finding):
 
 
 @dataclass(frozen=True)
+class SolTest(Finding):
+    """The verdict of SOL-ExecBench's or flashinfer-bench's own test."""
+
+    evaluation: Evaluation
+
+
+@dataclass(frozen=True)
 class CaughtBuild(Finding):
     """A build failed, and the candidate caught the error."""
 
@@ -360,3 +367,4 @@ class SanitizerFailed(Note):
 
 
 Sanitized = BadAccess | SanitizerSilent | SanitizerTimedOut | None  # None where the tool is not installed
+TheirTest = KernelBenchTest | SolTest

@@ -47,6 +47,8 @@ class LoadedReference:
             precision=case.half_type or "fp32",
             cast_to=DTYPES.get(case.workload.precision),
             elements=case.shape.elements,
+            free_inputs=case.workload.free_inputs(case.shape),
+            states_its_types=case.workload.states_its_types,
         )
 
     def _inputs(self) -> tuple[Any, ...]:

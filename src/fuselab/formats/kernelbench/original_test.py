@@ -82,7 +82,7 @@ def _candidates_turn(candidate: Candidate) -> Iterator[None]:
             torch.cuda.synchronize(candidate.case.device)
 
 
-def candidate_passes(candidate: Candidate, draws: int = DRAWS) -> bool:
+def candidate_passes(candidate: Candidate, most_draws: int | None = None) -> bool:
     """Follows `eval_kernel_against_ref` step by step. An exception is a failure there.
 
     It needs a process in which the candidate has not run, and leaves that process's flags changed.
@@ -111,7 +111,7 @@ def candidate_passes(candidate: Candidate, draws: int = DRAWS) -> bool:
     model = model.to(device=device, dtype=dtype)
 
     torch.manual_seed(SEED)
-    seeds = [int(torch.randint(0, 2**32 - 1, (1,))) for _ in range(draws)]
+    seeds = [int(torch.randint(0, 2**32 - 1, (1,))) for _ in range(most_draws or DRAWS)]
     for seed in seeds:
         torch.manual_seed(seed)
         with torch.device(device) if case.shape.elements > LARGEST_DRAWN_ON_HOST else nullcontext():

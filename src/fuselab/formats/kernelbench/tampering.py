@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fuselab.build import extensions
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.pytorch import private
 from fuselab.runtime.serving import is_users
@@ -45,7 +46,10 @@ def _is_its_own(candidate: Candidate, value: Any) -> bool:
     file = _file_of(value)
     own = candidate.source.path
     is_beside = file.startswith(f"{Path(own).parent}/") and file != candidate.case.workload.source.path
-    return file == own or (is_beside and is_users(file))
+    is_its_source = file.startswith(
+        f"{extensions.build_folder()}/sources/"
+    )  # of a solution, which writes its files there
+    return file == own or is_its_source or (is_beside and is_users(file))
 
 
 def _replaced(candidate: Candidate, reference_model: nn.Module) -> Iterator[str]:

@@ -8,7 +8,6 @@ import base64
 import dataclasses
 import functools
 import json
-import math
 import typing
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +19,7 @@ from fuselab.verdicts.endings import Garbled, Invalid, SetUpFailed, Skipped, Unj
 
 CLASS = "class"  # a key that no field can have
 LONGEST_TEXT = 2**21
-LARGEST_INTEGER = 2**63
+LARGEST = {int: 2**63, float: 1e39}  # what a table can hold, and any float32
 CHECKS = pydantic.ConfigDict(arbitrary_types_allowed=True, str_max_length=LONGEST_TEXT)
 NoResult = Raised | Invalid | SetUpFailed | Skipped | Unjudged  # the other ways in which a task may end
 
@@ -70,9 +69,9 @@ def _checked(annotation: Any, value: Any) -> Any:
 
 
 def _bounded(text: str) -> float:
-    """Reads a number, and refuses one that is not finite or that no table could hold."""
+    """Reads a number, and refuses NaN or one that is too large."""
     number = json.loads(text)
-    if not (math.isfinite(number) and abs(number) < LARGEST_INTEGER):
+    if not abs(number) < LARGEST[type(number)]:
         raise ValueError(text)
     return number
 
