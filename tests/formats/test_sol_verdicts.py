@@ -1,4 +1,4 @@
-"""Our verdict on a solution and theirs, found without a worker."""
+"""Our verdict on a solution and theirs, found without a worker. Theirs runs in this process."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ def declared(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     for owner, name in ((cpp_extension, "load"), (cpp_extension, "load_inline"), (torch.backends.cudnn, "allow_tf32")):
         monkeypatch.setattr(owner, name, getattr(owner, name))
-    monkeypatch.setattr("fuselab.build.extensions.build_folder", lambda *_: tmp_path / "build")
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(tmp_path)
     monkeypatch.setattr("fuselab.judge.stateful.ENOUGH_S", 0)
 
     def declare(written, defined=None, line=None, device="cpu"):
