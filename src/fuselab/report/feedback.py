@@ -44,6 +44,8 @@ def _on_speed(row: Row, timing: Timing, eager: Row | None) -> Iterator[str]:
     yield _on_latency(row)
     if kernels := _where_time_goes(row):
         yield f"Where its time goes, under the profiler:\n{kernels}"
+    if row.own_kernel_share:
+        yield f"Kernels of its own take {row.own_kernel_share:.0%} of its time."
     if row.own_kernel and row.device == "cpu":
         yield "On a CPU the profiler sees PyTorch's operators only; the rest of the time is in its own code."
     eagers_kernels = _where_time_goes(eager) if eager else ""

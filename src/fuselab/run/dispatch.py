@@ -14,6 +14,9 @@ from fuselab.run.builder import Build, Builder
 from fuselab.run.progress import Progress
 from fuselab.verdicts.endings import Ending
 
+Baselines = Sequence[bool]  # for each case of a part: False if its baseline has been found not to be correct
+LOOK_EVERY_S = 1.0  # a build that is cancelled wakes nobody
+
 
 class Part(NamedTuple):
     """Those of one workload's rows that can be measured now."""
@@ -29,7 +32,7 @@ class _Pending:
 
     plans: list[CasePlan]
     builds: dict[str, Build]  # of the variants in those plans, by name
-    running: Future[bool] | None = None  # its latest part
+    running: Future[Baselines] | None = None  # its latest part
 
     @property
     def names(self) -> set[str]:
@@ -45,8 +48,9 @@ class _Pending:
 
     def take_part(self) -> Part:
         """Splits off the rows whose variants are built."""
-        if self.running and not self.running.result():  # or the candidates would be blamed for eager's fault
-            self.plans = [replace(planned, baseline=None) for planned in self.plans]
+        if self.running:  # the candidates must not be blamed for a fault of eager's
+            pairs = zip(self.plans, self.running.result(), strict=True)
+            self.plans = [planned if holds else replace(planned, baseline=None) for planned, holds in pairs]
         unbuilt = self.unbuilt
         now, later = [], []
         for planned in self.plans:
@@ -64,13 +68,13 @@ class Dispatcher:
     """Runs the workloads of one call."""
 
     builder: Builder
-    measure: Callable[[Part], bool]  # takes a part to its rows, and returns False if the baseline was not correct
+    measure: Callable[[Part], Baselines]  # takes a part to its rows
     progress: Progress
     lanes: int  # threads that call it
     ahead: int  # variants that are built, or wait, at a time
     kept_bytes: float  # of truths, from one part of a workload to the next
     _pending: list[_Pending] = field(default_factory=list)
-    _running: set[Future[bool]] = field(default_factory=set)
+    _running: set[Future[Baselines]] = field(default_factory=set)
 
     def _take_in(self, waiting: deque[list[CasePlan]], *, has_company: bool) -> None:
         """Reads further workloads' attempts, and starts their builds."""
@@ -95,7 +99,7 @@ class Dispatcher:
         if not self._running:
             self.progress.say(f"building {len(building)} more")
         futures: list[Future[Any]] = [*building, *self._running]
-        for future in wait(futures, return_when=FIRST_COMPLETED).done & self._running:
+        for future in wait(futures, LOOK_EVERY_S, return_when=FIRST_COMPLETED).done & self._running:
             self._running.remove(future)
             future.result()
 

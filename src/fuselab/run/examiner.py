@@ -166,7 +166,7 @@ class Examiner:
         self.pool.reach(Moment.TIMED_FOR_THE_LAST_TIME, worker)
 
     def add_their_test(self, dossier: Dossier) -> None:
-        """Runs its own benchmark's test on a candidate. It differs from ours, so one that crashed here may pass there."""
+        """Runs a candidate's own benchmark's test. That differs from ours, so one that crashed here may pass there."""
         case, variant = dossier.case, dossier.variant
         if not isinstance(variant, CandidateVariant) or dossier.status not in RAN or dossier.machine_fault:
             return

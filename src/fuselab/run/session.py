@@ -17,7 +17,7 @@ from fuselab.plan.experiment import Experiment
 from fuselab.plan.planner import Planner
 from fuselab.run import confinement, devices, outlines, prepare, provenance, resume
 from fuselab.run.builder import Builder
-from fuselab.run.dispatch import Dispatcher, Part
+from fuselab.run.dispatch import Baselines, Dispatcher, Part
 from fuselab.run.progress import Progress
 from fuselab.run.runner import CaseRunner
 from fuselab.run.seats import Seat, Seats
@@ -159,28 +159,30 @@ class Session:
             listener.add_case(runner.rows(planned, is_last=planned is cases[-1]))
             self.truths.trim()
 
-    def _measure_part(self, parent: Pool, listener: _Listener, part: Part) -> bool:
+    def _measure_part(self, parent: Pool, listener: _Listener, part: Part) -> Baselines:
         """Measures a part of one workload in workers of its own, on whichever device has room first."""
-        shares = (memory.share_of_device(one.case, len(one.variants), self.machine) for one in part.plans)
-        share = max(shares)
+        share = max(memory.share_of_device(one.case, len(one.variants), self.machine) for one in part.plans)
         taken = self._seats.take(share, parent.require_open) if share else nullcontext(Seat(self.machine.device))
+        keep = self.keeps_truths or not part.is_last
+        baselines = []
         with taken as seat, parent.branch() as pool:
             plans = [replace(planned, case=replace(planned.case, device=seat.device)) for planned in part.plans]
             plans, found = outlines.with_outlines(pool, plans, self.machine, listener.progress)
             self._add_evidence(Evidence(outlines=found))
             runner = self._runner(pool, seat, listener.progress, part.failures)
-            keep = self.keeps_truths or not part.is_last
-            baselines = []
             for planned in plans:
                 self.truths.trim()
-                baselines.append(
-                    listener.add_case(runner.rows(planned, is_last=planned is plans[-1], keep_truths=keep))
-                )
-        self.truths.trim()  # which can take seconds, so the seat is given up first
-        counts = [next(self._variants_done) for _ in part.plans[0].variants]
+                rows = runner.rows(planned, is_last=planned is plans[-1], keep_truths=keep)
+                baselines.append(listener.add_case(rows))
+        self._tidy_up(len(plans[0].variants))
+        return baselines
+
+    def _tidy_up(self, variants: int) -> None:
+        """Frees the disk after a part with so many variants. That can take seconds, so no seat is held meanwhile."""
+        self.truths.trim()
+        counts = [next(self._variants_done) for _ in range(variants)]
         if any(count % TRIM_EVERY == 0 for count in counts):
             cache.trim(self.experiment.config.cache_gib)
-        return all(baselines)
 
 
 class OpenSession(Session):

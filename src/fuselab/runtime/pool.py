@@ -128,6 +128,8 @@ class Pool:
                 self._busy.add(worker)
                 if self._pauses:
                     worker.pause()
+                else:  # a pause may have reached it as its last task ended
+                    worker.resume()
             return work(worker)
         except BaseException as error:
             worker.stop()  # after Ctrl-C it is still at work

@@ -149,7 +149,7 @@ class Worker:
     def pause(self) -> None:
         """Stops the worker, and its clocks, until `resume`. Another thread may be in `call` meanwhile."""
         with self._state:
-            self._paused_at = time.monotonic()
+            self._paused_at = self._paused_at or time.monotonic()
             self._signal(signal.SIGSTOP)
 
     def resume(self) -> None:
@@ -187,8 +187,9 @@ class Worker:
         """Signals the worker's process group, unless it has ended. Its id may be another's by then."""
         with self._state:
             if self.alive and self.pid and not _readable([self._line.fileno()], 0):
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self.pid, number)
+                for send in (os.kill, os.killpg):  # a new worker may not have its group yet
+                    with contextlib.suppress(ProcessLookupError):
+                        send(self.pid, number)
 
     def _read_output(self) -> bool:
         """Keeps what the worker has printed, and returns whether it may print more."""
