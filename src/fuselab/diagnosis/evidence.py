@@ -77,6 +77,10 @@ class Target:
         """Takes some of its values, or those at the same places in another tensor."""
         return sample_of(load(self.stored) if values is None else values, SAMPLE).cpu().double()
 
+    def sampled_places(self) -> Tensor:
+        """The flat indices of the values that `sample` takes."""
+        return torch.arange(0, self.size, (self.size // SAMPLE) | 1)
+
     def gap(self, results: Results | None, to: Tensor | None = None) -> Gap:
         """Measures how far a mutant's results are from the contender's values, or from `to` if that is given.
 

@@ -81,11 +81,24 @@ def _out_of_place(operator: Any) -> Any:
     return getattr(packet, private.overload_name(operator), operator)
 
 
+def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes_and_eps: Any) -> tuple[Tensor, ...]:
+    """Decomposes a GroupNorm as PyTorch does on a GPU. On a CPU it folds the statistics into the weight and bias."""
+    y, *statistics = private.decomposition_table[aten.native_group_norm.default](x, None, None, *sizes_and_eps)
+    by_channel = (-1, *[1] * (x.dim() - 2))
+    if weight is not None:
+        y = y * weight.view(by_channel)
+    if bias is not None:
+        y = y + bias.view(by_channel)
+    return y, *statistics
+
+
 @functools.cache
 def _decomposition(operator: Any) -> Callable[..., Any] | None:
     """The function that computes a fused operator from simpler ones, if it is worth opening."""
     if name_of(operator) == "safe_softmax":  # it differs from softmax only on a row that is masked throughout
         return lambda x, dim, dtype=None: private.decomposition_table[private.aten_softmax](x, dim, False)
+    if name_of(operator) == "native_group_norm":
+        return _group_norm
     return private.decomposition_table.get(operator) if FUSED.search(name_of(operator)) else None
 
 

@@ -14,6 +14,7 @@ FIRSTS, PARTNERS = 16, 12
 MOST_RANKED = 2048  # mistakes; the predictions take memory of the square of this
 CLOSEST_BY = {"norm": 2, "angle": 1, "differing": 1}  # how many misses are followed up for each measure of a Gap
 CLOSER_SHARE = 0.95  # of a measure, the most that may be left by a miss that counts as closer
+MOST_SCRAMBLING = 6  # sets of mistakes that are tried with no sign of being right
 RIDGE = 1e-6  # keeps two parallel effects from fitting by cancellation
 LARGEST_EFFECT = 1e30  # so that products of four stay finite
 
@@ -86,3 +87,17 @@ def likely_pairs(misses: Sequence[Tried], usual: Tensor, wanted: Tensor) -> list
             best_partners = left[first].argsort()[:PARTNERS].tolist()
             partners.setdefault(first, {}).update(dict.fromkeys(best_partners))
     return [(misses[first], [misses[other].mistakes[-1] for other in others]) for first, others in partners.items()]
+
+
+def scrambling_sets(hypotheses: Sequence[Hypothesis]) -> list[Mistakes]:
+    """Lists the mistakes that scramble a tensor, each alone and then all of that tensor's together."""
+    by_tensors: dict[tuple[str, ...], list[Hypothesis]] = {}
+    for one in hypotheses:
+        if one.scrambles:
+            by_tensors.setdefault(one.alters, []).append(one)
+    sets: list[Mistakes] = []
+    for alike in by_tensors.values():
+        sets += [(one,) for one in alike]
+        if len(alike) > 1:
+            sets.append(tuple(alike))
+    return sets[:MOST_SCRAMBLING]

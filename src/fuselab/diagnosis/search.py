@@ -1,14 +1,14 @@
 """Looks for the set of mistakes that reproduces a contender's results on every trial."""
 
 import math
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fuselab.diagnosis import Fit, Hypothesis, Mistakes, approximations, budget, mistakes
+from fuselab.diagnosis import Fit, Hypothesis, Mistakes, approximations, budget, mistakes, totals
 from fuselab.diagnosis.evidence import Gap, Target, finite_or_zero
+from fuselab.diagnosis.frontier import Frontier, Start
 from fuselab.diagnosis.graph import Node, list_operators
-from fuselab.diagnosis.pairs import Tried, closest, likely_pairs
+from fuselab.diagnosis.pairs import Tried, closest, likely_pairs, scrambling_sets
 from fuselab.diagnosis.review import Review
 from fuselab.diagnosis.sequence import OperatorOrder
 from fuselab.diagnosis.standing import MANY, NEARLY_SHARE, Standing
@@ -22,7 +22,9 @@ from fuselab.verdicts import Role
 EXACT_SHARE = 0.3  # even within the limits, since a slight error fits many mistakes
 ROUNDING_SHARE = 0.8  # for a rounding, which never matches bit for bit
 NEEDLESS_RATIO = 1.1  # a mistake is dropped from a set if the error grows by no more than this without it
-MOST_AT_ONCE = 3  # mistakes that show in one tensor on one trial
+SCRAMBLED_SHARE = 0.3  # of the variance: if every miss leaves more unexplained, the result may be scrambled
+MOST_ROUNDS = 12  # sets of mistakes that are built on, for one target
+NEAR_MISSES = 4  # beside which a wrong total is looked for
 
 
 class Explanation(NamedTuple):
@@ -56,6 +58,7 @@ class Search:
         self.nodes: dict[bool, list[Node]] = {}
         self.derived: dict[bool, list[Hypothesis | Fit]] = {}
         self.rivals: Mistakes = ()
+        self.near_misses: list[Mistakes] = []  # of the last target, those first that follow it best
         self.tried = 0
         self.probable = False
 
@@ -162,38 +165,64 @@ class Search:
             return _Round((*given, cancellation))
         return _Round(misses=misses)
 
-    def _breadth_first(
-        self, target: Target, starts: Sequence[Tried], hypotheses: Sequence[Hypothesis | Fit]
+    def _lighter(self, target: Target, frontier: Frontier, start: Start) -> Start:
+        """Drops each earlier mistake of a start that has no use beside the later ones."""
+        for mistake in start.miss.mistakes[:-1]:
+            without = self.standing.try_on(target, tuple(one for one in start.miss.mistakes if one is not mistake))
+            for lighter in frontier.measured([without] if without else []):
+                if lighter.remoteness <= start.remoteness:
+                    start = lighter
+        return start
+
+    def _best_first(
+        self, target: Target, frontier: Frontier, hypotheses: Sequence[Hypothesis | Fit]
     ) -> Mistakes | None:
-        """Adds one mistake after another to each start, in an order that names the fewest mistakes."""
-        waiting = deque({miss.mistakes: miss for miss in starts}.values())
-        while waiting and self._has_budget():
-            miss = waiting.popleft()
-            found, further = self._one_more(target, miss.mistakes, hypotheses)
+        """Adds one mistake after another, always to the most promising set."""
+        done: set[frozenset[Hypothesis]] = set()
+        while len(done) < MOST_ROUNDS and self._has_budget() and (start := frontier.take()):
+            start = self._lighter(target, frontier, start)
+            if frozenset(start.miss.mistakes) in done:
+                continue
+            done.add(frozenset(start.miss.mistakes))
+            found, further = self._one_more(target, start.miss.mistakes, hypotheses)
             if found:
                 return found
-            if len(miss.mistakes) + 1 < MOST_AT_ONCE:
-                nearest = closest(further, miss.gap)
-                if nearest and nearest[0].gap.norm <= miss.gap.norm / 2:
-                    waiting.append(nearest[0])
+            frontier.add_best(further, start)
         return None
 
-    def _combined(self, target: Target, misses: Sequence[Tried], nearest: Sequence[Tried]) -> Mistakes | None:
-        """Tries the pairs that are predicted to fit, and then the nearest misses with each mistake that matters."""
-        usual = self.standing.try_on(target, ())
+    def _scrambled(self, target: Target, frontier: Frontier) -> Mistakes | None:
+        """Tries the mistakes that scramble a step with each other mistake in that step, since neither shows alone."""
+        order = OperatorOrder(self.nodes[target.trial.eval_mode])
+        exact = [one for one in self._hypotheses(target) if isinstance(one, Hypothesis) and not one.approximate]
+        further: list[Tried] = []
+        for given in scrambling_sets(exact):
+            steps = order.of(given[0])
+            found, misses = self._one_more(target, given, [one for one in exact if order.of(one) & steps])
+            if found:
+                return found
+            further += misses
+        frontier.add_likest(frontier.measured(further), frontier.likest()[0])
+        return None
+
+    def _combined(self, target: Target, misses: Sequence[Tried], frontier: Frontier) -> Mistakes | None:
+        """Tries the pairs that are predicted to fit, and then builds on the nearest misses."""
         hypotheses = self._hypotheses(target)
-        pairs = likely_pairs(misses, usual.sample, target.sample()) if usual else []
+        pairs = likely_pairs(misses, frontier.root.miss.sample, target.sample())
         # A step such as a clamp may have no effect until another mistake gives it one.
         omissions = [one for one in hypotheses if isinstance(one, Hypothesis) and one.kind == "omission"]
         if target.size < MANY:  # so few values predict nothing
             pairs += [(miss, omissions) for miss in misses if miss.mistakes[0].kind == "omission"]
+        frontier.add_best(misses, frontier.root)
         for first, partners in pairs:
             if found := self._one_more(target, first.mistakes, partners).found:
                 return found
+        for start in frontier.measured([first for first, _ in pairs[:2]]):
+            frontier.add(start)
+        if frontier.likest()[0].unexplained > SCRAMBLED_SHARE and (found := self._scrambled(target, frontier)):
+            return found
         with_effect = {*omissions, *(miss.mistakes[0] for miss in misses)}
         useful = [one for one in hypotheses if isinstance(one, Fit) or one.approximate or one in with_effect]
-        likeliest = [first for first, _ in pairs[:2]]
-        return self._breadth_first(target, [*nearest, *likeliest], useful)
+        return self._best_first(target, frontier, useful)
 
     def _without_needless(self, target: Target, found: Mistakes) -> Mistakes:
         """Drops each mistake that was only a step on the way to the last."""
@@ -206,13 +235,34 @@ class Search:
     def _explain(self, target: Target) -> Mistakes | None:
         """Finds one mistake that reproduces the target, or else several, or else one that nearly does."""
         found, misses = self._one_more(target, (), self._hypotheses(target))
-        nearest = closest(misses, self.standing.gap(target, ()))
-        found = found or self._combined(target, misses, nearest)
+        usual = None if found else self.standing.try_on(target, ())
+        self.near_misses = []
+        if usual:
+            frontier = Frontier(target, usual)
+            found = self._combined(target, misses, frontier)
+            self.near_misses = [start.miss.mistakes for start in frontier.likest()[:NEAR_MISSES]]
         if found:
             return self._without_needless(target, found)
+        nearest = closest(misses, usual.gap) if usual else []
         if nearest and self.standing.nearly_reproduces(target, nearest[0].mistakes):
             return nearest[0].mistakes
         return None
+
+    def _recognise(self, target: Target) -> None:
+        """Looks for a fault that no hypothesis makes, but that leaves a pattern: an approximation, or a wrong total."""
+        standing = self.standing
+        nodes = self.nodes[target.trial.eval_mode]
+        if approximation := approximations.find(standing, target, nodes):
+            self.probable = True
+            standing.allow_for(approximation, target)
+            return
+        hypotheses = self._hypotheses(target)
+        roundings = tuple(one for one in hypotheses if isinstance(one, Hypothesis) and one.kind == "precision")
+        starts = list(dict.fromkeys([(), *self.near_misses]))
+        if wrong := totals.find(standing, target, nodes, starts, roundings):
+            self.probable = True
+            standing.close(wrong.mistake, wrong.explained)
+            standing.choose(wrong.others)
 
     def _reviewed(self, target: Target, found: Mistakes) -> Mistakes:
         """Cuts the mistakes down to what the results show, and notes any other mistake that would fit as well."""
@@ -247,9 +297,8 @@ class Search:
                 if only_nan and not standing.overflows_alike(target, found):
                     self.probable = True
                 standing.choose(self._reviewed(target, found))
-            elif approximation := approximations.find(standing, target, self.nodes[target.trial.eval_mode]):
-                self.probable = True
-                standing.allow_for(approximation, target)
+            else:
+                self._recognise(target)
             if target in standing.open:
                 given_up.add(self._sort_of(target))
         order = OperatorOrder(next(iter(self.nodes.values()), []))

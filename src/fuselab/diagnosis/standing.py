@@ -39,6 +39,7 @@ class Standing:
 
     def __init__(self, subject: Subject, targets: Sequence[Target], on_large: KeptResults) -> None:
         self.targets = list(targets)
+        self.device = subject.device
         self.on_large = on_large  # the contender's outputs on the input of large values, if they were kept
         cached = functools.lru_cache(None if subject.elements < LARGE else 1)
         self.original_of = cached(lambda trial: Original(set_up(subject, trial)))
@@ -206,9 +207,13 @@ class Standing:
 
     def allow_for(self, approximation: Hypothesis, target: Target) -> None:
         """Chooses a mistake that no mutant can make. It stands for any slight error in that tensor."""
-        self.chosen += (approximation,)
         slight = [one for one in self.open if one.result == target.result and one.check.error.norm <= LARGEST_ROUNDING]
-        self.open = [one for one in self.open if one is not target and one not in slight]
+        self.close(approximation, [target, *slight])
+
+    def close(self, mistake: Hypothesis, explained: Sequence[Target]) -> None:
+        """Chooses a mistake that was recognised in those targets, and that no one mutant reproduces."""
+        self.chosen += (mistake,)
+        self.open = [one for one in self.open if one not in explained]
 
     def choose(self, found: Mistakes) -> None:
         """Adds mistakes to the chosen ones, and closes the targets that are then reproduced."""

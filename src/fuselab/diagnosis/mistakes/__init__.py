@@ -15,12 +15,14 @@ from fuselab.diagnosis import Fit, Hypothesis
 from fuselab.diagnosis.graph import Node
 from fuselab.diagnosis.mistakes import (
     constants,
+    convolutions,
     dataflow,
     exponentials,
     fast_math,
     gradients,
     layouts,
     masks,
+    norms,
     order,
     parameters,
     precision,
@@ -30,6 +32,7 @@ from fuselab.diagnosis.mistakes import (
     statistics,
     threads,
     tiles,
+    trees,
     windows,
 )
 
@@ -38,6 +41,7 @@ from fuselab.diagnosis.mistakes import (
 SHARED: dict[object, str] = {
     reductions.terms: "reduction in",
     threads.threads: "reduction in",
+    trees.unstored: "reduction in",
     layouts.broadcasts: "step in",
 }
 FEW = 3  # places; a mistake that could be made in more is tried in each alone only after everything else
@@ -47,12 +51,14 @@ RULES: tuple[Callable[[Node], Iterable[Hypothesis]], ...] = (
     statistics.of_a_norm,
     statistics.of_a_batch_norm,
     statistics.of_a_variance,
+    norms.other_statistics,
     exponentials.overflows,
     exponentials.lost_digits,
     fast_math.instructions,
     masks.masks,
     masks.of_a_softmax,
     windows.windows,
+    convolutions.loops,
     reductions.counts,
     constants.scales,
     scans.scans,
@@ -68,7 +74,10 @@ LATER_RULES: tuple[Callable[[Node], Iterable[Hypothesis]], ...] = (
     reductions.axes,
     reductions.terms,
     threads.threads,
+    trees.unstored,
+    trees.reused,
     reductions.divisors,
+    reductions.skipped,
     tiles.k_loop,
     tiles.shared_tiles,
     tiles.softmaxes,
@@ -177,10 +186,12 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
         _at_nodes(gradients.misread, backward),
         _at_nodes(gradients.short_sums, backward),
         _at_nodes(dataflow.left_out, outer),
+        _at_nodes(norms.without_statistics, outer),
         (Found(*one) for one in parameters.of_each(model)),
         (Found(*one) for one in recurrent.of_each(model)),
         _at_nodes(partial(masks.fills, fills), nodes),
         *(_at_nodes(rule, nodes) for rule in RULES),
+        _at_nodes(partial(convolutions.sizes, outer[-1].shape), outer) if outer else (),
         _at_nodes(dataflow.left_out, inner),
         *(_at_nodes(rule, nodes) for rule in LATER_RULES),
         (Found(mistake, "", (mistake.text,)) for mistake in parameters.swaps(model)),
@@ -191,6 +202,7 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
         _at_nodes(constants.arguments, inner),
         _at_nodes(constants.factors, inner[::-1]),
         _at_nodes(constants.operands, nodes),
+        _at_nodes(constants.offsets, outer),
     ]
     placed = [one for family in families for one in _spread(family)]
     placed.sort(key=lambda one: one.is_one_of_many)

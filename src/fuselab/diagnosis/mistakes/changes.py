@@ -46,6 +46,19 @@ def strided(shape: Sequence[int], strides: Sequence[int], x: Tensor, start: int 
     return between_zeros[offsets.clamp(-1, x.numel()) + 1]
 
 
+def first_values(shape: Sequence[int], x: Tensor) -> Tensor:
+    """Reads the start of a tensor's memory as a tensor of that shape."""
+    return x.flatten()[: math.prod(shape)].view(tuple(shape))
+
+
+def by_flat_block(size: int, rewrite: Rewrite, x: Tensor) -> Tensor:
+    """Rewrites a tensor as rows of `size` neighbours in memory. The last row may be shorter."""
+    flat = x.flatten()
+    in_whole_blocks = len(flat) // size * size
+    blocks = flat[:in_whole_blocks].view(-1, size), flat[None, in_whole_blocks:]
+    return torch.cat([rewrite(rows).flatten() for rows in blocks if rows.numel()]).view(x.shape)
+
+
 def along(dim: int, shape: torch.Size, values: Tensor) -> Tensor:
     """Lays a vector out as a kernel reads it that indexes it by that dimension of `shape`, or by FLAT_INDEX."""
     sizes = shape if dim == FLAT_INDEX else [size if other == dim else 1 for other, size in enumerate(shape)]

@@ -96,6 +96,16 @@ def operands(node: Node) -> Iterator[Fit]:
         yield Fit(1.0, partial(_argument_scaled, node, BIASES[node.name], "the bias of {}"))
 
 
+def _shifted(node: Node, offset: float) -> Hypothesis:
+    return node.mistake("constant", f"{_shown(offset, 0)} is added to the result of {{}}", lambda call: call() + offset)
+
+
+def offsets(node: Node) -> Iterator[Fit]:
+    """Yields a fit for a number that is added to a sum, as it is when masked lanes count."""
+    if node.name in SUMS and node.live and not node.inner and count_of(node) > 1:
+        yield Fit(0.0, partial(_shifted, node))
+
+
 def factors(node: Node) -> Iterator[Fit]:
     """Yields a fit for a factor on an operator's result."""
     outer = not (node.inner or node.is_view)

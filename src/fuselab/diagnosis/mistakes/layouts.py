@@ -131,6 +131,11 @@ def _all_channels_last(call: Call) -> Tensor:
     return _written_channels_last(leaves(call(read_channels_last(call.first)))[0])
 
 
+def _all_transposed(call: Call) -> Tensor:
+    y = leaves(call(_read_transposed(0, 1, call.first)))[0]
+    return y.transpose(0, 1).reshape(y.shape)
+
+
 def results(node: Node) -> Iterator[Hypothesis]:
     """Yields the ways to write an operator's result in another layout."""
     if node.inner or node.is_view or not (node.live and _mixes_elements(node)) or len(node.shape) < 2:
@@ -143,6 +148,9 @@ def results(node: Node) -> Iterator[Hypothesis]:
         yield node.mistake("layout", f"the result of {{}} is written {text}", partial(on_result, rewrite))
     if len(node.shape) > 2 and node.name != "cat":
         yield node.mistake("layout", "{} treats both its operand and its result as channels-last", _all_channels_last)
+    if node.name != "cat" and node.name not in FACTORS:
+        text = "{} treats both its operand and its result as if their first two dimensions were swapped"
+        yield node.mistake("layout", text, _all_transposed)
 
 
 def _one_after_another(call: Call) -> Any:

@@ -27,6 +27,10 @@ def _read_transposed(tensor: Tensor) -> Tensor:
     return tensor.reshape(tensor.shape[1], tensor.shape[0], *tensor.shape[2:]).transpose(0, 1)
 
 
+def _mirrored(weight: Tensor) -> Tensor:
+    return weight.flip(*range(2, weight.dim()))
+
+
 def _square_rows(tensor: Tensor) -> Tensor:
     """Reads a weight as if its second dimension were as long as its first."""
     return strided(tensor.shape, [len(tensor) * tensor.stride(1), *tensor.stride()[1:]], tensor)
@@ -48,7 +52,7 @@ def _of_a_filter(shape: torch.Size) -> Rewrites:
     """Yields the ways to misread a convolution's weight that has several taps."""
     if shape[1] > 1:
         yield "layout", "the filter {} is read as channels-last", read_channels_last
-    yield "layout", "the filter {} is mirrored", lambda w: w.flip(*range(2, w.dim()))
+    yield "layout", "the filter {} is mirrored", _mirrored
     if len(shape) > 3:
         text = "the filter {} is read with its height and width swapped"
         yield "layout", text, lambda w: w.reshape(*w.shape[:-2], w.shape[-1], w.shape[-2]).mT
@@ -117,7 +121,14 @@ def of_each(model: nn.Module) -> Iterator[tuple[Hypothesis, str, tuple[str, ...]
             for kind, text, rewrite in _of_a_tensor(name, tensor.shape):
                 square = rewrite is _read_transposed and tensor.shape[0] == tensor.shape[1]
                 before = partial(_rewritten, {name: rewrite})
-                mistake = Hypothesis(kind, text, before=before, alters=(name,), confusable=(name,) if square else ())
+                mistake = Hypothesis(
+                    kind,
+                    text,
+                    before=before,
+                    alters=(name,),
+                    confusable=(name,) if square else (),
+                    scrambles=rewrite in (_read_transposed, _mirrored),
+                )
                 role = re.sub(r"_l\d+(_reverse)?$", "", name.rpartition(".")[2])  # in all of a recurrent stack
                 yield mistake, name, (f"{kind_of_layer}'s {role}",)
         if "Norm" in kind_of_layer and [name.rpartition(".")[2] for name in own] == ["weight", "bias"]:

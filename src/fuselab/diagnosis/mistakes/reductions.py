@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fuselab.diagnosis import Hypothesis
 from fuselab.diagnosis.graph import Node
-from fuselab.diagnosis.mistakes.changes import given
+from fuselab.diagnosis.mistakes.changes import first_values, given
 from fuselab.diagnosis.mistakes.folding import (
     BLOCKS,
     IDENTITIES,
@@ -139,6 +139,14 @@ def counts(node: Node) -> Iterator[Hypothesis]:
         yield node.mistake("reduction", "{} takes the mean", partial(_times_count, node, power=-1), is_factor=True)
     elif is_extreme and len(node.operands) == 1:
         yield from _of_an_extreme(node)
+
+
+def skipped(node: Node) -> Iterator[Hypothesis]:
+    """Yields a reduction or a pool that is left out, in a kernel whose grid still has the size of its result."""
+    reduces = count_of(node) > 1 or node.name == "logsumexp" or "pool" in node.name
+    if reduces and not node.inner and node.computes_real_values and 1 < node.shape.numel() < node.first.shape.numel():
+        text = "the step {} is left out, and the first values in memory stand for its results"
+        yield node.mistake("omission", text, lambda call: first_values(node.shape, call.first))
 
 
 def _scaled_total(factor: float, fold: Fold, rows: Tensor) -> Tensor:

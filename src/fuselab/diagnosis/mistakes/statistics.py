@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fuselab.diagnosis import Change, Hypothesis
 from fuselab.diagnosis.graph import Node
@@ -67,10 +68,10 @@ def _set_to_eval(layer: str, model: nn.Module) -> None:
 def _stores_biased(call: Call) -> Any:
     """Makes the call, and scales what it added to running_var by (n - 1) / n."""
     stored = call.args["running_var"]
-    old_share = (1 - call.args["momentum"]) * stored
+    added = torch.zeros_like(stored)
+    call(running_mean=torch.zeros_like(stored), running_var=added)  # another mistake may have changed the momentum
     result = call()
-    if call.args["training"]:
-        stored.lerp_(old_share, call.first.shape[1] / call.first.numel())
+    stored.sub_(added, alpha=call.first.shape[1] / call.first.numel())
     return result
 
 
@@ -91,6 +92,17 @@ def _batch_norm(call: Call, *, dims: tuple[int, ...], samples: int | None = None
     return y if args["weight"] is None else y * by_channel(args["weight"]) + by_channel(args["bias"])
 
 
+def _by_runs_in_memory(call: Call) -> Tensor:
+    """Computes a BatchNorm whose sums take each channel's values to lie together in memory."""
+    x, args = call.first, call.args
+    if not args["training"]:
+        return call()[0]
+    runs = x.reshape(1, x.shape[1], -1)
+    call(runs)  # for the running statistics
+    variance, mean = torch.var_mean(runs, (0, 2), correction=0)
+    return functional.batch_norm(x, mean, variance, args["weight"], args["bias"], eps=args["eps"])
+
+
 def of_a_batch_norm(node: Node) -> Iterator[Hypothesis]:
     """Yields a BatchNorm that takes its statistics over other values, or its channel from another index."""
     if not node.name.endswith("batch_norm") or node.step != "batch_norm":
@@ -101,6 +113,8 @@ def of_a_batch_norm(node: Node) -> Iterator[Hypothesis]:
         yield node.mistake("statistics", f"{{}} takes its statistics over {text}", partial(_batch_norm, dims=dims))
     usual = partial(_batch_norm, dims=(0, *rest))
     yield node.mistake("statistics", "{} takes its statistics from the first sample", partial(usual, samples=1))
+    text = "{} takes its statistics over runs in memory, as if the channels were the first dimension"
+    yield node.mistake("layout", text, _by_runs_in_memory)
     for dim in (FLAT_INDEX, 0, *rest):
         text = f"{{}} takes its channel from {index_in_words(dim)}"
         yield node.mistake("indexing", text, partial(usual, channel=dim))

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from fuselab.diagnosis import Hypothesis
 from fuselab.diagnosis.graph import Node
-from fuselab.diagnosis.mistakes.changes import Rewrite, on_argument, strided
+from fuselab.diagnosis.mistakes.changes import Rewrite, by_flat_block, on_argument, strided
 from fuselab.diagnosis.mistakes.dataflow import carried
 from fuselab.diagnosis.mistakes.folding import BLOCKS, TILES, WARP, padded_counts
 from fuselab.diagnosis.mistakes.precision import FACTORS
@@ -154,14 +154,22 @@ def _online(name: str, size: int, call: Call, *, stale_weights: bool = False, st
     return logs if name == "log_softmax" else logs.exp()
 
 
+def _over_flat_blocks(size: int, call: Call) -> Tensor:
+    return by_flat_block(size, partial(call, dim=1), call.first)
+
+
 def softmaxes(node: Node) -> Iterator[Hypothesis]:
-    """Yields a softmax that counts its masked lanes, and an online one that does not rescale."""
+    """Yields a softmax that counts its masked lanes, that runs over a block of threads, or that does not rescale."""
     if node.name not in SOFTMAXES or not node.shape:
         return
     count = node.shape[node.args["dim"]]
     for padded in padded_counts(count):
         text = f"{{}} loads 0, and not -inf, in the masked lanes that pad its {count:,} terms to {padded:,}"
         yield node.mistake("mask", text, partial(_with_zeros, padded - count))
+    for size in BLOCKS:
+        if size < node.shape.numel():
+            text = f"{{}} runs over each block of {size} neighbours in memory, and not along its dimension"
+            yield node.mistake("indexing", text, partial(_over_flat_blocks, size))
     for size in sorted({1, *TILES[1:], *BLOCKS}):
         if size >= count:
             break
@@ -213,6 +221,8 @@ def _uncovered(node: Node) -> dict[tuple[_Tail, ...], str]:
         found[(columns,)] = f"the columns past the last whole tile of {size}"
     for size in BLOCKS:
         found[(_Tail(-1, size),)] = f"the columns from {size} on, past its one block"
+    if len(node.shape) > 1:
+        found[(_Tail(0, 1),)] = "the samples after the first"
     return found
 
 

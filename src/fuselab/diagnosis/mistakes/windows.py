@@ -54,7 +54,7 @@ def _padding_value(node: Node) -> float:
     return -math.inf if _takes_maximum(node) else 0.0
 
 
-def _padded(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str = "constant", value: float = 0) -> Tensor:
+def padded(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str = "constant", value: float = 0) -> Tensor:
     """Pads the last axes by those widths. A negative width cuts values off."""
     sides = [n for both in zip(before[::-1], after[::-1], strict=True) for n in both]
     return pad(x, sides, mode, value if mode == "constant" else None)
@@ -65,7 +65,7 @@ def _in_model_shape(node: Node, change: Change, call: Call) -> Tensor:
     call, bias = without_bias(call) if node.name == "convolution" else (call, 0.0)
     result = leaves(change(call))[0]
     missing = [want - have for want, have in zip(node.shape, result.shape, strict=True)]
-    return _padded(result, [0] * len(missing), missing) + bias
+    return padded(result, [0] * len(missing), missing) + bias
 
 
 def _window(node: Node, call: Call, *, mode: str = "constant", value: float | None = None, **changed: Any) -> Any:
@@ -78,7 +78,7 @@ def _window(node: Node, call: Call, *, mode: str = "constant", value: float | No
     for outputs, inputs, width, stride, dilation, size in each:
         reach = (outputs - 1) * stride + (size - 1) * dilation + 1
         after.append(max(0, reach - inputs - width))
-    x = _padded(call.first, before, after, mode, _padding_value(node) if value is None else value)
+    x = padded(call.first, before, after, mode, _padding_value(node) if value is None else value)
     return call(x, **changed | {"padding": [0] * axes, "stride": strides})
 
 
@@ -86,7 +86,7 @@ def _scattered(call: Call, **changed: Any) -> Tensor:
     """Makes a transposed convolution whose padding is cut from the start alone, so the end serves a longer output."""
     widths = (call.args | changed)["padding"]
     none = [0] * len(widths)
-    return _padded(call(**changed | {"padding": none, "output_padding": none}), [-n for n in widths], none)
+    return padded(call(**changed | {"padding": none, "output_padding": none}), [-n for n in widths], none)
 
 
 def _unchecked(node: Node, axes: int, call: Call) -> Any:
@@ -171,8 +171,8 @@ def _resized(node: Node, more_taps: Sequence[int], call: Call) -> Any:
     """Makes the call with that many more taps, or fewer, at the end of each axis. An average keeps its divisor."""
     if "weight" in call.args:  # which can only lose taps, and then has zeros for them
         none = [0] * len(more_taps)
-        shorter = _padded(call.args["weight"], none, more_taps)
-        return call(weight=_padded(shorter, none, [-taps for taps in more_taps]))
+        shorter = padded(call.args["weight"], none, more_taps)
+        return call(weight=padded(shorter, none, [-taps for taps in more_taps]))
     sizes = each_axis(node, "kernel_size", call)
     if node.name.startswith("avg"):
         call = call.with_arguments(divisor_override=math.prod(sizes))
@@ -225,13 +225,19 @@ def _steps(node: Node) -> Changes:
         yield "indexing", "moves by the size of its window, and not by its stride", by(stride=sizes)
 
 
-def _undivided(node: Node, call: Call) -> Any:
-    """Makes a transposed convolution in which each input also counts at the places between it and the next."""
+def _undivided(node: Node, call: Call, *, towards_zero: bool = False) -> Any:
+    """Makes a transposed convolution in which each input also counts at the places between it and the next.
+
+    With `towards_zero` the first input also counts just before its place, since C rounds a quotient that way.
+    """
     x = call.first
     strides = each_axis(node, "stride")
     for axis, stride in enumerate(strides, 2):
         x = x.repeat_interleave(stride, axis)
-    return call(x, stride=[1] * len(strides), output_padding=[0] * len(strides))
+    early = [stride - 1 if towards_zero else 0 for stride in strides]
+    x = padded(x, early, [0] * len(early), "replicate")
+    widths = [width + more for width, more in zip(each_axis(node, "padding", call), early, strict=True)]
+    return _scattered(call.with_arguments(input=x), stride=[1] * len(strides), padding=widths)
 
 
 def _of_a_transposed(node: Node) -> Changes:
@@ -245,6 +251,7 @@ def _of_a_transposed(node: Node) -> Changes:
         "pads as an ordinary convolution does": [reach - width for reach, width in zip(reaches, widths, strict=True)],
         "shifts its results by output_padding": [width - extra for width, extra in zip(widths, extras, strict=True)],
         "adds its padding to the output's index, and does not subtract it": [-width for width in widths],
+        "subtracts its padding twice": [2 * width for width in widths],
         "ignores its padding": [0] * len(widths),
     }
     for padding, text in _wrong_ones(paddings, widths).items():
@@ -252,6 +259,7 @@ def _of_a_transposed(node: Node) -> Changes:
     if max(each_axis(node, "stride")) > 1:
         text = "divides by its stride without a test for a remainder, so taps between the inputs count too"
         yield "indexing", text, partial(_undivided, node)
+        yield "indexing", f"{text}, as do those just before the first", partial(_undivided, node, towards_zero=True)
 
 
 def _first_group(dim: int, groups: int, x: Tensor) -> Tensor:
