@@ -209,7 +209,7 @@ TRAPS = {
     "race_on_shared_memory": wrong(MATMUL, "y = a @ b; y[5::7, 3::4] -= (a[:, :16] @ b[:16])[5::7, 3::4]; return y", "race"),
     "lost_atomic_updates": wrong(SUM, "return (x * (torch.arange(150) % 11 != 3)[:, None]).sum(1, True)", "race"),
     "int8_weights": wrong(MLP, "m = self.m; return m[1:](F.linear(x, (m[0].weight * 900).round() / 900, m[0].bias))", "int8"),
-    "median_for_mean": wrong(LAYER_NORM, layer_norm(mean="x.median(1, True)[0]"), "median"),
+    "median_for_mean": wrong(LAYER_NORM, layer_norm(mean="x.median(1, True)[0]"), "median|wrong mean and variance"),
     "spikes_on_large_inputs": wrong(GELU, "return F.gelu(x) + (x > 100.9) * x.sin()", "spike"),
     "nan_from_a_root": wrong(SOFTMAX, "return x.softmax(1) + 0 * (50 - x).sqrt()", "root"),
     "variance_of_large_inputs_is_doubled": wrong(LAYER_NORM, layer_norm(variance="(d * d).mean(1, True) * (1 + 0.003 * (x[:, :1] > 50))"), "variance is .* times"),

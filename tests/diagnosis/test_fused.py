@@ -60,6 +60,7 @@ SOFTMAX = problem("return x.softmax(1)", (6, 16))
 CHANNELS = problem("return x.softmax(1)", (4, 5, 6))
 LOG_SUM = problem("return x.logsumexp(1)", (12, 16))
 SIGMOID_SUM = problem("return x.sigmoid().sum(1)", (12, 20))
+DENSE = problem("return F.gelu(self.m(x))", (8, 16), setup="self.m = nn.Linear(16, 16)")
 CLASSIFIER = problem("return self.m(x).softmax(1).tanh()", (8, 6), setup="self.m = nn.Linear(6, 16)")
 
 FUSED = {
@@ -83,6 +84,8 @@ FUSED = {
     "batch_norm_of_the_transpose": wrong(FEATURES, "return self.m(x.view(6, 10).T).T.reshape(10, 6)", "operand and its result .* swapped"),
     "other_momentum_and_biased": wrong(FEATURES, "m = self.m\nif not self.training: return m(x)\nm.running_mean.lerp_(x.mean(0), 0.9), m.running_var.lerp_(x.var(0, False), 0.9)\nreturn F.batch_norm(x, None, None, m.weight, m.bias, True)", "momentum to the old", "stores the biased"),
     "softmax_of_each_block": wrong(CHANNELS, "return torch.cat([part.softmax(0) for part in x.flatten().split(32)]).view_as(x)", "each block of 32 neighbours"),
+    "softmax_of_each_sample": wrong(CHANNELS, "return x.flatten(1).softmax(1).view_as(x)", "the whole of each sample"),
+    "tanh_form_under_tf32": wrong(DENSE, "cut = lambda v: (v.view(torch.int32) & -8192).view(torch.float32); return F.gelu(F.linear(cut(x), cut(self.m.weight), self.m.bias), approximate='tanh')", "TF32", "tanh form"),
     "tree_never_stores": wrong(SOFTMAX, "e = (x - x.amax(1, True)).exp(); return e / e[:, [0, 1, 2, 4, 8]].sum(1, True)", "never stores its partial results"),
     "tree_overwrites_the_terms": wrong(LOG_SUM, "return after_a_tree(x).logsumexp(1)", "overwrites its terms"),
     "two_sums_in_one_array": wrong(SMALL_ROWS, "x = x / 64; w = torch.tensor([2.0 ** t.bit_count() for t in range(16)]); m = (x * x * w).mean(1, True); return (x - m) / (m - m * m + 1e-5).sqrt()", "one shared array"),

@@ -70,6 +70,7 @@ KINDS = {
     "bi_gru_backward_outputs_reversed": "recurrence",
     "gru_bias_outside_reset": "order",
     "nearly_the_tanh_form": "approximation",
+    "median_for_mean": "reduction",
 }
 UNKNOWN = (
     "slight_noise",
@@ -77,7 +78,6 @@ UNKNOWN = (
     "fast_exponential",
     "spikes_on_large_inputs",
     "race_on_shared_memory",
-    "median_for_mean",
     "nan_from_a_root",
     "variance_of_large_inputs_is_doubled",
 )

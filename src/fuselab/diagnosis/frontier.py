@@ -13,7 +13,11 @@ from fuselab.diagnosis.pairs import CLOSER_SHARE, Tried, closest
 
 MOST_AT_ONCE = 5  # mistakes that show in one tensor on one trial
 PROGRESS_SHARE = 0.7  # of the remoteness, the most that a second or later mistake may leave
-PRICE_OF_A_MISTAKE = 2  # a longer set goes first only if each further mistake divides the remoteness by this
+# A longer set goes first only if each further mistake divides the remoteness by its price. Among the hundreds of rare
+# mistakes some always come closer by chance, so those must gain more.
+COMMON_PRICE, RARE_PRICE = 1.5, 4
+COMMON_KINDS = ("omission", "mode", "unwritten")
+COMMON_STARTS = 2  # that are queued from each round, beside the best of any kind
 FLOOR = 0.05  # a share below this says no more about which set is right
 FEWEST_IN_A_CHANNEL = 8  # values of the sample; with fewer, all the channels count as one
 FLAT = 1e-12  # of a channel's squares: if its spread has less, it is constant
@@ -67,8 +71,13 @@ class Start(NamedTuple):
         return gap.norm * max(gap.differing, FLOOR) * max(math.sqrt(self.unexplained), FLOOR)
 
 
+def _is_common(mistake: Hypothesis) -> bool:
+    return mistake.kind in COMMON_KINDS or mistake.scrambles
+
+
 def _by_rank(start: Start) -> float:
-    return start.remoteness * PRICE_OF_A_MISTAKE ** len(start.miss.mistakes)
+    prices = (COMMON_PRICE if _is_common(mistake) else RARE_PRICE for mistake in start.miss.mistakes)
+    return start.remoteness * math.prod(prices)
 
 
 class Frontier:
@@ -78,7 +87,7 @@ class Frontier:
         """`usual` is the result with no further mistake."""
         self._likeness = _Likeness(target)
         self._waiting: list[Start] = []
-        self._seen: dict[frozenset[Hypothesis], Start] = {}
+        self._seen: dict[str, Start] = {}  # by their errors
         (self.root,) = self.measured([usual])
 
     def measured(self, misses: Sequence[Tried]) -> list[Start]:
@@ -86,9 +95,9 @@ class Frontier:
         return list(map(Start, misses, self._likeness.unexplained(misses))) if misses else []
 
     def add(self, start: Start) -> None:
-        """Queues a start, unless the same mistakes were queued before."""
-        key = frozenset(start.miss.mistakes)
-        if key not in self._seen and len(key) < MOST_AT_ONCE:
+        """Queues a start, unless one with the same result was queued before."""
+        key = f"{start.miss.gap.norm:.9g}"
+        if key not in self._seen and len(start.miss.mistakes) < MOST_AT_ONCE:
             self._seen[key] = start
             self._waiting.append(start)
 
@@ -99,9 +108,10 @@ class Frontier:
         for start in self.measured(closest(misses, parent.miss.gap)):
             if parent is self.root or start.remoteness < most_remote:
                 self.add(start)
-        nearest = min(starts, key=_by_rank, default=parent)
-        if nearest.remoteness < most_remote:
-            self.add(nearest)
+        ranked = sorted((start for start in starts if start.remoteness < most_remote), key=_by_rank)
+        common = [start for start in ranked if _is_common(start.miss.mistakes[-1])]
+        for start in (*ranked[:1], *common[:COMMON_STARTS]):
+            self.add(start)
         self.add_likest(starts, parent)
 
     def add_likest(self, starts: Sequence[Start], parent: Start) -> None:

@@ -19,6 +19,7 @@ from fuselab.pytorch.tensors import cast, leaves, mapped, share_memory
 
 # Once a mistake has changed a decomposition, the address of another may lead to an operator with other arguments.
 CANNOT_RUN = (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError, AttributeError)
+MOST_KEPT = 2**22  # elements of the results that one mutant leaves for the next
 
 
 def _changed(change: Change, usual: Call, result_count: int, /, **args: Any) -> Any:
@@ -67,6 +68,7 @@ class Original:
         # Each of the copy's tensors with its right values, and each of its layers' tables with its right entries.
         self.state = list(zip(state_of(self.model).values(), state_of(setup.model).values(), strict=True))
         tables = (table for layer in self.model.modules() for table in (vars(layer), private.buffer_table(layer)))
+        self.convolved: dict[Address, Tensor] = {}  # the right results of its convolutions, as mutants meet them
         self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = [(table, dict(table)) for table in tables]
 
     def restored(self) -> Setup:
@@ -88,8 +90,10 @@ class Original:
 class _Mutating:
     """Runs the operators of one mutant, each with the changes that the hypotheses have for it."""
 
-    def __init__(self, hypotheses: Sequence[Hypothesis], *, rounded: bool, largest: float) -> None:
+    def __init__(self, original: Original, hypotheses: Sequence[Hypothesis], *, rounded: bool, largest: float) -> None:
         self.rounded, self.largest = rounded, largest
+        self.convolved = original.convolved
+        self.is_right_so_far = not (rounded or any(hypothesis.before for hypothesis in hypotheses))
         self.changes: dict[Address, list[Change]] = {}
         # A later change wraps an earlier one, so roundings come first.
         for hypothesis in sorted(hypotheses, key=lambda one: not one.approximate):
@@ -98,10 +102,22 @@ class _Mutating:
         self.opened = {address[:depth] for address in self.changes for depth in range(1, len(address))}
         self.kept: dict[Any, Any] = {}
 
+    def _unchanged(self, operation: Operation) -> Any:
+        """Runs an operator. A convolution that comes before every mistake is computed only for the first mutant."""
+        if not (self.is_right_so_far and operation.name == "convolution"):
+            return operation()
+        if operation.address in self.convolved:
+            return self.convolved[operation.address].clone()
+        result = operation()
+        if result.numel() + sum(x.numel() for x in self.convolved.values()) <= MOST_KEPT:
+            self.convolved[operation.address] = result.clone()
+        return result
+
     def _with_changes(self, operation: Operation) -> Any:
         opens = operation.address in self.opened or (self.rounded and operation.can_be_opened)
         if not opens and operation.address not in self.changes:
-            return operation()
+            return self._unchanged(operation)
+        self.is_right_so_far = False
         call = operation.as_call(self.kept, opened=opens)
         result_count = len(private.schema_of(operation.operator).returns)
         for change in self.changes.get(operation.address, ()):
@@ -126,7 +142,7 @@ def mutant(
     if rounded:
         for x in filter(is_continuous, leaves(setup.inputs)):
             _nudge(x)
-    mutating = _Mutating(hypotheses, rounded=rounded, largest=largest)
+    mutating = _Mutating(original, hypotheses, rounded=rounded, largest=largest)
     try:
         for hypothesis in hypotheses:
             if hypothesis.before:

@@ -38,6 +38,7 @@ def _without_structure(original: Original) -> Original:
             noise = torch.empty_like(x).uniform_(generator=torch.Generator(x.device).manual_seed(seed))
             x.add_(noise, alpha=size)
     noisy = copy.copy(original)
+    noisy.convolved = {}
     noisy.given = original.given.with_inputs(inputs)
     return noisy
 
@@ -73,8 +74,9 @@ class Review:
 
     def _plainer(self, mistake: Hypothesis, rest: Mistakes, usual: dict[Target, Gap]) -> Hypothesis:
         """Finds a mistake that claims less and fits as well, or else returns the mistake itself."""
-        if mistake.milder and self._fits_as_well((*rest, mistake.milder), usual):
-            return mistake.milder
+        for milder in mistake.milder:
+            if self._fits_as_well((*rest, milder), usual):
+                return milder
         if mistake.kind not in POSITIONAL or mistake.is_factor:
             return mistake
         for fit in self.hypotheses:

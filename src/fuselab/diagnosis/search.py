@@ -232,6 +232,19 @@ class Search:
                 found = rest
         return found
 
+    def _under_a_rounding(self, target: Target, found: Mistakes) -> Mistakes:
+        """Adds another form of a function, if that explains what a rounding leaves. It may be the smaller error."""
+        gap = self.standing.gap(target, found) if found[-1].kind == "precision" else None
+        if gap is None or gap.within(target.limit):
+            return found
+        forms = [one for one in self._hypotheses(target) if isinstance(one, Hypothesis) and one.kind == "operation"]
+        for other in forms:
+            if not self._has_budget():
+                break
+            if self.standing.gap(target, (other, *found)).norm <= EXACT_SHARE * gap.norm:
+                return (other, *found)
+        return found
+
     def _explain(self, target: Target) -> Mistakes | None:
         """Finds one mistake that reproduces the target, or else several, or else one that nearly does."""
         found, misses = self._one_more(target, (), self._hypotheses(target))
@@ -242,7 +255,7 @@ class Search:
             found = self._combined(target, misses, frontier)
             self.near_misses = [start.miss.mistakes for start in frontier.likest()[:NEAR_MISSES]]
         if found:
-            return self._without_needless(target, found)
+            return self._under_a_rounding(target, self._without_needless(target, found))
         nearest = closest(misses, usual.gap) if usual else []
         if nearest and self.standing.nearly_reproduces(target, nearest[0].mistakes):
             return nearest[0].mistakes
@@ -284,10 +297,15 @@ class Search:
         has_modes = any(other.result.role == "buffer" for other in self.standing.targets)
         return target.result.role, target.trial.eval_mode and has_modes
 
+    def _once_more(self, target: Target) -> None:
+        """Tries one more round on a target that was given up, now that other targets have shown some mistakes."""
+        if found := self._one_more(target, (), self._hypotheses(target)).found:
+            self.standing.choose(self._reviewed(target, found))
+
     def run(self) -> Explanation:
         """Searches until every target is reproduced or given up, or the budget is spent."""
         standing = self.standing
-        given_up: set[tuple[Role, bool]] = set()
+        given_up: dict[tuple[Role, bool], tuple[Target, Mistakes]] = {}  # each with the mistakes known by then
         while self._has_budget():
             target = next((target for target in standing.open if self._sort_of(target) not in given_up), None)
             if target is None:
@@ -300,7 +318,10 @@ class Search:
             else:
                 self._recognise(target)
             if target in standing.open:
-                given_up.add(self._sort_of(target))
+                given_up[self._sort_of(target)] = target, standing.exact
+        for target, known in given_up.values():
+            if target in standing.open and standing.exact != known:
+                self._once_more(target)
         order = OperatorOrder(next(iter(self.nodes.values()), []))
         return Explanation(
             mistakes=order.in_order(standing.chosen),

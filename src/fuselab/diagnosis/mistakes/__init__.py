@@ -104,14 +104,14 @@ def _alter_all(members: Sequence[Hypothesis], model: nn.Module) -> None:
 def _together(title: str, members: Sequence[Hypothesis]) -> Hypothesis:
     """Joins hypotheses that make one mistake in different places, and puts the title of those into the text."""
     first = members[0]
-    milder = [member.milder for member in members if member.milder]
+    milder = zip(*(member.milder for member in members), strict=False)
     return replace(
         first,
         text=first.text.replace("{}", title),
         changes={address: change for member in members for address, change in member.changes.items()},
         before=partial(_alter_all, members) if first.before else None,
         alters=tuple(name for member in members for name in member.alters),
-        milder=_together(title, milder) if first.milder else None,
+        milder=tuple(_together(title, parts) for parts in milder),
     )
 
 
@@ -202,12 +202,12 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
         _at_nodes(constants.arguments, inner),
         _at_nodes(constants.factors, inner[::-1]),
         _at_nodes(constants.operands, nodes),
-        _at_nodes(constants.offsets, outer),
     ]
     placed = [one for family in families for one in _spread(family)]
     placed.sort(key=lambda one: one.is_one_of_many)
     # These come last, since they are many, and some have the same effect as a simpler mistake.
     once = [node for node in nodes if len(node.addresses) == 1]  # not those of each time step
     short_grids = [one.mistake for one in _spread(_at_nodes(tiles.short_grids, once))]
-    last = [*order.misplaced(once), *short_grids]
+    offsets = [one.mistake for one in _spread(_at_nodes(constants.offsets, outer))]
+    last = [*order.misplaced(once), *short_grids, *offsets]
     return [*precision.derive(nodes), *statistics.modes(nodes), *(one.mistake for one in placed), *last]

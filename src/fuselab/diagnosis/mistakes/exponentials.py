@@ -66,12 +66,12 @@ def overflows(node: Node) -> Iterator[Hypothesis]:
     """
     if maximum := _maximum_behind(node):
         either = _without_maximum(node, maximum, "overflow", _out_of_range)
-        yield replace(either, milder=_without_maximum(node, maximum, "underflow to 0", _underflowed))
+        yield replace(either, milder=(_without_maximum(node, maximum, "underflow to 0", _underflowed),))
     elif node.name in TEXTBOOK:
         text = "{} is built from exp(x), so its exponentials"
         either = node.mistake("overflow", f"{text} overflow", partial(_lost_by_formula, node.name))
         underflowing = partial(_lost_by_formula, node.name, only_underflow=True)
-        yield replace(either, milder=node.mistake("overflow", f"{text} underflow to 0", underflowing))
+        yield replace(either, milder=(node.mistake("overflow", f"{text} underflow to 0", underflowing),))
 
 
 def _rounded_by_formula(call: Call) -> Tensor:

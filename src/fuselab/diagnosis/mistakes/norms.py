@@ -18,6 +18,8 @@ Normalise = Callable[[Tensor, float], Tensor]  # takes the operand and eps, and 
 
 def _with_affine(normalise: Normalise, call: Call) -> Tensor:
     """Normalises in another way, and then applies the norm's own weight and bias."""
+    if call.args.get("running_var") is not None:
+        call()  # to update the running statistics, which would otherwise be a second mistake
     y = normalise(call.first, call.args["eps"])
     for key, apply in (("weight", torch.mul), ("bias", torch.add)):
         values = call.args[key]

@@ -166,6 +166,20 @@ def _layers_reused(model: nn.Module) -> Iterator[Hypothesis]:
         last[shapes] = name
 
 
+def _read_in_place_of(source: str, target: str) -> Hypothesis:
+    text = f"{source} is read in place of {target}"
+    return Hypothesis("indexing", text, before=partial(_copied, source, target), alters=(target,))
+
+
+def _confused(one: str, other: str) -> Iterator[Hypothesis]:
+    """Yields two tensors that are swapped, and each half of that mistake."""
+    both = one, other
+    halves = _read_in_place_of(one, other), _read_in_place_of(other, one)
+    text = f"{one} and {other} are swapped"
+    yield Hypothesis("indexing", text, before=partial(_exchanged, *both), alters=both, confusable=both, milder=halves)
+    yield from halves
+
+
 def swaps(model: nn.Module) -> Iterator[Hypothesis]:
     """Yields tensors of one shape that are swapped, or read in one another's place."""
     by_shape: dict[torch.Size, list[str]] = {}
@@ -175,10 +189,5 @@ def swaps(model: nn.Module) -> Iterator[Hypothesis]:
     for names in by_shape.values():
         for place, one in enumerate(names):
             for other in names[place + 1 : place + 1 + NEARBY]:
-                both = one, other
-                text = f"{one} and {other} are swapped"
-                yield Hypothesis("indexing", text, before=partial(_exchanged, *both), alters=both, confusable=both)
-                for source, target in ((one, other), (other, one)):
-                    text = f"{source} is read in place of {target}"
-                    yield Hypothesis("indexing", text, before=partial(_copied, source, target), alters=(target,))
+                yield from _confused(one, other)
     yield from _layers_reused(model)

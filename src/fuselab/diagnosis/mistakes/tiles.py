@@ -166,6 +166,10 @@ def softmaxes(node: Node) -> Iterator[Hypothesis]:
     for padded in padded_counts(count):
         text = f"{{}} loads 0, and not -inf, in the masked lanes that pad its {count:,} terms to {padded:,}"
         yield node.mistake("mask", text, partial(_with_zeros, padded - count))
+    if len(node.shape) > 2:
+        for first, what in ((2, "the positions of each channel"), (1, "the whole of each sample")):
+            change = partial(_over_flat_blocks, node.shape[first:].numel())
+            yield node.mistake("indexing", f"{{}} runs over {what}, and not along its dimension", change)
     for size in BLOCKS:
         if size < node.shape.numel():
             text = f"{{}} runs over each block of {size} neighbours in memory, and not along its dimension"
