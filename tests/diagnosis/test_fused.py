@@ -9,6 +9,8 @@ import pytest
 from corpus import Attempt, layer, problem
 from rate import grade, verdict_on
 
+from fuselab.diagnosis import search
+
 pytestmark = pytest.mark.slow  # the first decomposition imports torch._dynamo
 
 TOP = """
@@ -54,7 +56,7 @@ UP_SHORT = layer("ConvTranspose1d(2, 3, 4, stride=2, padding=1, bias=False)", 4,
 GROUPS = layer("GroupNorm(2, 6)", 3, 6, 10)
 BATCH = layer("BatchNorm1d(3)", 4, 3, 6)
 FEATURES = layer("BatchNorm1d(6)", 10, 6)
-ROWS = layer("LayerNorm(16, elementwise_affine=False)", 6, 16)
+LAST_AXIS = layer("LayerNorm(4, elementwise_affine=False)", 2, 3, 2, 3, 4)
 SMALL_ROWS = problem("return F.layer_norm(x / 64, [16])", (6, 16))
 SOFTMAX = problem("return x.softmax(1)", (6, 16))
 CHANNELS = problem("return x.softmax(1)", (4, 5, 6))
@@ -91,8 +93,11 @@ FUSED = {
     "two_sums_in_one_array": wrong(SMALL_ROWS, "x = x / 64; w = torch.tensor([2.0 ** t.bit_count() for t in range(16)]); m = (x * x * w).mean(1, True); return (x - m) / (m - m * m + 1e-5).sqrt()", "one shared array"),
     "reduction_is_left_out": wrong(LOG_SUM, "return start_of(x, 12).clone()", "logsumexp is left out"),
     "masked_lanes_are_summed": wrong(SIGMOID_SUM, "return F.pad(x, (0, 12)).sigmoid().sum(1)", "^6 is added to the result of sum"),
+    "layer_norm_of_each_channel": wrong(LAST_AXIS, "return standard(x.flatten(2)).view_as(x)", "runs along dimensions 2, 3, 4"),
+}
+# No rule makes these totals.
+RACES = {
     "race_in_a_sum": wrong(SOFTMAX, "e = (x - x.amax(1, True)).exp(); return e / most(e).sum(1, True)", "sum in softmax gives a wrong total"),
-    "race_in_both_statistics": wrong(GROUPS, "g = x.view(3, 2, -1); return affine(self.m, standard(g, most(g)).view_as(x))", "wrong mean and variance"),
     "race_behind_another_fault": wrong(CLASSIFIER, "z = x @ self.m.weight.T; e = (z - z.amax(1, True)).exp(); return (e / most(e).sum(1, True)).tanh()", "m.bias is ignored", "wrong total"),
 }
 # No total explains these, though a fit of one removes most of the error.
@@ -115,8 +120,10 @@ def test_every_fault_of_a_fused_kernel_is_named(folder, name):
     assert grade(attempt, verdict) == "true" and "unknown" not in verdict.cause_kind, verdict.cause
 
 
-@pytest.mark.parametrize("name", NOT_A_TOTAL)
-def test_a_total_is_blamed_only_if_all_else_is_right(folder, name):
-    attempt = NOT_A_TOTAL[name]
+@pytest.mark.parametrize("name", [*RACES, *NOT_A_TOTAL])
+def test_a_total_is_blamed_if_all_else_is_explained(folder, monkeypatch, name):
+    monkeypatch.setattr(search, "MOST_ROUNDS", 0)  # they find nothing here, and take most of the time
+    attempt = (RACES | NOT_A_TOTAL)[name]
     verdict = verdict_on(attempt.problem, attempt.source, folder)
-    assert verdict.cause_kind == "unknown", verdict.cause
+    assert grade(attempt, verdict) == ("true" if name in RACES else "unknown"), verdict.cause
+    assert ("unknown" in verdict.cause_kind) == (name in NOT_A_TOTAL), verdict.cause

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fuselab.diagnosis.graph import Node
 
 SEARCH = 20
-TOTALS = 2  # where the search finds nothing, to fit the results of reductions
+TOTALS = 5  # where the search finds nothing, to fit the results of reductions
 REVIEW = 2  # for each find, to look for other mistakes that fit as well
 
 

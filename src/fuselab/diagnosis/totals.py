@@ -79,6 +79,11 @@ class _Fitting:
     standing: Standing
     node: Node
     freedom: _Freedom
+    until: float  # the work at which it gives up
+
+    @property
+    def has_budget(self) -> bool:
+        return self.standing.meter.spent <= self.until
 
     def _run(self, target: Target, given: Mistakes, amounts: Tensor) -> Tensor | None:
         moved = self.node.mistake("reduction", "", partial(_moved, self.freedom.moves, amounts))
@@ -111,7 +116,7 @@ class _Fitting:
         amounts = wanted.new_zeros(len(wanted), len(self.freedom.moves))
         errors: list[float] = []
         for step in range(STEPS):
-            rows = self._run(target, given, amounts)
+            rows = self._run(target, given, amounts) if self.has_budget else None
             if rows is None:
                 return None
             errors.append((wanted - rows).norm().item())
@@ -138,7 +143,7 @@ class _Fitting:
             rest = tuple(other for other in needed if other is not mistake)
             if self.holds(target, rest):
                 needed = rest
-        return needed
+        return needed if self.has_budget else None
 
 
 class WrongTotal(NamedTuple):
@@ -167,9 +172,10 @@ def find(
     if not target.result.is_output or target.size < MANY or _is_extreme(target):
         return None
     until = standing.meter.spent + budget.TOTALS
-    fittings = [_Fitting(standing, node, free) for node in filter(_is_suspect, nodes) for free in _freedoms(node)]
+    suspects = filter(_is_suspect, nodes)
+    fittings = [_Fitting(standing, node, freedom, until) for node in suspects for freedom in _freedoms(node)]
     for given, fitting in itertools.product(starts, fittings):
-        if standing.meter.spent > until:
+        if not fitting.has_budget:
             break
         others = fitting.completed(target, given, roundings)
         if others is None:

@@ -1,5 +1,6 @@
 """Convolutions whose loops are those of another operator, or that confuse their input's sizes with their output's."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,16 +15,21 @@ from fuselab.diagnosis.mistakes.windows import each_axis, padded
 from fuselab.diagnosis.operators import Call
 from fuselab.judge.passes import Results
 
+MOST_ENLARGED = 8  # times its size; a result that a mistake makes larger still may not fit in memory
+
 
 def _gathered(call: Call, sizes: Sequence[int], before: Sequence[int]) -> Tensor:
     """Makes an ordinary convolution with results of those sizes. Its windows start `before` ahead of the input."""
-    taps = call.args["weight"].shape[2:]
-    each = zip(sizes, call.first.shape[2:], before, call.args["stride"], call.args["dilation"], taps, strict=True)
-    after = []
-    for outputs, inputs, width, stride, dilation, size in each:
-        reach = (outputs - 1) * stride + (size - 1) * dilation + 1
-        after.append(reach - inputs - width)
-    return call(padded(call.first, before, after), padding=[0] * len(sizes))
+    strides, dilations = call.args["stride"], call.args["dilation"]
+    each = zip(sizes, call.first.shape[2:], before, strides, dilations, call.args["weight"].shape[2:], strict=True)
+    after, unreached = [], []
+    for outputs, inputs, width, stride, dilation, taps in each:
+        reached = min(outputs, math.ceil((inputs + width) / stride))  # the later windows lie wholly past the input
+        after.append((reached - 1) * stride + (taps - 1) * dilation + 1 - inputs - width)
+        unreached.append(outputs - reached)
+    none = [0] * len(sizes)
+    unbiased, bias = without_bias(call)
+    return padded(unbiased(padded(call.first, before, after), padding=none), none, unreached) + bias
 
 
 def _as_large_as_the_input(before: Sequence[int], call: Call) -> Tensor:
@@ -48,7 +54,9 @@ def _read_with_output_sizes(node: Node, call: Call) -> Tensor:
 
 def sizes(output: torch.Size, node: Node) -> Iterator[Hypothesis]:
     """Yields a convolution that has one set of sizes for its input and its result. `output` is the model's shape."""
-    if node.name != "convolution" or node.args["transposed"] or node.shape[2:].numel() >= node.first.shape[2:].numel():
+    if node.name != "convolution" or node.args["transposed"]:
+        return
+    if not 1 < node.first.shape[2:].numel() / node.shape[2:].numel() <= MOST_ENLARGED:
         return
     text = "{} indexes its input with the sizes of its result"
     yield node.mistake("indexing", text, partial(_read_with_output_sizes, node))

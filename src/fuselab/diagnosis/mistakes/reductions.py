@@ -188,14 +188,14 @@ def _neighbours(node: Node, count: int, call: Call, *, broadcast: bool) -> Any:
 
 
 def _other_axes(node: Node, right: list[int]) -> list[tuple[int, ...]]:
-    """Lists each single dimension and, if the operator takes several, all of them and one more or fewer."""
+    """Lists each single dimension and, if the operator takes several, one more or fewer and all from any one on."""
     every = list(range(len(node.first.shape)))
     others = []
     if not node.inner or len(right) > 1:  # otherwise its outer operator has the same mistake
         others += [[dim] for dim in every]
     if not isinstance(node.args["dim"], int):
         others += [sorted({*right} ^ {dim}) for dim in every]
-        others.append(every)
+        others += [every[first:] for first in every]
     return list(dict.fromkeys(tuple(dims) for dims in others if dims and dims != right))
 
 
