@@ -9,7 +9,7 @@ import pytest
 from corpus import Attempt, layer, problem
 from rate import grade, verdict_on
 
-from fuselab.diagnosis import search
+from fuselab.diagnosis import budget, search
 
 pytestmark = pytest.mark.slow  # the first decomposition imports torch._dynamo
 
@@ -50,7 +50,7 @@ def wrong(of, forward, *faults):
 # fmt: off
 CONV = layer("Conv1d(3, 3, 3, bias=False)", 3, 3, 14)
 CONV_MEAN = problem("return self.m(x).tanh().mean(2)", (5, 2, 14), setup="self.m = nn.Conv1d(2, 3, 3)")
-CONV_BLOCK = problem("return F.gelu(self.m(x) + self.shift)", (4, 3, 20), setup="self.m = nn.Conv1d(3, 4, 3); self.shift = nn.Parameter(torch.randn(4, 1))")
+EPILOGUE = problem("return F.gelu(x * self.gain) / 3 + self.shift", (16, 5), setup="self.gain, self.shift = (nn.Parameter(torch.randn(5)) for _ in range(2))")
 UP = layer("ConvTranspose1d(2, 3, 3, stride=2, padding=1, bias=False)", 4, 2, 16)
 UP_SHORT = layer("ConvTranspose1d(2, 3, 4, stride=2, padding=1, bias=False)", 4, 2, 9)
 GROUPS = layer("GroupNorm(2, 6)", 3, 6, 10)
@@ -74,8 +74,8 @@ FUSED = {
     "quotient_towards_zero": wrong(UP_SHORT, "return gathered(x, self.m.weight.transpose(0, 1), 18, lambda o, k: ((o + 1 - k) / 2).long())", "remainder.* just before the first"),
     "transposed_as_ordinary": wrong(UP, "return gathered(x, as_out_by_in(self.m.weight), 31, lambda o, k: 2 * o - 1 + k)", "read transposed", "as an ordinary convolution"),
     "three_that_scramble": wrong(UP, "w = as_out_by_in(self.m.weight).transpose(0, 1).flip(2); return F.conv_transpose1d(x, w, stride=2)[..., 2:]", "read transposed", "mirrored", "one place early|padding twice"),
-    "four_in_one_block": wrong(CONV_BLOCK, "y = F.conv1d(F.pad(start_of(x, 4, 3, 18), (0, 2)), self.m.weight.flip(2)); return F.gelu(y + self.shift, approximate='tanh')", "sizes of its result", "mirrored", "m.bias is ignored", "tanh form"),
-    "first_sample_before_an_activation": wrong(CONV_BLOCK, "y = self.m(x); y[1:] = 0; return F.gelu(y + self.shift)", "never writes the samples after the first"),
+    "four_in_one_epilogue": wrong(EPILOGUE, "return F.gelu(x, approximate='tanh')", "gain", "tanh form", "by 3 is left out", "shift"),
+    "activation_of_the_first_sample": wrong(SIGMOID_SUM, "y = x.sigmoid(); y[1:] = x[1:]; return y.sum(1)", "never reaches the samples after the first"),
     "norm_of_each_element": wrong(GROUPS, "return affine(self.m, x - x)", "each element alone"),
     "norm_is_only_affine": wrong(GROUPS, "return affine(self.m, x)", "does not normalise|computes no statistics"),
     "norm_of_each_block": wrong(GROUPS, "return affine(self.m, torch.cat([standard(part) for part in x.flatten().split(64)]).view_as(x))", "each block of 64 neighbours"),
@@ -114,7 +114,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_every_fault_of_a_fused_kernel_is_named(folder, name):
+def test_every_fault_of_a_fused_kernel_is_named(folder, monkeypatch, name):
+    monkeypatch.setattr(budget, "REVIEW", 0)  # the search for rivals has tests of its own
     attempt = FUSED[name]
     verdict = verdict_on(attempt.problem, attempt.source, folder)
     assert grade(attempt, verdict) == "true" and "unknown" not in verdict.cause_kind, verdict.cause
