@@ -15,12 +15,14 @@ from fuselab.diagnosis import Fit, Hypothesis
 from fuselab.diagnosis.graph import Node
 from fuselab.diagnosis.mistakes import (
     constants,
+    convolutions,
     dataflow,
     exponentials,
     fast_math,
     gradients,
     layouts,
     masks,
+    norms,
     order,
     parameters,
     precision,
@@ -30,6 +32,7 @@ from fuselab.diagnosis.mistakes import (
     statistics,
     threads,
     tiles,
+    trees,
     windows,
 )
 
@@ -38,6 +41,7 @@ from fuselab.diagnosis.mistakes import (
 SHARED: dict[object, str] = {
     reductions.terms: "reduction in",
     threads.threads: "reduction in",
+    trees.unstored: "reduction in",
     layouts.broadcasts: "step in",
 }
 FEW = 3  # places; a mistake that could be made in more is tried in each alone only after everything else
@@ -47,12 +51,14 @@ RULES: tuple[Callable[[Node], Iterable[Hypothesis]], ...] = (
     statistics.of_a_norm,
     statistics.of_a_batch_norm,
     statistics.of_a_variance,
+    norms.other_statistics,
     exponentials.overflows,
     exponentials.lost_digits,
     fast_math.instructions,
     masks.masks,
     masks.of_a_softmax,
     windows.windows,
+    convolutions.loops,
     reductions.counts,
     constants.scales,
     scans.scans,
@@ -68,7 +74,10 @@ LATER_RULES: tuple[Callable[[Node], Iterable[Hypothesis]], ...] = (
     reductions.axes,
     reductions.terms,
     threads.threads,
+    trees.unstored,
+    trees.reused,
     reductions.divisors,
+    reductions.skipped,
     tiles.k_loop,
     tiles.shared_tiles,
     tiles.softmaxes,
@@ -95,14 +104,14 @@ def _alter_all(members: Sequence[Hypothesis], model: nn.Module) -> None:
 def _together(title: str, members: Sequence[Hypothesis]) -> Hypothesis:
     """Joins hypotheses that make one mistake in different places, and puts the title of those into the text."""
     first = members[0]
-    milder = [member.milder for member in members if member.milder]
+    milder = zip(*(member.milder for member in members), strict=False)
     return replace(
         first,
         text=first.text.replace("{}", title),
         changes={address: change for member in members for address, change in member.changes.items()},
         before=partial(_alter_all, members) if first.before else None,
         alters=tuple(name for member in members for name in member.alters),
-        milder=_together(title, milder) if first.milder else None,
+        milder=tuple(_together(title, parts) for parts in milder),
     )
 
 
@@ -177,10 +186,12 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
         _at_nodes(gradients.misread, backward),
         _at_nodes(gradients.short_sums, backward),
         _at_nodes(dataflow.left_out, outer),
+        _at_nodes(norms.without_statistics, outer),
         (Found(*one) for one in parameters.of_each(model)),
         (Found(*one) for one in recurrent.of_each(model)),
         _at_nodes(partial(masks.fills, fills), nodes),
         *(_at_nodes(rule, nodes) for rule in RULES),
+        _at_nodes(partial(convolutions.sizes, outer[-1].shape), outer) if outer else (),
         _at_nodes(dataflow.left_out, inner),
         *(_at_nodes(rule, nodes) for rule in LATER_RULES),
         (Found(mistake, "", (mistake.text,)) for mistake in parameters.swaps(model)),
@@ -197,5 +208,6 @@ def derive(model: nn.Module, nodes: Sequence[Node], fills: Sequence[float]) -> l
     # These come last, since they are many, and some have the same effect as a simpler mistake.
     once = [node for node in nodes if len(node.addresses) == 1]  # not those of each time step
     short_grids = [one.mistake for one in _spread(_at_nodes(tiles.short_grids, once))]
-    last = [*order.misplaced(once), *short_grids]
+    offsets = [one.mistake for one in _spread(_at_nodes(constants.offsets, outer))]
+    last = [*order.misplaced(once), *short_grids, *offsets]
     return [*precision.derive(nodes), *statistics.modes(nodes), *(one.mistake for one in placed), *last]

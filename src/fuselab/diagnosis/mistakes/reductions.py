@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fuselab.diagnosis import Hypothesis
 from fuselab.diagnosis.graph import Node
-from fuselab.diagnosis.mistakes.changes import given
+from fuselab.diagnosis.mistakes.changes import first_values, given
 from fuselab.diagnosis.mistakes.folding import (
     BLOCKS,
     IDENTITIES,
@@ -141,6 +141,14 @@ def counts(node: Node) -> Iterator[Hypothesis]:
         yield from _of_an_extreme(node)
 
 
+def skipped(node: Node) -> Iterator[Hypothesis]:
+    """Yields a reduction or a pool that is left out, in a kernel whose grid still has the size of its result."""
+    reduces = count_of(node) > 1 or node.name == "logsumexp" or "pool" in node.name
+    if reduces and not node.inner and node.computes_real_values and 1 < node.shape.numel() < node.first.shape.numel():
+        text = "the step {} is left out, and the first values in memory stand for its results"
+        yield node.mistake("omission", text, lambda call: first_values(node.shape, call.first))
+
+
 def _scaled_total(factor: float, fold: Fold, rows: Tensor) -> Tensor:
     return whole(fold, rows) * factor
 
@@ -180,14 +188,14 @@ def _neighbours(node: Node, count: int, call: Call, *, broadcast: bool) -> Any:
 
 
 def _other_axes(node: Node, right: list[int]) -> list[tuple[int, ...]]:
-    """Lists each single dimension and, if the operator takes several, all of them and one more or fewer."""
+    """Lists each single dimension and, if the operator takes several, one more or fewer and all from any one on."""
     every = list(range(len(node.first.shape)))
     others = []
     if not node.inner or len(right) > 1:  # otherwise its outer operator has the same mistake
         others += [[dim] for dim in every]
     if not isinstance(node.args["dim"], int):
         others += [sorted({*right} ^ {dim}) for dim in every]
-        others.append(every)
+        others += [every[first:] for first in every]
     return list(dict.fromkeys(tuple(dims) for dims in others if dims and dims != right))
 
 
