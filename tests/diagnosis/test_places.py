@@ -119,3 +119,11 @@ def test_a_store_at_an_index_that_was_divided_is_named_only_if_the_values_are_ri
 
     verdict = cause_of(kernel, torch.sin, (3, 4, 5, 6))
     assert ("flat index divided by 30, and so writes only the first 12" in verdict.cause) == (factor == 1)
+
+
+def test_a_constant_output_gets_a_place_too():
+    def kernel(x, w):
+        return launch(lambda z: 0 * z, x @ w)
+
+    verdict = cause_of(kernel, block, (16, 16), (16, 16))
+    assert verdict.cause_kind == "unwritten" and "comes from a kernel of its own" in verdict.cause

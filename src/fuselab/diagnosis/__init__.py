@@ -35,6 +35,7 @@ class Hypothesis:
     rows: Callable[[Tensor], Tensor | None] = lambda _: None  # an output as one row for each variance that cancels
     is_factor: bool = False  # it scales a step's result by one number, whatever the input
     scrambles: bool = False  # it is common, and leaves nothing of the result, so that no other mistake shows beside it
+    is_symptom: bool = False  # it says which values are wrong, and not which mistake makes them so
     milder: "Mistakes" = ()  # parts of it, one of which is named in its place if that explains as much
 
     @property

@@ -64,7 +64,7 @@ def _explain(subject: Subject, wrong: WrongResult, truths: Sequence[Truth], fail
     """Finds the mistakes behind a failed check: one that the output itself shows, a mutant, or a dropped NaN."""
     targets = targets_of(wrong, truths)
     if constant := _constant(targets, failed.result):
-        return Explanation((Hypothesis("unwritten", constant),))
+        return Explanation((Hypothesis("unwritten", constant, is_symptom=True),))
     actual = load(wrong.results[failed.result])
     truth = load(wrong.truth.tensors[failed.result])
     is_real_output = failed.result.is_output and actual.is_floating_point()
@@ -79,7 +79,7 @@ def _explain(subject: Subject, wrong: WrongResult, truths: Sequence[Truth], fail
 
 
 def _as_mistakes(hypotheses: Sequence[Hypothesis]) -> tuple[Mistake, ...]:
-    return tuple(Mistake(one.kind, one.text, one.confusable) for one in hypotheses)
+    return tuple(Mistake(one.kind, one.text, one.confusable, one.is_symptom) for one in hypotheses)
 
 
 @torch.no_grad()

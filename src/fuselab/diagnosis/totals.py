@@ -6,7 +6,7 @@ be fitted to that row, and the row's many values then test the one or two number
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -185,6 +185,6 @@ def find(
         fitted = [other for other in rest if _is_extreme(other) or fitting.holds(other, others)]
         if all(other in fitted or other.trial.eval_mode != target.trial.eval_mode for other in rest):
             text = fitting.freedom.text.format(fitting.node.title)
-            mistake = fitting.node.mistake("reduction", text, lambda call: call())
+            mistake = replace(fitting.node.mistake("reduction", text, lambda call: call()), is_symptom=True)
             return WrongTotal(mistake, others, explained=[target, *fitted])
     return None

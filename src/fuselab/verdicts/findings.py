@@ -165,6 +165,7 @@ class Mistake(NamedTuple):
     kind: str
     text: str  # a clause, in the words of the rule that made it
     confusable: tuple[str, ...] = ()  # tensors whose wrong pairing with a candidate's would have this effect too
+    is_symptom: bool = False  # it says which values are wrong, and not which mistake makes them so
 
 
 class Location(NamedTuple):
@@ -195,7 +196,7 @@ class Searched(Finding):
     @property
     def needs_a_place(self) -> bool:
         """True if it is an output that is wrong, and the mistakes do not account for every result."""
-        is_explained = bool(self.mistakes) and not self.unexplained
+        is_explained = bool(self.mistakes) and not (self.unexplained or any(one.is_symptom for one in self.mistakes))
         return self.check.role == "output" and not is_explained
 
 
