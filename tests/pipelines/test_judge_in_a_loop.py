@@ -54,7 +54,7 @@ def test_each_kind_of_attempt_gets_its_feedback_from_one_truth_and_nothing_is_le
 
 
 def test_it_goes_on_after_an_interrupt_and_keeps_its_rows_if_asked_inside_a_hydra_program(monkeypatch):
-    def ctrl_c(*_):
+    def ctrl_c(*_, **__):
         raise KeyboardInterrupt
 
     Path("mine.py").write_text(LINEAR.candidate())

@@ -9,6 +9,7 @@ import linecache
 import re
 import sys
 import sysconfig
+import traceback
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -57,6 +58,16 @@ def _is_contenders(file: str) -> bool:
 def _line_of(frame: FrameType) -> SourceLine:
     file, number = frame.f_code.co_filename, frame.f_lineno
     return SourceLine(Path(file).name, number, linecache.getline(file, number).strip())
+
+
+def _caller_of(frame: FrameType) -> FrameType | None:
+    """Finds the contender's frame that led to this one, perhaps through a library, as Triton calls a grid function."""
+    for caller, _ in traceback.walk_stack(frame.f_back):
+        if _is_contenders(caller.f_code.co_filename):
+            return caller
+        if caller.f_code.co_filename.startswith(OWN_FOLDER):
+            break
+    return None
 
 
 def _sample(x: Tensor) -> Tensor:
@@ -123,8 +134,8 @@ class _Watcher(private.DispatchMode):
             return None
         with private.without_dispatch_modes():
             self.look_for_writes()
-        current = frame.f_back if event == "return" else frame
-        if current and _is_contenders(current.f_code.co_filename):
+        current = _caller_of(frame) if event == "return" else frame
+        if current:
             self.line = _line_of(current)
         return self.follow
 

@@ -27,6 +27,11 @@ HEADER_PAYS_FROM = 4  # extensions. Precompiling torch's header takes about as l
 Build = Future[endings.Ending | None]  # it has an ending if that is final
 
 
+def may_build(candidate: CandidateVariant) -> bool:
+    """True if its text suggests that it runs a compiler other than Triton."""
+    return bool(candidate.file.helpers or MAY_BUILD.search(candidate.file.source.text))
+
+
 class Builder:
     """Builds in the order in which it is asked to. It holds no device."""
 
@@ -94,13 +99,12 @@ class Builder:
             text = variant.file.source.text
             if EXTENSION.search(text):
                 self._count_extension(text)
-            may_build = bool(variant.file.helpers or MAY_BUILD.search(text))
-            return self._threads.submit(self._candidate, case, variant) if may_build else None
+            return self._threads.submit(self._candidate, case, variant) if may_build(variant) else None
         if case.on_gpu:  # whatever else it compiles needs the GPU
             return self._library(variant)
         # On its own it builds sooner in the worker that judges it, which need not import the compiler again.
-        may_build = variant.compiles or bool(variant.library) or variant.family == "tuned"
-        return self._threads.submit(self._precompile, case, variant) if may_build and has_company else None
+        builds = variant.compiles or bool(variant.library) or variant.family == "tuned"
+        return self._threads.submit(self._precompile, case, variant) if builds and has_company else None
 
     def start(self, plans: Sequence[CasePlan], *, has_company: bool) -> dict[str, Build]:
         """Starts the builds of one workload's variants, each at its first size, and gives them by name.

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from fuselab.judge.truth import Truth, Truths
+from fuselab.run.builder import may_build
 from fuselab.run.explainer import Explainer
 from fuselab.run.rows import Dossier
 from fuselab.run.truths import CaseTruths
@@ -64,8 +66,19 @@ class Examiner:
     probes: Sequence[Probe]
     truths: CaseTruths
 
-    def examine(self, case: Case, variant: Variant) -> Dossier:
-        """Judges a variant. Only a candidate that is right so far goes on to each further stage."""
+    def examine(self, case: Case, variant: Variant, *, has_room: bool = False) -> Dossier:
+        """Judges a variant. If the device `has_room` for one more process, a candidate's own test runs meanwhile."""
+        with ThreadPoolExecutor(1) as thread:
+            begun = None
+            # Two processes could get in each other's way in an extension that is built on the first call.
+            if has_room and isinstance(variant, CandidateVariant) and not may_build(variant):
+                begun = thread.submit(self._their_test, case, variant)
+            dossier = self._in_stages(case, variant)
+            self.add_their_test(dossier, begun)
+        return dossier
+
+    def _in_stages(self, case: Case, variant: Variant) -> Dossier:
+        """Only a candidate that is right so far goes on to each further stage."""
         dossier = Dossier(case, variant, self._on_trials(case, variant))
         if fold.first(found.Compared, dossier.findings):
             dossier.findings += facts.fused_steps(variant, case)
@@ -78,7 +91,6 @@ class Examiner:
             dossier.findings += self._on_probes(probed, variant)
         if not self.config.timed:
             self.finish_candidate(dossier)
-        self.add_their_test(dossier)
         return dossier
 
     def _on_trials(self, case: Case, variant: Variant) -> list[found.Finding]:
@@ -165,16 +177,23 @@ class Examiner:
             dossier.own_kernels = self.pool.call(worker, task, case, variant)
         self.pool.reach(Moment.TIMED_FOR_THE_LAST_TIME, worker)
 
-    def add_their_test(self, dossier: Dossier) -> None:
+    def _their_test(self, case: Case, variant: CandidateVariant) -> found.TheirTest | endings.Ending:
+        task = partial(remote.sandboxed.their_test, case, variant)
+        try:
+            return self.pool.call_in_sandbox(remote.occupant(case, variant), found.TheirTest, task)
+        except Failure as failure:
+            return failure.ending
+
+    def add_their_test(self, dossier: Dossier, begun: Future[found.TheirTest | endings.Ending] | None = None) -> None:
         """Runs a candidate's own benchmark's test. That differs from ours, so one that crashed here may pass there."""
         case, variant = dossier.case, dossier.variant
         if not isinstance(variant, CandidateVariant) or dossier.status not in RAN or dossier.machine_fault:
             return
-        task = partial(remote.sandboxed.their_test, case, variant, is_very_slow=dossier.is_very_slow)
-        try:
-            dossier.findings.append(self.pool.call_in_sandbox(remote.occupant(case, variant), found.TheirTest, task))
-        except Failure as failure:
-            there = Dossier(case, variant, [failure.ending])
-            dossier.ran_short = there.status == "out_of_memory"
-            if there.status != "skipped" and not there.machine_fault:
-                dossier.findings.append(found.KernelBenchTest(passes=False))
+        outcome = begun.result() if begun else self._their_test(case, variant)
+        if not isinstance(outcome, endings.Ending):
+            dossier.findings.append(outcome)
+            return
+        there = Dossier(case, variant, [outcome])
+        dossier.ran_short = there.status == "out_of_memory"
+        if there.status != "skipped" and not there.machine_fault:
+            dossier.findings.append(found.KernelBenchTest(passes=False))

@@ -130,9 +130,12 @@ class CaseRunner:
             else:
                 together.append(variant)
 
-        with closing(self.pool.each(partial(examiner.examine, case), together, workers)) as judged:
+        has_room = workers >= 2 * len(together) and not self.seat.had_company
+        examine = partial(examiner.examine, case, has_room=has_room)
+        with closing(self.pool.each(examine, together, workers)) as judged:
             for variant, dossier in judged:
-                if (min(workers, len(together)) > 1 or self.seat.had_company) and dossier.may_have_lacked_room:
+                had_company = min(workers, len(together)) > 1 or self.seat.had_company
+                if (had_company or (has_room and dossier.status != "timeout")) and dossier.may_have_lacked_room:
                     alone.append(variant)
                 else:
                     yield dossier

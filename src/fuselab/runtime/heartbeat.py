@@ -44,6 +44,11 @@ class Heartbeat(ctypes.Structure):
         self.activity = activity
         self.variant = variant.encode()
 
+    @property
+    def running_s(self) -> float:
+        """How long the activity has lasted, outside a compiler."""
+        return time.monotonic() - self.since - self.building_s
+
 
 current = Heartbeat()  # a worker replaces it with the one that its parent reads
 

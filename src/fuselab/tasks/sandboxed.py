@@ -58,13 +58,12 @@ def find_divergence(case: Case, variant: CandidateVariant, trial: Trial, failed:
         return divergence.find(subject_of(case), candidate_of(case, variant), trial, failed)
 
 
-def their_test(case: Case, variant: CandidateVariant, *, is_very_slow: bool) -> TheirTest:
+def their_test(case: Case, variant: CandidateVariant) -> TheirTest:
     """Runs the test of the candidate's own benchmark, in which the reference shares its process. Nothing else may."""
-    most_draws = 1 if is_very_slow else None
     with phase("kernelbench", case, variant):
         if isinstance(variant, SolutionVariant):
-            return sol_test.evaluate(candidate_of(case, variant), most_draws)
-        return KernelBenchTest(original_test.candidate_passes(candidate_of(case, variant), most_draws))
+            return sol_test.evaluate(candidate_of(case, variant))
+        return KernelBenchTest(original_test.candidate_passes(candidate_of(case, variant)))
 
 
 def trace(case: Case, variant: CandidateVariant, calls: int, *, is_very_slow: bool) -> tuple[Footprint, bytes]:

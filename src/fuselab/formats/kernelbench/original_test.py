@@ -1,9 +1,10 @@
 """Gives the verdict that KernelBench's own test would, to show beside ours. docs/bench.md lists what that test does."""
 
 import ast
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from fuselab.formats.kernelbench import executing
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.judge.contender import Contender
 from fuselab.judge.distance import agree
+from fuselab.judge.rig import VERY_SLOW_S
 from fuselab.judge.storage import chunks
 from fuselab.judge.subject import Subject
 from fuselab.judge.trials import as_written
@@ -21,6 +23,7 @@ from fuselab.runtime import heartbeat
 from fuselab.spec.cases import Case
 from fuselab.spec.files import Source
 
+T = TypeVar("T")
 SEED = 42
 DRAWS = 5
 TOLERANCE = 1e-4
@@ -73,16 +76,16 @@ def _allclose(expected: Any, actual: Any, tolerance: float) -> bool:
     return all(torch.allclose(theirs, mine, tolerance, tolerance) for theirs, mine in pairs)
 
 
-@contextmanager
-def _candidates_turn(candidate: Candidate) -> Iterator[None]:
-    """Holds the candidate to its time limits, until its device has done what it asked."""
+def call_as_candidate(candidate: Candidate, function: Callable[[], T]) -> tuple[T, bool]:
+    """Calls a function within the candidate's time limits, and waits for the device. Also says if it was very slow."""
     with heartbeat.calling_or_building(candidate.name):
-        yield
+        result = function()
         if candidate.case.on_gpu:
             torch.cuda.synchronize(candidate.case.device)
+        return result, heartbeat.current.running_s > VERY_SLOW_S
 
 
-def candidate_passes(candidate: Candidate, most_draws: int | None = None) -> bool:
+def candidate_passes(candidate: Candidate) -> bool:
     """Follows `eval_kernel_against_ref` step by step. An exception is a failure there.
 
     It needs a process in which the candidate has not run, and leaves that process's flags changed.
@@ -103,25 +106,29 @@ def candidate_passes(candidate: Candidate, most_draws: int | None = None) -> boo
     torch.manual_seed(SEED)
     model: nn.Module = names["Model"](*arguments)
 
-    with extensions.building(), _candidates_turn(candidate):
+    def construct() -> nn.Module:
         new_model_class = _new_model_class(case, source, names)
         torch.set_grad_enabled(False)
         torch.manual_seed(SEED)
-        new_model = new_model_class(*arguments).to(device=device, dtype=dtype)
+        return new_model_class(*arguments).to(device=device, dtype=dtype)
+
+    with extensions.building():
+        new_model, _ = call_as_candidate(candidate, construct)
     model = model.to(device=device, dtype=dtype)
 
     torch.manual_seed(SEED)
-    seeds = [int(torch.randint(0, 2**32 - 1, (1,))) for _ in range(most_draws or DRAWS)]
+    seeds = [int(torch.randint(0, 2**32 - 1, (1,))) for _ in range(DRAWS)]
     for seed in seeds:
         torch.manual_seed(seed)
         with torch.device(device) if case.shape.elements > LARGEST_DRAWN_ON_HOST else nullcontext():
             inputs = [_processed(value, dtype, device) for value in get_inputs()]
         torch.manual_seed(seed)
         expected = model(*inputs)
-        with _candidates_turn(candidate):
-            actual = new_model(*inputs)
+        actual, is_very_slow = call_as_candidate(candidate, partial(new_model, *inputs))
         if not _allclose(expected, actual, _tolerance(case.workload.precision)):
             return False
+        if is_very_slow:
+            break
         del inputs, expected, actual  # each may be as large as the device allows
     return True
 

@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -14,11 +15,11 @@ from fuselab.build import extensions
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.executing import reference_module
 from fuselab.formats.kernelbench.loading import seed_all
+from fuselab.formats.kernelbench.original_test import call_as_candidate
 from fuselab.formats.sol import models
 from fuselab.formats.sol.calls import Call
 from fuselab.formats.sol.solutions import SolutionVariant
 from fuselab.judge.storage import chunks
-from fuselab.runtime import heartbeat
 from fuselab.verdicts import Evaluation
 from fuselab.verdicts.findings import SolTest
 
@@ -162,7 +163,7 @@ class _FlashInferBench(_Test):
         return replace(found, status="INCORRECT_NUMERICAL") if too_many else found
 
 
-def _evaluate(candidate: Candidate, test: _Test, draws: int) -> Evaluation:
+def _evaluate(candidate: Candidate, test: _Test) -> Evaluation:
     call, device = test.call, torch.device(candidate.case.device)
     with extensions.building():
         module, flags = candidate.imported()
@@ -172,7 +173,7 @@ def _evaluate(candidate: Candidate, test: _Test, draws: int) -> Evaluation:
     found = Evaluation(status="PASSED")
     seed_all(SEED)
     with flags.applied():  # the two share a process there, so the solution's flags hold for the reference too
-        for _ in range(draws):
+        for _ in range(test.draws):
             inputs = call.inputs(device)
             try:
                 expected = reference(*inputs)
@@ -182,21 +183,18 @@ def _evaluate(candidate: Candidate, test: _Test, draws: int) -> Evaluation:
                 return Evaluation(status="INVALID_REFERENCE")
             if len(expected) != len(call.outputs) or not all(isinstance(output, Tensor) for output in expected):
                 return Evaluation(status="INVALID_REFERENCE")
-            with heartbeat.calling_or_building(candidate.name):
-                actual = solution(*inputs)
-                if candidate.case.on_gpu:
-                    torch.cuda.synchronize(device)
+            actual, is_very_slow = call_as_candidate(candidate, partial(solution, *inputs))
             evaluation = test.compare(actual, expected)
             if evaluation.status not in ("PASSED", "INCORRECT_NUMERICAL"):
                 return evaluation
             found = _together(found, evaluation)
-            if found.status != "PASSED":
+            if found.status != "PASSED" or is_very_slow:
                 break
             del inputs, expected, actual  # each may be as large as the device allows
     return found
 
 
-def evaluate(candidate: Candidate, most_draws: int | None = None) -> SolTest:
+def evaluate(candidate: Candidate) -> SolTest:
     """Runs the test of the benchmark that the problem is from. An exception of the solution's is not caught.
 
     It needs a process in which the solution has not run, and leaves that process changed.
@@ -206,4 +204,4 @@ def evaluate(candidate: Candidate, most_draws: int | None = None) -> SolTest:
     test = _SolExecBench(call) if call.benchmark == "SOL-ExecBench" else _FlashInferBench(call)
     torch.backends.cudnn.allow_tf32 = True  # PyTorch's default
     test.restrict(candidate.variant)
-    return SolTest(_evaluate(candidate, test, most_draws or test.draws))
+    return SolTest(_evaluate(candidate, test))
