@@ -41,7 +41,7 @@ def private_names_in(text):
                 if path.startswith("torch.") and any(map(is_private, path.split("."))):
                     yield path
         elif isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in PYTHONS_OWN:
-            is_of_its_own_class = ast.unparse(node.value) in ("self", "cls") and node.attr not in OF_A_LAYER
+            is_of_its_own_class = ast.unparse(node.value) in ("self", "cls", "super()") and node.attr not in OF_A_LAYER
             if not is_of_its_own_class:
                 yield ast.unparse(node)
         elif isinstance(node, ast.Constant) and re.match(r"torch[\w./]*[./]_[a-zA-Z]", str(node.value)):
@@ -260,3 +260,4 @@ def test_a_ninja_file_has_torchs_flags_and_the_given_ones(tmp_path):
     private.write_ninja_file(tmp_path / "build.ninja", tmp_path / "one.cpp", ["-DMINE"])
     text = (tmp_path / "build.ninja").read_text()
     assert "build one.o: compile" in text and "-DMINE" in text and "-DTORCH_API_INCLUDE_EXTENSION_H" in text
+    assert "TORCH_EXTENSION_NAME" not in text

@@ -17,12 +17,16 @@ HEADER = "torch/extension.h"
 _unlocked: set[Path] = set()
 
 
-def settle_in(folder: Path, headers: Path) -> None:
-    """Makes this process work and build in that folder, and look in `headers` before it looks among torch's."""
+def settle_in(folder: Path) -> None:
+    """Makes this process work and build in that folder."""
     os.chdir(folder)
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
-    os.environ["CPATH"] = os.pathsep.join(filter(None, [str(headers), os.environ.get("CPATH")]))
     os.environ["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} {LINE_NUMBERS}".strip()
+
+
+def prefer_headers(headers: Path) -> None:
+    """Makes this process's compilers look in that folder before they look among torch's headers."""
+    os.environ["CPATH"] = os.pathsep.join(filter(None, [str(headers), os.environ.get("CPATH")]))
 
 
 def build_folder() -> Path:
@@ -48,7 +52,8 @@ def precompile_header(headers: Path, *, optimised: bool) -> None:
     """Precompiles torch's header for the host's compiler, with the flags that torch gives it, and -O3 if `optimised`.
 
     GCC tries each file in the folder HEADER.gch, and reads the header itself if none fits its flags. The header beside
-    that folder leads on to torch's own, for that case and for a file that includes it twice.
+    that folder leads on to torch's own, for that case and for a file that includes it twice. The macro for the
+    extension's name is neither defined nor undefined here, since GCC would then refuse the result for any other name.
     """
     binary = headers / f"{HEADER}.gch" / ("optimised" if optimised else "plain")
     binary.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +63,7 @@ def precompile_header(headers: Path, *, optimised: bool) -> None:
             return
         source = Path(scratch, "header.cpp")
         source.write_text(f"#include <{HEADER}>\n")
-        flags = ["-xc++-header", "-UTORCH_EXTENSION_NAME"]  # it would fit only an extension of this name
+        flags = ["-xc++-header"]
         private.write_ninja_file(Path(scratch, "build.ninja"), source, [*flags, "-O3"] if optimised else flags)
         subprocess.run(["ninja", "header.o"], cwd=scratch, check=True, capture_output=True)
         source.write_text(f"#include_next <{HEADER}>\n")

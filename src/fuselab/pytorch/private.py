@@ -254,13 +254,14 @@ def without_fma_contraction() -> Iterator[None]:
 
 
 def write_ninja_file(file: Path, source: Path, flags: list[str]) -> None:
-    """Writes the ninja file with which torch would build that C++ source into an extension."""
+    """Writes the ninja file with which torch would build that C++ source into an extension, of no name."""
     from torch.utils.cpp_extension import _write_ninja_file_to_build_library
 
     no_more: list[str] = []
     _write_ninja_file_to_build_library(
         str(file), source.stem, [str(source)], flags, no_more, no_more, no_more, no_more, False, False, False
     )
+    file.write_text(file.read_text().replace(f"-DTORCH_EXTENSION_NAME={source.stem}", ""))
 
 
 def reset_cuda_graphs() -> None:

@@ -83,5 +83,6 @@ def enter(case: Case, variant: CandidateVariant, place: Place, *, starts_a_tool:
         confine = confining.confine_for_a_tool if starts_a_tool else confining.confine
         confine(granted)
         _use_own_caches(place, libraries)  # only now, since the candidate may have left links in its folder
-    extensions.settle_in(place.build, place.headers)
+    extensions.settle_in(place.build)
+    extensions.prefer_headers(place.headers)
     state.set_up()

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from fuselab.build import extensions
 from fuselab.profiling.ranges import within
 from fuselab.spec.cases import Case
 from fuselab.store.records import Machine
@@ -14,8 +15,12 @@ from fuselab.tasks.state import clean_state, set_up
 from fuselab.variants import Variant
 
 
-def main(machine: Machine, calls: Sequence[tuple[Case, Variant]]) -> None:
-    """Calls each variant once to warm it up, and once for the profiler. It exits on another device."""
+def main(machine: Machine, calls: Sequence[tuple[Case, Variant]], scratch: Path) -> None:
+    """Calls each variant once to warm it up, and once for the profiler. It exits on another device.
+
+    A candidate is built anew in `scratch`, since nothing that is not confined may use its sandbox's folder.
+    """
+    extensions.settle_in(scratch)
     set_up()
     here = describe(machine.device).name
     if here != machine.name:
