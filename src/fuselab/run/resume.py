@@ -88,7 +88,7 @@ def _outdated_rows(old: Manifest, new: Manifest, rows: Rows, deleted: Collection
     changed = outdated.changed_candidates(old, new)
     has_new_mapping = old.config.get("mapping") != new.config.get("mapping")
     settings = [key for key in SETTINGS_OF_VERDICTS if old.config.get(key) != new.config.get(key)]
-    terms = [key for key in SETTINGS_OF_FAILURES if old.config.get(key, new.config[key]) != new.config[key]]
+    terms = [key for key in SETTINGS_OF_FAILURES if key in old.config and old.config[key] != new.config[key]]
     reasons = {}
     for key, row in rows.items():
         is_named_candidate = row.is_candidate and row.variant in new.variants

@@ -109,14 +109,17 @@ class _Server:
         os._exit(0)
 
     def _take_request(self) -> None:
-        """Forks a worker. A request has its owner and its pool's folder, its line, and what `serving.serve` takes."""
+        """Notes a pool's folder, and forks a worker if a line comes with it, and what `serving.serve` takes."""
         request, descriptors, _, _ = socket.recv_fds(self.control, MOST_REQUEST_BYTES, MOST_DESCRIPTORS)
         if not request:  # the main process is done, or dead
             self._shut_down()
         owner, scratch = json.loads(request)
         self.scratches = {folder for folder in self.scratches if folder.exists()}
         self.scratches.add(Path(scratch))
-        line, *given = descriptors
+        if descriptors:
+            self._fork(owner, *descriptors)
+
+    def _fork(self, owner: int, line: int, *given: int) -> None:
         pid = os.fork()
         if pid == 0:
             self._become_worker(line, given)
@@ -190,15 +193,18 @@ class Forker:
     def __init__(self, control: socket.socket) -> None:
         self.control = control
 
-    def fork(self, scratch: Path, descriptors: Sequence[int]) -> socket.socket:
-        """Starts `serving.serve` on those descriptors, and returns the worker's line.
+    def _request(self, scratch: Path, descriptors: Sequence[int]) -> None:
+        socket.send_fds(self.control, [json.dumps([os.getpid(), str(scratch)]).encode()], descriptors)
 
-        Should the main process be killed, the server removes `scratch`.
-        """
+    def look_after(self, scratch: Path) -> None:
+        """Has the server remove that folder, should the main process be killed."""
+        self._request(scratch, [])
+
+    def fork(self, scratch: Path, descriptors: Sequence[int]) -> socket.socket:
+        """Starts `serving.serve` on those descriptors, and returns the worker's line. `scratch` is looked after."""
         line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            request = json.dumps([os.getpid(), str(scratch)]).encode()
-            socket.send_fds(self.control, [request], [theirs.fileno(), *descriptors])
+            self._request(scratch, [theirs.fileno(), *descriptors])
         return line
 
 
@@ -225,15 +231,15 @@ class ForkServer(Forker):
                 start_new_session=True,
             )
 
-    def fork(self, scratch: Path, descriptors: Sequence[int]) -> socket.socket:
+    def _request(self, scratch: Path, descriptors: Sequence[int]) -> None:
         """As any forker's, but it starts the server again if something has killed it."""
         with self._lock:
             try:
-                return super().fork(scratch, descriptors)
+                super()._request(scratch, descriptors)
             except ConnectionError:
                 self.close()
                 self._start()
-                return super().fork(scratch, descriptors)
+                super()._request(scratch, descriptors)
 
     def close(self) -> None:
         """Ends the server, and waits until it has cleared up."""

@@ -54,6 +54,7 @@ class Pool:
             self._server = stack.enter_context(forkserver.shared(self.preload, environment))
             self.scratch = Path(tempfile.mkdtemp(prefix="fuselab-"))
             stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
+            self._server.look_after(self.scratch)
             self._held = stack.pop_all()
         return self
 
