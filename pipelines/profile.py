@@ -94,7 +94,7 @@ def _collect(rows: Sequence[Row], sweep: Sweep, experiment: Experiment, limit_s:
     calls = [(planned.case, variant) for planned in plans for variant in planned.variants]
     with tempfile.TemporaryDirectory(prefix="fuselab-") as scratch:
         job = Path(scratch, "job")
-        job.write_bytes(pickle.dumps((machine, calls)))
+        job.write_bytes(pickle.dumps((machine, calls, Path(scratch))))
         program = [sys.executable, "-P", "-m", "fuselab.tasks.profiled", str(job)]
         return counters.collect(program, rows, machine, limit_s)
 

@@ -95,3 +95,11 @@ def test_a_very_slow_candidate_is_still_caught_writing_out_of_bounds(tmp_path):
     slow = L(f"time.sleep(1.01); {OVERRUN}", top="import ctypes")
     verdict = check(tmp_path, LINEAR, {"a": slow}, "mode=eval")["a"].verdict
     assert verdict.cause_kind == "out_of_bounds" and "over a second" in " ".join(verdict.notes)
+
+
+def test_a_very_slow_candidate_that_is_wrong_gets_no_further_trial(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    slow = L(f"print(file=open('calls', 'a')); time.sleep(2.6); return 2 * {Y}")
+    assert check(tmp_path, LINEAR, {"a": slow}, "mode=eval", "timed=false")["a"].verdict.cause_kind == "constant"
+    (calls,) = tmp_path.rglob("calls")
+    assert len(calls.read_text()) == 6  # two trials, three calls that clear its pairing, and KernelBench's test

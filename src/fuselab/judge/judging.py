@@ -23,6 +23,7 @@ from fuselab.verdicts.endings import IllConditionedReference, Refusal
 from fuselab.verdicts.symptoms import WrongType
 
 MOST_KEPT_LATER = 2**24  # elements of each further wrong result that is kept for the diagnosis
+PATIENCE_S = 5.0  # after calls that took this long in all, a very slow contender that is wrong gets no further trial
 
 
 def _is_small(results: Results) -> bool:
@@ -31,6 +32,13 @@ def _is_small(results: Results) -> bool:
 
 def _checks_in(findings: Sequence[found.Finding]) -> list[Check]:
     return [check for compared in fold.every(found.Compared, findings) for check in compared.checks]
+
+
+def _is_wrong_in_every_class(findings: Sequence[found.Finding], precision: Precision, truths: Sequence[Truth]) -> bool:
+    """True if no further trial could change the verdict."""
+    if not fold.first_wrong_values(findings):
+        return False
+    return not any(_meets(lower, findings, truths) for lower in classes_below(precision))
 
 
 def _on_trials(subject: Subject, entrant: Entrant, truths: Sequence[Truth], policy: Policy) -> Judgement:
@@ -57,6 +65,9 @@ def _on_trials(subject: Subject, entrant: Entrant, truths: Sequence[Truth], poli
         findings.append(found.Compared(tuple(comparison.checks)))
         findings += [found.FailedTrial(truth.trial.name, symptom) for symptom in comparison.symptoms]
         del rig, comparison
+        is_costly = min(times_s) > VERY_SLOW_S and sum(times_s) > PATIENCE_S
+        if is_costly and _is_wrong_in_every_class(findings, entrant.precision, truths):
+            break
     if min(times_s) > VERY_SLOW_S:
         findings.append(found.VerySlow())
     if wrong:

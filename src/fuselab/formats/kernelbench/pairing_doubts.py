@@ -37,17 +37,20 @@ def _follows_its_own_seed(candidate: Candidate, setup: Setup) -> bool:
 
     The third call is the control: a race or unwritten memory differs under one seed too.
     """
-    first, other, again = (_outputs(replace(candidate, seed=seed), setup) for seed in (1, 2, 1))
-    return all(map(agree, first, again)) and not all(map(agree, first, other))
+    first, other = (_outputs(replace(candidate, seed=seed), setup) for seed in (1, 2))
+    if all(map(agree, first, other)):
+        return False
+    return all(map(agree, first, _outputs(replace(candidate, seed=1), setup)))
 
 
 def _broken_by_the_transfer(candidate: Candidate, setup: Setup) -> bool:
     """True if it is right with the weights that it draws under the reference's seed, and wrong when given the same."""
     plain = as_written(setup.subject)
-    with_given = _outputs(candidate, plain)
     with_drawn = _outputs(replace(candidate, seed=setup.subject.seed, takes_weights=False), plain)
-    expected = leaves(plain.model(*plain.inputs))
-    return all(map(agree, with_drawn, expected)) and not all(map(agree, with_given, expected))
+    expected = leaves(plain.model(*plain.inputs))  # which may change `plain`
+    if not all(map(agree, with_drawn, expected)):
+        return False
+    return not all(map(agree, _outputs(candidate, as_written(setup.subject)), expected))
 
 
 def lacking(candidate: Candidate, pairing: Pairing, setup: Setup) -> found.LacksTensors | None:
