@@ -45,6 +45,24 @@ def test_the_place_is_the_first_kernel_whose_value_matches_no_step():
     assert "of test_places.py: `chances.numpy()[:] = wrong`" in cause
 
 
+def test_the_place_is_the_launch_and_not_the_grid_function_that_the_library_calls():
+    library = {}
+    source = "def run(grid, output, values):\n    grid()\n    output[:] = values"
+    exec(compile(source, "/site-packages/triton/runtime/jit.py", "exec"), library)
+
+    def kernel(x):
+        def grid():
+            return (1,)
+
+        with private.without_dispatch_modes():
+            wrong = scrambled(x.sin()).numpy()
+        output = torch.empty_like(x)
+        library["run"](grid, output.numpy(), wrong)
+        return output
+
+    assert 'of test_places.py: `library["run"](grid,' in cause_of(kernel, torch.sin, (20, 24)).cause
+
+
 def test_a_value_from_which_it_finds_its_way_back_is_not_the_place():
     def kernel(x, w):
         halves = x[:, :12] @ w[:12], x[:, 12:] @ w[12:]
@@ -127,3 +145,8 @@ def test_a_constant_output_gets_a_place_too():
 
     verdict = cause_of(kernel, block, (16, 16), (16, 16))
     assert verdict.cause_kind == "unwritten" and "comes from a kernel of its own" in verdict.cause
+
+
+def test_the_error_beside_a_truth_of_zero_is_given_as_a_value():
+    cause = cause_of(lambda x: (x * 2, x.sign() * 1e-3), lambda x: (x * 2, x * 0), (8, 8)).cause
+    assert "output 1 has values as large as 1.0e-03, where the truth is zero" in cause
