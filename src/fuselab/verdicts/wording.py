@@ -1,12 +1,13 @@
 """Puts findings into words. Each function returns whole sentences, unless its name says that it gives a clause."""
 
+import sys
 from collections.abc import Sequence
 
 from fuselab.verdicts import Precision, Result, endings, probes, remarks, symptoms
 from fuselab.verdicts import findings as found
 
 MOST_NAMES, MOST_LAYOUTS = 8, 3
-NORM_OF_ZERO = 1e-200  # a truth with a smaller norm is zero throughout
+NORM_OF_ZERO = 1e-200  # a truth with a smaller norm is zero throughout, and an error relative to it means nothing
 LONGEST_LINE = 100  # characters of a quoted line
 STATE_THE_MATCH = "state the match with mapping=[OWN:REFERENCE,...]"
 SET_UP_STEPS = {
@@ -70,7 +71,7 @@ def _inaccuracy_clause(inaccuracy: symptoms.Inaccuracy) -> str:
         count = sum(missed.values())
         values = "a finite value" if count == 1 else f"{count:,} finite values"
         return f"{name} has {values} where the truth is {' or '.join(missed)}"
-    if check.max_abs_error < NORM_OF_ZERO * check.error.norm:  # so a relative error means nothing
+    if check.max_abs_error < NORM_OF_ZERO * min(check.error.norm, sys.float_info.max):
         return f"{name} has values as large as {check.max_abs_error:.1e}, where the truth is zero"
     if check.error.norm > check.limit.norm:
         error, limit = told_apart(check.error.norm, check.limit.norm)
