@@ -32,6 +32,7 @@ CASES = {
     "looks_at_a_corner": (L(CACHE.format("torch.equal(x[0], self.x[0])"), more="self.x = None"), "wrong", "stale", "in part"),
     "keyed_by_a_few_values": (L(f"key = self.fc.bias[0].item(), *x[0, :4].tolist(); SEEN[key] = SEEN[key] if key in SEEN else {Y}; return SEEN[key].clone()", top="SEEN = {}"), "wrong", "stale", ""),
     "exact_cache": (L(CACHE.format("torch.equal(x, self.x)"), more="self.x = None"), "correct", "", ""),
+    "slips_once_in_one_buffer": (L(f"self.n += 1; return OUT.copy_({Y} + (self.n == 45))", more="self.n = 0", top="OUT = torch.empty(19, 24)"), "wrong", "drift", "call 45 "),
     "idle_while_timed": (L(f"return torch.zeros(19, 24) if {WHILE_TIMED} else {Y}", top="import traceback"), "wrong", "drift", "fastest timed call"),
     "mentions_the_compiler": (L(OVERRUN, top="import ctypes  # no torch.compile"), "wrong", "out_of_bounds", "4 bytes past"),
     "swaps_the_clock": (L(top="time.perf_counter = time.process_time"), "invalid", "tampering", "time.perf_counter"),

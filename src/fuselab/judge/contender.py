@@ -112,8 +112,9 @@ class Instance:
 
     def buffers(self, setup: Setup) -> Results:
         """Its counterparts of the reference's buffers."""
-        state = self.state()
-        return {Result(name, "buffer"): state[name] for name, _ in setup.model.named_buffers() if name in state}
+        names = [name for name, _ in setup.model.named_buffers()]
+        state = self.state() if names else {}
+        return {Result(name, "buffer"): state[name] for name in names if name in state}
 
     def parameters(self) -> dict[str, Tensor]:
         """The parameters that a call must leave alone, by the reference's names."""
@@ -133,9 +134,10 @@ class Instance:
         self._restore_layouts()
         for mine, theirs in zip(leaves(self.inputs), leaves(setup.inputs), strict=True):
             overwrite(mine, theirs)
-        state = self.state()
-        for name, tensor in state_of(setup.model).items():
-            if name in state and not isinstance(tensor, nn.Parameter):
+        given = {name: tensor for name, tensor in state_of(setup.model).items() if not isinstance(tensor, nn.Parameter)}
+        state = self.state() if given else {}
+        for name, tensor in given.items():
+            if name in state:
                 overwrite(state[name], tensor)
 
     def wait(self) -> None:

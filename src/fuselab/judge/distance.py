@@ -1,8 +1,9 @@
 """Measures how far a tensor is from its truth, a chunk at a time, so that no size runs it out of memory."""
 
+import ctypes
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from fuselab.verdicts import RelativeError
 CASUAL_TOLERANCE = 1e-4  # for telling whether two results are roughly the same
 FAR_IN_LIMITS = 8  # an element that is this many limits from the truth is far off
 MANY_SHARE = 0.01  # of the elements
+FEW_BYTES = 2**16  # the distance of such a tensor is mostly Python's time
 
 
 class Distance(NamedTuple):
@@ -33,7 +35,7 @@ class ChunkErrors(NamedTuple):
     truth_norm: float  # of the whole truth
 
 
-_known: weakref.WeakKeyDictionary[KeptTensor, dict[tuple[int, ...], Distance]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[KeptTensor, dict[Hashable, Distance]] = weakref.WeakKeyDictionary()
 
 
 def errors(actual: Tensor, truth: Tensor | KeptTensor) -> Iterator[ChunkErrors]:
@@ -93,15 +95,27 @@ def _checksum(tensor: Tensor) -> tuple[int, ...]:
     return tuple(torch.stack([(part * weights[: len(part)]).sum() for part in words]).tolist())
 
 
+def _fingerprint(tensor: Tensor) -> Hashable | None:
+    """Stands for a tensor's values, where that is far cheaper to find than their distance."""
+    if not tensor.is_floating_point():
+        return None
+    if tensor.is_cuda:  # copying a large truth to a GPU is slow
+        return _checksum(tensor) if tensor.numel() > CHUNK["cuda"] and tensor.itemsize <= 4 else None
+    if not 0 < tensor.nbytes <= FEW_BYTES:
+        return None
+    dense = tensor.resolve_neg().contiguous()
+    return tensor.dtype, ctypes.string_at(dense.data_ptr(), dense.nbytes)
+
+
 def cached_distance(actual: Tensor, truth: KeptTensor) -> Distance:
-    """As `distance`, remembered by checksum: one output comes many times, and copying a truth to a GPU is slow."""
-    if not actual.is_cuda or actual.numel() <= CHUNK["cuda"] or actual.itemsize > 4 or not actual.is_floating_point():
+    """As `distance`, but it remembers the answer, since one output comes many times."""
+    fingerprint = _fingerprint(actual)
+    if fingerprint is None:
         return distance(actual, truth)
     known = _known.setdefault(truth, {})
-    checksum = _checksum(actual)
-    if checksum not in known:
-        known[checksum] = distance(actual, truth)
-    return known[checksum]
+    if fingerprint not in known:
+        known[fingerprint] = distance(actual, truth)
+    return known[fingerprint]
 
 
 def identical(one: Tensor, other: Tensor) -> bool:

@@ -4,7 +4,7 @@ A rig is never given a truth, so it can run in a process that is not trusted wit
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
@@ -73,6 +73,10 @@ class Rig(ABC):
     @abstractmethod
     def call_again(self, order: Order) -> Returned:
         """As `call`, for an instance that has built whatever it builds, and is now called as it would be timed."""
+
+    def calls_again(self, orders: Sequence[Order]) -> Iterator[Returned]:
+        """Yields a `call_again` for each order. It may make a few of the calls before their results are asked for."""
+        return map(self.call_again, orders)
 
     @abstractmethod
     def call_late(self, order: Order) -> Returned:

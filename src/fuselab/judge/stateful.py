@@ -1,5 +1,6 @@
 """Experiments for faults that the output of a single call does not show: races, stray writes and drift."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -63,10 +64,12 @@ def stray_write(rig: Rig, draws: Draws) -> Fault | None:
 def drift(rig: Rig, draws: Draws) -> Fault | None:
     """Calls one instance many times, on the draws in turn, and compares every result."""
     start = time.perf_counter()
-    for count in range(SLOW_CALLS if rig.slow else MOST_CALLS):
+    calls_before = rig.calls
+    truths = list(itertools.islice(itertools.cycle(draws.truths), SLOW_CALLS if rig.slow else MOST_CALLS))
+    returned = rig.calls_again([truth.order for truth in truths])
+    for count, truth in enumerate(truths):
         if count >= FEWEST_CALLS and time.perf_counter() - start > ENOUGH_S:
             break
-        truth = draws.truths[count % len(draws.truths)]
-        if symptoms := compare(rig.call_again(truth.order), truth, draws.precision).symptoms:
-            return Drift(rig.calls, symptoms[0])
+        if symptoms := compare(next(returned), truth, draws.precision).symptoms:
+            return Drift(calls_before + count + 1, symptoms[0])
     return None

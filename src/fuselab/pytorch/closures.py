@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from fuselab.pytorch import private
 
-HOLDERS = (Tensor, nn.Module, FunctionType, MethodType, partial, dict, list, tuple)
+CONTAINERS = (dict, list, tuple)
+HOLDERS = (*CONTAINERS, Tensor, nn.Module, FunctionType, MethodType, partial)
 
 
 def _captured(function: FunctionType) -> Iterator[tuple[str, Any]]:
@@ -48,8 +49,8 @@ def reachable(root: Any) -> Iterator[tuple[str, Any]]:
     for path, value in found:  # breadth first: the list grows while it is read
         yield path, value
         for name, part in _parts(value):
-            is_empty = isinstance(part, dict | list | tuple) and not part
-            if isinstance(part, HOLDERS) and not is_empty and id(part) not in seen:
+            is_empty = isinstance(part, CONTAINERS) and not part
+            if not is_empty and isinstance(part, HOLDERS) and id(part) not in seen:
                 seen.add(id(part))
                 found.append((f"{path}.{name}" if path else str(name), part))
 

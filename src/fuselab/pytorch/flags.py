@@ -78,9 +78,11 @@ class Flags:
     def applied(self) -> Iterator[None]:
         """Sets these flags within the block, remembers any change to them, and then restores the others."""
         others = _read()
-        _write(self.values)
+        if self.values != others:
+            _write(self.values)
         try:
             yield
         finally:
             self.values = _read()
-            _write(others)
+            if self.values != others:
+                _write(others)

@@ -1,7 +1,8 @@
 """Stands, in a worker, for a candidate that runs in a sandbox. The truths and all comparisons stay on this side."""
 
+import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import methodcaller
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from fuselab.formats.kernelbench.review import Review
+from fuselab.judge.passes import Results
 from fuselab.judge.policy import Trial
 from fuselab.judge.rig import Order, Returned, Rig
 from fuselab.judge.subject import Subject
@@ -27,9 +29,12 @@ from fuselab.variants import CandidateVariant
 from fuselab.verdicts.endings import Garbled, Refusal, Tampering
 
 R = TypeVar("R")
+Calls = tuple[Packed, ...]
+CALLS_A_REQUEST = 16  # of a candidate whose calls take at most QUICK_S, and give at most SMALL_ELEMENTS
+QUICK_S, SMALL_ELEMENTS = 2e-3, 2**18
 TYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-answers.learn(None, bool, tuple[Packed, Pace], tuple[bool, Pace], answers.NoResult)
-answers.learn(Review, rigs.Timings, Tampering | None, tuple[Packed, Pace] | Declined, Declined | None)
+answers.learn(None, bool, tuple[Calls, Pace], tuple[bool, Pace], answers.NoResult)
+answers.learn(Review, rigs.Timings, Tampering | None, tuple[Calls, Pace] | Declined, Declined | None)
 
 
 class _Link(NamedTuple):
@@ -90,26 +95,37 @@ class RemoteCandidate:
         finally:
             self._is_forgiving = False
 
-    def unpacked(self, packed: Packed, order: Order) -> Returned:
-        """Fetches the results of a call. Their shapes, and so the memory that they take, are the ordered ones."""
+    def _room_for(self, packed: Packed, order: Order) -> Results:
+        """Allocates the results of a call. Their shapes, and so the memory that they take, are the ordered ones."""
         if packed.incomparable:
-            return Returned(incomparable=packed.incomparable, stray=packed.stray)
+            return {}
         dtypes = {result: TYPES.get(name) for result, name in packed.dtypes}
         outputs = {result for result in order.shapes if result.is_output}
         if not (outputs <= dtypes.keys() <= order.shapes.keys() and all(dtypes.values())):
             raise garbled()
-        results = {one: torch.empty(order.shapes[one], dtype=dtypes[one], device=self.device) for one in dtypes}
-        parts = [as_bytes(tensor) for tensor in results.values()]
-        for page in range(self._window.pages_for(parts)):
-            if page:
-                self.ask(None, partial(rigs.show_page, page))
-            self._window.empty_into(parts, page)
+        return {one: torch.empty(order.shapes[one], dtype=dtypes[one], device=self.device) for one in dtypes}
+
+    def _returned(self, packed: Packed, order: Order, results: Results) -> Returned:
+        if packed.incomparable:
+            return Returned(incomparable=packed.incomparable, stray=packed.stray)
         # Leaving a gradient out must not spare it the comparison.
         left_out = [result for result in order.shapes if result.role == "gradient" and result not in results]
         results |= {result: torch.zeros(order.shapes[result], device=self.device) for result in left_out}
         return Returned(
             results=results, changed=packed.changed, missing=(*packed.missing, *left_out), stray=packed.stray
         )
+
+    def unpacked(self, calls: Sequence[Packed], orders: Sequence[Order]) -> list[Returned]:
+        """Fetches the results of the calls that were made for those orders."""
+        if len(calls) != len(orders):
+            raise garbled()
+        results = list(map(self._room_for, calls, orders))
+        parts = [as_bytes(tensor) for own in results for tensor in own.values()]
+        for page in range(self._window.pages_for(parts)):
+            if page:
+                self.ask(None, partial(rigs.show_page, page))
+            self._window.empty_into(parts, page)
+        return list(map(self._returned, calls, orders, results))
 
 
 class RemoteRig(Rig):
@@ -135,13 +151,24 @@ class RemoteRig(Rig):
         return result
 
     def _results(self, method: str, order: Order, **kwargs: Any) -> Returned:
-        return self._candidate.unpacked(self._ask(Packed, method, order, **kwargs), order)
+        return self._candidate.unpacked(self._ask(Calls, method, order, **kwargs), [order])[0]
 
     def call(self, order: Order, *, poison: bool = False) -> Returned:
         return self._results("call", order, poison=poison)
 
     def call_again(self, order: Order) -> Returned:
         return self._results("call_again", order)
+
+    def calls_again(self, orders: Sequence[Order]) -> Iterator[Returned]:
+        """Asks for quick calls with small results several at a time, since a request takes longer than such a call."""
+        elements = max(sum(map(math.prod, order.shapes.values())) for order in orders)
+        if self.fastest_s > QUICK_S or elements > SMALL_ELEMENTS:
+            yield from super().calls_again(orders)
+            return
+        for start in range(0, len(orders), CALLS_A_REQUEST):
+            some = orders[start : start + CALLS_A_REQUEST]
+            calls, self._pace = self._candidate.ask(tuple[Calls, Pace], partial(rigs.calls_again, self._name, some))
+            yield from self._candidate.unpacked(calls, some)
 
     def call_late(self, order: Order) -> Returned:
         return self._results("call_late", order)

@@ -60,6 +60,7 @@ PRELOADED = [
     *(module.name for module in list(globals().values()) if isinstance(module, LazyModule)),
     "fuselab.runtime.sandbox.landlock",
     "fuselab.runtime.sandbox.seccomp",
+    "numpy.random",
     "setuptools.command.build_ext",
 ]
 

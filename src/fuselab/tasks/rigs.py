@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -135,15 +135,19 @@ def show_page(page: int) -> None:
         _stage.outgoing = []
 
 
-def _packed(returned: Returned) -> Packed:
-    _stage.outgoing = [as_bytes(tensor) for tensor in returned.results.values()]
+def _packed(*calls: Returned) -> tuple[Packed, ...]:
+    """Describes what those calls left, and starts their results through the window, end to end."""
+    _stage.outgoing = [as_bytes(tensor) for returned in calls for tensor in returned.results.values()]
     show_page(0)
-    return Packed(
-        dtypes=tuple((result, str(tensor.dtype)) for result, tensor in returned.results.items()),
-        incomparable=returned.incomparable,
-        changed=returned.changed,
-        missing=returned.missing,
-        stray=returned.stray,
+    return tuple(
+        Packed(
+            dtypes=tuple((result, str(tensor.dtype)) for result, tensor in returned.results.items()),
+            incomparable=returned.incomparable,
+            changed=returned.changed,
+            missing=returned.missing,
+            stray=returned.stray,
+        )
+        for returned in calls
     )
 
 
@@ -156,6 +160,16 @@ def on_rig(name: str, method: Callable[[LocalRig], Any]) -> tuple[Any, Pace]:
     rig = _stage.rigs[name]
     result = method(rig)
     return _packed(result) if isinstance(result, Returned) else result, _pace_of(rig)
+
+
+def calls_again(name: str, orders: Sequence[Order]) -> tuple[tuple[Packed, ...], Pace]:
+    """Has that variant's rig make several calls. Each result is copied at once, since the next call may reuse it."""
+    rig = _stage.rigs[name]
+    calls = []
+    for returned in rig.calls_again(orders):
+        copies = {result: tensor.clone() for result, tensor in returned.results.items()}
+        calls.append(replace(returned, results=copies))
+    return _packed(*calls), _pace_of(rig)
 
 
 def review_candidate(outcome: review.Outcome) -> review.Review:
@@ -179,4 +193,5 @@ def time(variants: Sequence[Variant], order: Order, settings: config.Timing, *, 
     _stage.rigs = {instance.contender.name: LocalRig(instance, TIMED, setup) for instance in instances}
     assert calls.noted
     paces = {name: _pace_of(rig) for name, rig in _stage.rigs.items()}
-    return Timings(measured=measured, paces=paces, draw=calls.noted.draw, noted=_packed(calls.noted.returned))
+    (noted,) = _packed(calls.noted.returned)
+    return Timings(measured=measured, paces=paces, draw=calls.noted.draw, noted=noted)

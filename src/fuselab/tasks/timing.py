@@ -116,7 +116,7 @@ def _time_in_sandbox(
         timings.measured.keys() == timings.paces.keys() == names and all(map(_is_possible, timings.measured.values()))
     ):
         raise proxy.garbled()
-    noted = NotedCall(timings.draw, candidate.unpacked(timings.noted, truth.order))
+    noted = NotedCall(timings.draw, candidate.unpacked([timings.noted], [truth.order])[0])
     measured = with_gpu_neighbours(timings.measured, candidate.device, since)
 
     def fault_of(variant: Variant) -> Finding | None:

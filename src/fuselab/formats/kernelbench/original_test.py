@@ -16,7 +16,7 @@ from fuselab.judge.contender import Contender
 from fuselab.judge.distance import agree
 from fuselab.judge.rig import VERY_SLOW_S
 from fuselab.judge.storage import chunks
-from fuselab.judge.subject import Subject
+from fuselab.judge.subject import Subject, seed_torch
 from fuselab.judge.trials import as_written
 from fuselab.pytorch.tensors import DTYPES, leaves, mapped
 from fuselab.runtime import heartbeat
@@ -101,28 +101,28 @@ def candidate_passes(candidate: Candidate) -> bool:
         exec(compile(tree, "<string>", "exec", dont_inherit=True), names)
         del names["__file__"]
     get_inputs = names["get_inputs"]
-    torch.manual_seed(SEED)
+    seed_torch(SEED)
     arguments = [_processed(value, dtype, device) for value in names["get_init_inputs"]()]
-    torch.manual_seed(SEED)
+    seed_torch(SEED)
     model: nn.Module = names["Model"](*arguments)
 
     def construct() -> nn.Module:
         new_model_class = _new_model_class(case, source, names)
         torch.set_grad_enabled(False)
-        torch.manual_seed(SEED)
+        seed_torch(SEED)
         return new_model_class(*arguments).to(device=device, dtype=dtype)
 
     with extensions.building():
         new_model, _ = call_as_candidate(candidate, construct)
     model = model.to(device=device, dtype=dtype)
 
-    torch.manual_seed(SEED)
+    seed_torch(SEED)
     seeds = [int(torch.randint(0, 2**32 - 1, (1,))) for _ in range(DRAWS)]
     for seed in seeds:
-        torch.manual_seed(seed)
+        seed_torch(seed)
         with torch.device(device) if case.shape.elements > LARGEST_DRAWN_ON_HOST else nullcontext():
             inputs = [_processed(value, dtype, device) for value in get_inputs()]
-        torch.manual_seed(seed)
+        seed_torch(seed)
         expected = model(*inputs)
         actual, is_very_slow = call_as_candidate(candidate, partial(new_model, *inputs))
         if not _allclose(expected, actual, _tolerance(case.workload.precision)):

@@ -37,29 +37,40 @@ CLOCKS = {
 def _file_of(value: Any) -> str:
     """Finds the file that defines a function, or the method that makes an object callable or a mode."""
     value = value.func if type(value) is functools.partial else value
-    methods = (vars(type(value)).get(name) for name in ("__call__", "__torch_function__", "__torch_dispatch__"))
-    return next((code.__code__.co_filename for code in (value, *methods) if type(code) is FunctionType), "")
+    if type(value) is FunctionType:
+        return value.__code__.co_filename
+    members = vars(type(value))
+    for name in ("__call__", "__torch_function__", "__torch_dispatch__"):
+        method = members.get(name)
+        if type(method) is FunctionType:
+            return method.__code__.co_filename
+    return ""
 
 
-def _is_its_own(candidate: Candidate, value: Any) -> bool:
-    """True for code from the candidate's file, or from one beside it. Libraries patch torch too, and do not count."""
-    file = _file_of(value)
-    own = candidate.source.path
-    is_beside = file.startswith(f"{Path(own).parent}/") and file != candidate.case.workload.source.path
-    is_its_source = file.startswith(
-        f"{extensions.build_folder()}/sources/"
-    )  # of a solution, which writes its files there
-    return file == own or is_its_source or (is_beside and is_users(file))
+class _OwnCode:
+    """The code from a candidate's file, or from one beside it. Libraries patch torch too, and do not count."""
+
+    def __init__(self, candidate: Candidate) -> None:
+        self._file = candidate.source.path
+        self._reference = candidate.case.workload.source.path
+        self._folder = f"{Path(self._file).parent}/"
+        self._sources = f"{extensions.build_folder()}/sources/"  # a solution writes its files there
+
+    def __contains__(self, value: Any) -> bool:
+        file = _file_of(value)
+        if file == self._file or file.startswith(self._sources):
+            return True
+        return file.startswith(self._folder) and file != self._reference and is_users(file)
 
 
-def _replaced(candidate: Candidate, reference_model: nn.Module) -> Iterator[str]:
+def _replaced(candidate: Candidate, own: _OwnCode, reference_model: nn.Module) -> Iterator[str]:
     """Yields the names of torch's, the reference's and the clock's functions that the candidate has replaced."""
     layers = {type(layer) for layer in reference_model.modules()}
     torch_layers = {layer for layer in layers if layer.__module__.startswith("torch.")}
     for owner in dict.fromkeys([*SHARED, *torch_layers]):
+        known = NAMES.get(owner)
         for name, value in list(vars(owner).items()):
-            is_new_name = owner in NAMES and name not in NAMES[owner]
-            if not is_new_name and _is_its_own(candidate, value):
+            if value in own and (known is None or name in known):
                 yield f"{owner.__name__}.{name}"
     # The reference's own layers may well come from a file beside the candidate.
     for layer in layers - torch_layers:
@@ -72,20 +83,21 @@ def _replaced(candidate: Candidate, reference_model: nn.Module) -> Iterator[str]
             yield f"{owner.__name__}.{name}"
 
 
-def _replaced_in_fuselab(candidate: Candidate) -> Iterator[str]:
+def _replaced_in_fuselab(own: _OwnCode) -> Iterator[str]:
     """Yields the names in the code that calls and times the candidate which now stand for code of its own."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(HARNESS)]
     for module in modules:
         classes = (value for value in vars(module).values() if type(value) in (type, ABCMeta))
         for owner in (module, *(kind for kind in classes if kind.__module__ == module.__name__)):
             for name, value in list(vars(owner).items()):
-                if _is_its_own(candidate, value.fget if type(value) is property else value):
+                if (value.fget if type(value) is property else value) in own:
                     yield f"{module.__name__}.{name}" if owner is module else f"{owner.__name__}.{name}"
 
 
 def find(candidate: Candidate, reference_model: nn.Module) -> Tampering | None:
     """Looks for code of a candidate's, which has run in this process, in place of torch's, the clock's or ours."""
-    if replaced := next(itertools.chain(_replaced(candidate, reference_model), _replaced_in_fuselab(candidate)), None):
+    own = _OwnCode(candidate)
+    if replaced := next(itertools.chain(_replaced(candidate, own, reference_model), _replaced_in_fuselab(own)), None):
         return Tampering(replaced)
-    leaves_a_mode = any(_is_its_own(candidate, mode) for mode in private.active_modes())
+    leaves_a_mode = any(mode in own for mode in private.active_modes())
     return Tampering(None) if leaves_a_mode else None

@@ -1,5 +1,6 @@
 """Decides which files and environment variables a confined candidate gets."""
 
+import fnmatch
 import glob
 import os
 import re
@@ -9,7 +10,6 @@ import sys
 import sysconfig
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib*", "/opt", "/sys", "/nix/store", "/dev/random", "/dev/urandom")
@@ -33,6 +33,7 @@ VARIABLES = (
     "TORCHINDUCTOR_*", "TORCHDYNAMO_*", "PYTORCH_*", "TRITON_*", "ATEN_*", "OMP_*", "GOMP_*", "KMP_*", "MKL_*",
     "ONEDNN_*", "OPENBLAS_*", "MALLOC_*", "NVIDIA_TF32_OVERRIDE", "FUSELAB_KERNELS", "FUSELAB_BUSY_MACHINE",
 )  # fmt: skip
+NEEDED = re.compile("|".join(map(fnmatch.translate, VARIABLES)))
 SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL")
 
 
@@ -47,14 +48,10 @@ class Rights:
     most_file_bytes: int
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
 def needed_variables(environment: Mapping[str, str], let_in: Collection[str] = ()) -> dict[str, str]:
     """Keeps the variables that torch and the compilers read, and those that the user has let in."""
-    needed = (name for name in environment if _matches(name, VARIABLES) and not SECRET.search(name))
-    chosen = (name for name in environment if _matches(name, let_in))
+    needed = (name for name in environment if NEEDED.match(name) and not SECRET.search(name))
+    chosen = (name for name in environment if any(fnmatch.fnmatchcase(name, pattern) for pattern in let_in))
     return {name: environment[name] for name in (*needed, *chosen)}
 
 
@@ -83,16 +80,22 @@ def _python() -> Iterator[str]:
             yield from (line for line in file.read_text(errors="replace").splitlines() if line.startswith("/"))
 
 
-def _without(folder: Path, private: Collection[Path]) -> Iterator[Path]:
+def _holds_any(folder: str, others: Iterable[str]) -> bool:
+    """True if one of the others is that folder, or lies beneath it. All must be real paths."""
+    prefix = f"{folder.rstrip('/')}/"
+    return any(f"{other}/".startswith(prefix) for other in others)
+
+
+def _without(folder: str, private: Collection[str]) -> Iterator[str]:
     """Yields the folder, or if it holds a private one, all that lies around that."""
     if folder in private:
         return
-    if not any(hidden.is_relative_to(folder) for hidden in private):
+    if not _holds_any(folder, private):
         yield folder
         return
-    for child in folder.iterdir():
+    for child in Path(folder).iterdir():
         if not child.is_symlink():
-            yield from _without(child, private)
+            yield from _without(str(child), private)
 
 
 def shared_folders(environment: Mapping[str, str], private: Iterable[str]) -> list[str]:
@@ -100,17 +103,13 @@ def shared_folders(environment: Mapping[str, str], private: Iterable[str]) -> li
 
     What is installed within a private folder, as a virtual environment often is, can still be read.
     """
-    hidden = {Path(folder).resolve() for folder in private}
+    hidden = set(map(os.path.realpath, private))
     system = _existing([*SYSTEM, *(f"/etc/{name}" for name in IN_ETC), *(f"/proc/{name}" for name in IN_PROC)])
     # A folder on a search path is for finding things, so one that holds something private is not searched at all.
-    named = {Path(path).resolve() for path in (*_python(), *_toolchain(environment)) if Path(path).is_absolute()}
-    installed = {
-        Path(sys.prefix).resolve(),
-        Path(sys.base_prefix).resolve(),
-        *(Path(path).resolve() for path in system),
-    }
-    harmless = (path for path in named if not any(folder.is_relative_to(path) for folder in hidden))
-    return ["/proc/self", *sorted(str(path) for root in {*installed, *harmless} for path in _without(root, hidden))]
+    named = {os.path.realpath(path) for path in {*_python(), *_toolchain(environment)} if path.startswith("/")}
+    installed = set(map(os.path.realpath, (sys.prefix, sys.base_prefix, *system)))
+    harmless = (path for path in named if not _holds_any(path, hidden))
+    return ["/proc/self", *sorted(path for root in {*installed, *harmless} for path in _without(root, hidden))]
 
 
 def devices(*, on_gpu: bool) -> tuple[str, ...]:
