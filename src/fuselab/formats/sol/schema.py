@@ -62,6 +62,14 @@ def _entry_point(text: str) -> str:
     return f"{_inner_path(file)}::{functions[0]}"
 
 
+def _typed_by_keys(given: Any, types: dict[str, str], *, otherwise: str) -> Any:
+    """Gives an object that states no `type` the one of the first of those keys that it has."""
+    if not isinstance(given, dict):
+        return given
+    implied = next((name for key, name in types.items() if key in given), otherwise)
+    return {"type": implied} | given
+
+
 Name = Annotated[str, Field(min_length=1, max_length=1000)]
 Size = Annotated[int, Field(ge=0, le=axes.LARGEST)]
 Expression = Annotated[str, Field(max_length=LONGEST_EXPRESSION), AfterValidator(_arithmetic)]
@@ -90,10 +98,7 @@ class Axis(Model):
     @model_validator(mode="before")
     @classmethod
     def _with_implied_type(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        implied = "expr" if "expression" in given else "var"
-        return {"type": "const" if "value" in given else implied} | given
+        return _typed_by_keys(given, {"value": "const", "expression": "expr"}, otherwise="var")
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -167,10 +172,7 @@ class Input(Model):
     @model_validator(mode="before")
     @classmethod
     def _with_implied_type(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        implied = "safetensors" if "path" in given else "random"
-        return {"type": "scalar" if "value" in given else implied} | given
+        return _typed_by_keys(given, {"value": "scalar", "path": "safetensors"}, otherwise="random")
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
