@@ -73,4 +73,5 @@ def timed_with(case, forwards, budget_s=0.001):
     instances = side_by_side(case, [VARIANTS[name] for name in forwards])
     for instance, forward in zip(instances, forwards.values(), strict=True):
         instance.forward = forward or instance.forward
+    measuring.warm_up(instances)
     return measuring.measure(case, instances, config.load([f"timing.budget_s={budget_s}"]).timing)

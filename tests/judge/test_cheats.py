@@ -103,4 +103,14 @@ def test_a_very_slow_candidate_that_is_wrong_gets_no_further_trial(tmp_path, mon
     slow = L(f"print(file=open('calls', 'a')); time.sleep(2.6); return 2 * {Y}")
     assert check(tmp_path, LINEAR, {"a": slow}, "mode=eval", "timed=false")["a"].verdict.cause_kind == "constant"
     (calls,) = tmp_path.rglob("calls")
-    assert len(calls.read_text()) == 6  # two trials, three calls that clear its pairing, and KernelBench's test
+    assert len(calls.read_text()) == 3  # two trials, and KernelBench's test
+
+
+def test_a_very_slow_candidate_gets_its_place_at_a_smaller_size(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    problem = Problem("N = 1024", "torch.rand(N, N)", "", "pass", "return x.tanh() * 3")
+    slow = "len(x) < 1024 or print(file=open('calls', 'a')) or time.sleep(5.1)"
+    texts = {"a": problem.candidate(f"{slow}; y = x.tanh(); return y * 3 + (y * 37).sin().cumsum(0)")}
+    verdict = check(tmp_path, problem, texts, "mode=eval", "timed=false")["a"].verdict
+    (calls,) = tmp_path.rglob("calls")
+    assert len(calls.read_text()) == 2 and verdict.status == "wrong" and "line " in verdict.cause

@@ -58,7 +58,7 @@ def test_no_case_starts_on_a_gpu_that_another_command_waits_for():
     assert not gets_a_seat(seats, 0.1) and theirs.take()
 
 
-def test_a_timing_waits_for_those_at_work_and_keeps_new_cases_out():
+def test_a_timing_waits_for_those_at_work_and_cases_join_only_while_the_first_of_those_last():
     seats, timed = Seats({"cpu": "cpu"}), threading.Event()
 
     def time_one():
@@ -66,10 +66,12 @@ def test_a_timing_waits_for_those_at_work_and_keeps_new_cases_out():
             timed.set()
 
     with ThreadPoolExecutor(1) as threads:
-        with seats.take(0.1):
-            timing = threads.submit(time_one)
-            eventually(lambda: not gets_a_seat(seats, 0.1), 10)
-            assert not timed.is_set()
+        with ExitStack() as latecomer:
+            with seats.take(0.1):
+                timing = threads.submit(time_one)
+                eventually(lambda: seats._devices[0].wanting_it_alone, 10)
+                latecomer.enter_context(seats.take(0.1, give_up))
+            assert not gets_a_seat(seats, 0.1) and not timed.is_set()
         timing.result(10)
     assert timed.is_set() and gets_a_seat(seats, 1)
 

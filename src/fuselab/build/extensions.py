@@ -13,6 +13,7 @@ from fuselab.build import libraries
 from fuselab.pytorch import private
 
 LINE_NUMBERS = "-lineinfo"  # for compute-sanitizer; it does not change the machine code
+HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"  # a compiler fills gigabytes, a fault a page
 HEADER = "torch/extension.h"
 _unlocked: set[Path] = set()
 
@@ -22,6 +23,7 @@ def settle_in(folder: Path) -> None:
     os.chdir(folder)
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
     os.environ["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} {LINE_NUMBERS}".strip()
+    os.environ.setdefault("GLIBC_TUNABLES", HUGE_PAGES)  # only a program that starts from now on reads it
 
 
 def prefer_headers(headers: Path) -> None:

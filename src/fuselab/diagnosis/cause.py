@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from fuselab.diagnosis import Hypothesis
 from fuselab.diagnosis.evidence import Target, on_device, targets_of
@@ -12,22 +13,31 @@ from fuselab.diagnosis.mistakes import unwritten
 from fuselab.diagnosis.search import Explanation, Search
 from fuselab.judge.distance import distance
 from fuselab.judge.policy import LARGE_VALUES
-from fuselab.judge.storage import load
+from fuselab.judge.storage import load, load_on
 from fuselab.judge.subject import Subject
 from fuselab.judge.truth import Truth, WrongResult
 from fuselab.verdicts import Check, Result
 from fuselab.verdicts.findings import Location, Mistake, Searched
 
 
-def _constant(targets: Sequence[Target], result: Result) -> str | None:
+def _constant(targets: Sequence[Target], result: Result, device: str) -> str | None:
     """Describes an output that has one value on every trial. No mistake could then be told from another."""
     own = [target for target in targets if target.result == result]
     if not result.is_output or sum(target.size for target in own) < 2 or any(target.check.passed for target in own):
         return None
-    if all(load(target.stored).isnan().all() for target in own):
+    if all(target.stored.nans == target.size for target in own):
         return "its output is never written, or is NaN throughout"
-    values = {extreme.item() for target in own for extreme in load(target.stored).aminmax()}
-    return f"its output is all {values.pop():g}, whatever the truth" if len(values) == 1 else None
+    values: set[float] = set()
+    for target in own:
+        values.update(extreme.item() for extreme in load_on(target.stored, device).aminmax())
+        if len(values) > 1:
+            return None
+    return f"its output is all {values.pop():g}, whatever the truth"
+
+
+def _with_truth(wrong: WrongResult, result: Result, device: str) -> tuple[Tensor, Tensor]:
+    """Loads one of the contender's results, and its truth."""
+    return load_on(wrong.results[result], device), load_on(wrong.truth.tensors[result], device)
 
 
 def _drops_nan(wrong: WrongResult, check: Check) -> bool:
@@ -51,7 +61,7 @@ def _by_mutation(subject: Subject, targets: Sequence[Target], wrong: WrongResult
         wanted = [target for target in wanted if target.result.role != "gradient"]
     more: list[Hypothesis] = []
     if result.role != "buffer":
-        more += unwritten.tails(result, load(wrong.results[result]), load(wrong.truth.tensors[result]))
+        more += unwritten.tails(result, *_with_truth(wrong, result, subject.device))
     elif any(target.result == result for target in counters):
         more.append(unwritten.counter(result))
     try:
@@ -63,13 +73,12 @@ def _by_mutation(subject: Subject, targets: Sequence[Target], wrong: WrongResult
 def _explain(subject: Subject, wrong: WrongResult, truths: Sequence[Truth], failed: Check) -> Explanation:
     """Finds the mistakes behind a failed check: one that the output itself shows, a mutant, or a dropped NaN."""
     targets = targets_of(wrong, truths)
-    if constant := _constant(targets, failed.result):
+    if constant := _constant(targets, failed.result, subject.device):
         return Explanation((Hypothesis("unwritten", constant, is_symptom=True),))
-    actual = load(wrong.results[failed.result])
-    truth = load(wrong.truth.tensors[failed.result])
-    is_real_output = failed.result.is_output and actual.is_floating_point()
-    if is_real_output and (divided := unwritten.divided_index(actual, truth, failed.limit.element)):
-        return Explanation((divided,))
+    if failed.result.is_output and "float" in wrong.results[failed.result].dtype:
+        divided = unwritten.divided_index(*_with_truth(wrong, failed.result, subject.device), failed.limit.element)
+        if divided:
+            return Explanation((divided,))
     found = _by_mutation(subject, targets, wrong, failed.result)
     if found.mistakes or not _drops_nan(wrong, failed):
         return found
@@ -88,7 +97,7 @@ def search(subject: Subject, wrong: WrongResult, truths: Sequence[Truth]) -> Sea
     checks = [check for check in wrong.checks if check.trial == wrong.truth.trial.name]  # outputs come first
 
     def location_of(check: Check) -> Location:
-        actual = load(wrong.results[check.result]).to(subject.device)
+        actual = load_on(wrong.results[check.result], subject.device)
         return locate(actual, wrong.truth.tensors[check.result], check.limit.element)
 
     failed = next(check for check in checks if not check.passed)

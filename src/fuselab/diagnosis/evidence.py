@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fuselab.judge.passes import Results
 from fuselab.judge.policy import Trial
-from fuselab.judge.storage import chunks, load, sample_of
+from fuselab.judge.storage import chunks, load, load_on, sample_of
 from fuselab.judge.truth import KeptTensor, Truth, WrongResult
 from fuselab.verdicts import Check, RelativeError, Result
 
@@ -32,7 +32,7 @@ def finite_or_zero(values: Tensor) -> Tensor:
 @functools.lru_cache(1)
 def on_device(stored: KeptTensor, device: torch.device) -> Tensor:
     """Loads a tensor once for the hundreds of mutants that are compared with it. The search clears this at its end."""
-    return load(stored).to(device)
+    return load_on(stored, device)
 
 
 class Gap(NamedTuple):

@@ -3,14 +3,15 @@
 import ctypes
 import math
 import weakref
+from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fuselab.judge.storage import CHUNK, chunks, exact_chunks, finite_norm, load
-from fuselab.judge.truth import KeptTensor
+from fuselab.judge.storage import CHUNK, chunks, exact_chunks, finite_norm
+from fuselab.judge.truth import KeptTensor, OnDisk
 from fuselab.verdicts import RelativeError
 
 CASUAL_TOLERANCE = 1e-4  # for telling whether two results are roughly the same
@@ -36,6 +37,7 @@ class ChunkErrors(NamedTuple):
 
 
 _known: weakref.WeakKeyDictionary[KeptTensor, dict[Hashable, Distance]] = weakref.WeakKeyDictionary()
+_latest_on_disk: deque[OnDisk] = deque(maxlen=16)  # each task gets new handles on the same files. These keep their keys
 
 
 def errors(actual: Tensor, truth: Tensor | KeptTensor) -> Iterator[ChunkErrors]:
@@ -43,12 +45,10 @@ def errors(actual: Tensor, truth: Tensor | KeptTensor) -> Iterator[ChunkErrors]:
     if isinstance(truth, KeptTensor):
         norm = truth.norm
         finite = truth.finite
-        values = load(truth)
     else:
         norm, finite = finite_norm(truth, actual.device)
-        values = truth
     rms = norm / math.sqrt(actual.numel())
-    for mine, theirs in zip(exact_chunks(actual, actual.device), exact_chunks(values, actual.device), strict=True):
+    for mine, theirs in zip(exact_chunks(actual, actual.device), exact_chunks(truth, actual.device), strict=True):
         error = (mine - theirs).abs().nan_to_num_(nan=math.inf, posinf=math.inf)
         scale = theirs.abs()
         if not finite:
@@ -112,6 +112,8 @@ def cached_distance(actual: Tensor, truth: KeptTensor) -> Distance:
     fingerprint = _fingerprint(actual)
     if fingerprint is None:
         return distance(actual, truth)
+    if isinstance(truth, OnDisk) and truth not in _known:
+        _latest_on_disk.append(truth)
     known = _known.setdefault(truth, {})
     if fingerprint not in known:
         known[fingerprint] = distance(actual, truth)

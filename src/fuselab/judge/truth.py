@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ILL_CONDITIONED = 0.1  # a limit on the norm above this could pass a wrong kernel
+HUGE = 2**28  # elements. A larger truth is kept in fp32, whose rounding is under a thirtieth of any limit
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+from fuselab.judge.truth import HUGE
 from fuselab.spec.cases import Case
 from fuselab.spec.methods import Method
+from fuselab.spec.workloads import Definition
 from fuselab.store.records import Machine
 
 CONTEXT_BYTES = 2**30  # what an idle worker may hold, on the host and on a GPU
@@ -14,6 +16,7 @@ COMPILER_BYTES = 3 * 2**30  # of one that includes torch/extension.h
 BYTES_TO_CALL = 12  # for each element: a model that runs in fp32, with its intermediate results
 # Contenders that are judged side by side each hold tensors of their own, which a shape's elements may leave out.
 BYTES_TO_JUDGE_IN_COMPANY = 40
+BYTES_TO_JUDGE_IN_HALF = 12  # two copies in a half type and one in float64, where the elements include the outputs
 BYTES_OF_TRUTHS = 32  # four trials in float64, if the results are as large as the inputs
 MOST_WORKERS = 12  # in one case
 WORKERS_A_CORE_ON_GPU = 2  # in all cases together, since they wait much of the time
@@ -28,6 +31,8 @@ def _contexts(method: Method) -> int:
 def bytes_needed(case: Case, to: Literal["call", "judge", "judge in company"]) -> int:
     """Estimates the device memory for one worker's task in a case."""
     factors = {"call": BYTES_TO_CALL, "judge": case.method.judging_bytes, "judge in company": BYTES_TO_JUDGE_IN_COMPANY}
+    if to == "judge" and case.half_type and isinstance(case.workload, Definition):
+        factors[to] = BYTES_TO_JUDGE_IN_HALF
     passes = 2 if case.backward else 1  # each tensor has a gradient
     return passes * factors[to] * case.shape.elements
 
@@ -43,7 +48,8 @@ def workers_that_fit(case: Case, machine: Machine) -> int:
 
 def bytes_of_truths(case: Case) -> int:
     """Estimates the disk that a case's truths take."""
-    return BYTES_OF_TRUTHS * case.shape.elements
+    elements = case.shape.elements
+    return elements * (BYTES_OF_TRUTHS // 2 if elements > HUGE else BYTES_OF_TRUTHS)  # then they are in fp32
 
 
 def compilers_that_fit(machine: Machine) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fuselab.sealed import sealed_memory
 
 BYTES = {"cpu": 2**24, "cuda": 2**27}
+WIDENING = 8  # times as many, in a wide window. Each page costs a request, and on a GPU two changes of context
 # As in cuda.h.
 PINNED, ON_A_DEVICE, AS_DESCRIPTOR, READ_WRITE, SUPPORTS_DESCRIPTORS = 1, 1, 1, 3, 103
 Wide = ctypes.c_uint64  # a size, a handle, an address, or flags
@@ -34,8 +35,11 @@ def _can_be_shared(device: torch.device) -> bool:
     return bool(answer.value)
 
 
-def _mapped_on_gpu(handle: Wide, device: torch.device) -> Tensor:
-    size = Wide(BYTES["cuda"])
+def _size(kind: str, *, wide: bool) -> int:
+    return BYTES[kind] * (WIDENING if wide else 1)
+
+
+def _mapped_on_gpu(handle: Wide, size: Wide, device: torch.device) -> Tensor:
     address = Wide()
     _driver("cuMemAddressReserve", ctypes.byref(address), size, Wide(0), Wide(0), Wide(0))
     _driver("cuMemMap", address, size, Wide(0), handle, Wide(0))
@@ -46,7 +50,7 @@ def _mapped_on_gpu(handle: Wide, device: torch.device) -> Tensor:
 
 
 def _mapped_on_host(descriptor: int) -> Tensor:
-    return torch.frombuffer(mmap.mmap(descriptor, BYTES["cpu"]), dtype=torch.uint8)
+    return torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -73,26 +77,27 @@ class Window:
     memory: Tensor
 
     @classmethod
-    def create(cls, device: torch.device) -> tuple["Window", int]:
+    def create(cls, device: torch.device, *, wide: bool = False) -> tuple["Window", int]:
         """Allocates one, and gives the descriptor by which another process opens it. That cannot take it away."""
         if not _can_be_shared(device):
-            descriptor = sealed_memory(BYTES["cpu"])
+            descriptor = sealed_memory(_size("cpu", wide=wide))
             return cls(_mapped_on_host(descriptor)), descriptor
         handle = Wide()
+        size = Wide(_size("cuda", wide=wide))
         exported = ctypes.c_int()
         properties = (ctypes.c_int * 8)(PINNED, AS_DESCRIPTOR, ON_A_DEVICE, device.index)  # a CUmemAllocationProp
-        _driver("cuMemCreate", ctypes.byref(handle), Wide(BYTES["cuda"]), properties, Wide(0))
+        _driver("cuMemCreate", ctypes.byref(handle), size, properties, Wide(0))
         _driver("cuMemExportToShareableHandle", ctypes.byref(exported), handle, AS_DESCRIPTOR, Wide(0))
-        return cls(_mapped_on_gpu(handle, device)), exported.value
+        return cls(_mapped_on_gpu(handle, size, device)), exported.value
 
     @classmethod
-    def open(cls, descriptor: int, device: torch.device) -> "Window":
+    def open(cls, descriptor: int, device: torch.device, *, wide: bool = False) -> "Window":
         """Maps the one that another process has created."""
         if not _can_be_shared(device):
             return cls(_mapped_on_host(descriptor))
         handle = Wide()
         _driver("cuMemImportFromShareableHandle", ctypes.byref(handle), ctypes.c_void_p(descriptor), AS_DESCRIPTOR)
-        return cls(_mapped_on_gpu(handle, device))
+        return cls(_mapped_on_gpu(handle, Wide(_size("cuda", wide=wide)), device))
 
     def pages_for(self, parts: Sequence[Tensor]) -> int:
         """Counts the pages that those tensors of bytes take."""

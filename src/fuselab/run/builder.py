@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from functools import partial
+from typing import NamedTuple
 
 from fuselab.build import builds_tuned, cache
 from fuselab.plan import memory
@@ -22,6 +23,7 @@ from fuselab.verdicts import endings
 
 MAY_BUILD = re.compile(r"cpp_extension|load_inline|subprocess|os\.system|torch\.compile")
 EXTENSION = re.compile(r"cpp_extension|load_inline")
+LOADING = re.compile(r"\bload(_inline)?\(")
 OPTIMISED = re.compile(r"extra_cflags\s*=\s*\[[^\]]{0,200}-O[123]")
 HEADER_PAYS_FROM = 4  # extensions. Precompiling torch's header takes about as long as building one
 Build = Future[endings.Ending | None]  # it has an ending if that is final
@@ -32,8 +34,30 @@ def may_build(candidate: CandidateVariant) -> bool:
     return bool(candidate.file.helpers or MAY_BUILD.search(candidate.file.source.text))
 
 
+class _Job(NamedTuple):
+    """A variant to build."""
+
+    workload: int  # its place among those that are started together
+    case: Case
+    variant: Variant
+
+    @property
+    def text(self) -> str:
+        return self.variant.file.source.text if isinstance(self.variant, CandidateVariant) else ""
+
+    @property
+    def extensions(self) -> int:
+        """How many it seems to build, which it does one after another."""
+        return max(1, len(LOADING.findall(self.text))) if EXTENSION.search(self.text) else 0
+
+    @property
+    def urgency(self) -> tuple[int, int]:
+        """Puts first what would otherwise end last: a long build, and then a case that takes long to judge."""
+        return max(1, self.extensions), self.case.shape.elements
+
+
 class Builder:
-    """Builds in the order in which it is asked to. It holds no device."""
+    """Builds in the order in which it is asked to, and by urgency within one request. It holds no device."""
 
     def __init__(self, pool: Pool, machine: Machine) -> None:
         self.pool = pool
@@ -96,9 +120,6 @@ class Builder:
 
     def _start_one(self, case: Case, variant: Variant, *, has_company: bool) -> Build | None:
         if isinstance(variant, CandidateVariant):
-            text = variant.file.source.text
-            if EXTENSION.search(text):
-                self._count_extension(text)
             return self._threads.submit(self._candidate, case, variant) if may_build(variant) else None
         if case.on_gpu:  # whatever else it compiles needs the GPU
             return self._library(variant)
@@ -106,12 +127,21 @@ class Builder:
         builds = variant.compiles or bool(variant.library) or variant.family == "tuned"
         return self._threads.submit(self._precompile, case, variant) if builds and has_company else None
 
-    def start(self, plans: Sequence[CasePlan], *, has_company: bool) -> dict[str, Build]:
-        """Starts the builds of one workload's variants, each at its first size, and gives them by name.
+    def start(self, workloads: Sequence[Sequence[CasePlan]], *, has_company: bool) -> list[dict[str, Build]]:
+        """Starts the builds of some workloads' variants, each at its first size, and gives each workload's by name.
 
-        `has_company` means that there are other workloads to build for.
+        `has_company` means that the command has more than one workload to build for.
         """
-        firsts = {variant.name: (planned.case, variant) for planned in reversed(plans) for variant in planned.variants}
+        jobs: list[_Job] = []
+        for place, plans in enumerate(workloads):
+            firsts = {one.name: _Job(place, planned.case, one) for planned in plans[::-1] for one in planned.variants}
+            jobs += firsts.values()
+        builds: list[dict[str, Build]] = [{} for _ in workloads]
         with self._lock:
-            builds = {name: self._start_one(*first, has_company=has_company) for name, first in firsts.items()}
-        return {name: build for name, build in builds.items() if build}
+            for job in jobs:  # first, so that the header is ready for most of them
+                if job.extensions:
+                    self._count_extension(job.text)
+            for job in sorted(jobs, key=lambda job: job.urgency, reverse=True):
+                if build := self._start_one(job.case, job.variant, has_company=has_company):
+                    builds[job.workload][job.variant.name] = build
+        return builds

@@ -7,7 +7,7 @@ runs on it, and the CPU has a lock that is held during each timing.
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from fuselab.build.cache import lock_file
 from fuselab.run.locks import POLL_S, Turn
 from fuselab.runtime.pool import Pool
-from fuselab.runtime.process import Failure
+from fuselab.runtime.process import Failure, Hold
 from fuselab.runtime.roles import Moment, Role, WorkerId
 from fuselab.spec.errors import UsageError
 from fuselab.store.records import Machine
@@ -25,7 +25,6 @@ from fuselab.verdicts import wording
 
 T = TypeVar("T")
 
-Hold = Callable[[], AbstractContextManager[object]]
 LockNames = Mapping[str, str]  # by device
 
 

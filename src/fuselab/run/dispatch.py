@@ -12,6 +12,7 @@ from fuselab.plan.cases import CasePlan
 from fuselab.run import texts
 from fuselab.run.builder import Build, Builder
 from fuselab.run.progress import Progress
+from fuselab.spec.cases import Case
 from fuselab.verdicts.endings import Ending
 
 Baselines = Sequence[bool]  # for each case of a part: False if its baseline has been found not to be correct
@@ -24,9 +25,14 @@ class Part(NamedTuple):
     plans: list[CasePlan]
     failures: Mapping[str, Ending]  # of building ahead, by variant
     is_last: bool  # of its workload
+    holds_truths: bool = False  # for the next part, whatever their size
 
 
-@dataclass
+def _names_in(plans: Iterable[CasePlan]) -> set[str]:
+    return {variant.name for planned in plans for variant in planned.variants}
+
+
+@dataclass(eq=False)
 class _Pending:
     """A workload whose rows are not all measured or under way."""
 
@@ -36,7 +42,7 @@ class _Pending:
 
     @property
     def names(self) -> set[str]:
-        return {variant.name for planned in self.plans for variant in planned.variants}
+        return _names_in(self.plans)
 
     @property
     def unbuilt(self) -> set[str]:
@@ -73,26 +79,58 @@ class Dispatcher:
     lanes: int  # threads that call it
     ahead: int  # variants that are built, or wait, at a time
     kept_bytes: float  # of truths, from one part of a workload to the next
+    has_truths: Callable[[Case], bool]  # True if they are still kept
+    holds_a_large_one: bool  # the truths of one workload may be kept beyond that, until it has all its rows
+    _large: _Pending | None = None  # the latest such one
     _pending: list[_Pending] = field(default_factory=list)
     _running: set[Future[Baselines]] = field(default_factory=set)
 
     def _take_in(self, waiting: deque[list[CasePlan]], *, has_company: bool) -> None:
         """Reads further workloads' attempts, and starts their builds."""
-        while waiting and (len(self._pending) < 2 or sum(len(one.names) for one in self._pending) < self.ahead):
-            plans = list(map(texts.with_texts, waiting.popleft()))
-            self._pending.append(_Pending(plans, self.builder.start(plans, has_company=has_company)))
+        taken: list[list[CasePlan]] = []
+        variants = sum(len(one.names) for one in self._pending)
+        while waiting and (len(self._pending) + len(taken) < 2 or variants < self.ahead):
+            taken.append(list(map(texts.with_texts, waiting.popleft())))
+            variants += len(_names_in(taken[-1]))
+        self._pending += map(_Pending, taken, self.builder.start(taken, has_company=has_company))
+
+    def _is_large(self, one: _Pending) -> bool:
+        """True if its truths are over the limit on those that are kept."""
+        return one.bytes_of_truths > self.kept_bytes
+
+    def _may_go_in_part(self, one: _Pending) -> bool:
+        """True if it has something to measure, and its truths are likely to last until its next part."""
+        if not one.names - one.unbuilt:
+            return False
+        if one.running:
+            return all(self.has_truths(planned.case) for planned in one.plans)
+        return self.holds_a_large_one or not self._is_large(one)
 
     def _next(self) -> _Pending | None:
-        """Chooses a workload that is wholly built.
+        """Chooses a workload that is wholly built, or else one that is built in part. A large one goes first.
 
-        Rather than leave the device idle, it takes the smallest that is built in part, if its truths can be kept.
+        The large ones go one at a time, so that the disk holds the truths of only one.
         """
+        if len(self._running) >= self.lanes:
+            return None
         free = [one for one in self._pending if one.running not in self._running]
-        whole = next((one for one in free if not one.unbuilt), None)
-        if whole or self._running:
-            return whole if len(self._running) < self.lanes else None
-        in_part = (one for one in free if one.names - one.unbuilt and one.bytes_of_truths <= self.kept_bytes)
-        return min(in_part, key=lambda one: one.bytes_of_truths, default=None)
+        large = self._large
+        if self.holds_a_large_one and large and (large in self._pending or large.running in self._running):
+            free = [one for one in free if one is large or not self._is_large(one)]
+        ready = [one for one in free if not one.unbuilt] or list(filter(self._may_go_in_part, free))
+        return max(ready, key=lambda one: max(one.bytes_of_truths, self.kept_bytes), default=None)
+
+    def _start(self, chosen: _Pending, threads: ThreadPoolExecutor) -> None:
+        """Has what is built of a workload measured."""
+        is_large = self._is_large(chosen)
+        part = chosen.take_part()
+        if is_large and self.holds_a_large_one:
+            self._large = chosen
+            part = part._replace(holds_truths=not part.is_last)
+        chosen.running = threads.submit(self.measure, part)
+        self._running.add(chosen.running)
+        if part.is_last:
+            self._pending.remove(chosen)
 
     def _wait(self, building: Sequence[Build]) -> None:
         """Waits until a build or a part ends, and raises what a part has raised."""
@@ -114,10 +152,7 @@ class Dispatcher:
                     # Listed before the choice, so that a build which ends in between is not waited for in vain.
                     building = [build for one in self._pending for build in one.builds.values() if not build.done()]
                     if chosen := self._next():
-                        part = chosen.take_part()
-                        chosen.running = threads.submit(self.measure, part)
-                        self._running.add(chosen.running)
-                        self._pending = [one for one in self._pending if one is not chosen or not part.is_last]
+                        self._start(chosen, threads)
                     else:
                         self._wait(building)
             except BaseException:

@@ -108,7 +108,9 @@ class Examiner:
         if fold.status_of(findings) != "correct" and variant.family != "faulty":  # its fault is a known one
             self.pool.reach(Moment.RESULT_WAS_WRONG, worker)
         if wrong:
-            findings += Explainer(self.pool, self.truths).explain(case, variant, wrong, truths.found)
+            explainer = Explainer(self.pool, self.truths)
+            is_very_slow = bool(fold.first(found.VerySlow, findings))
+            findings += explainer.explain(case, variant, wrong, truths.found, is_very_slow=is_very_slow)
         if isinstance(variant, CandidateVariant) and case.on_gpu and suggests_a_bad_access(findings):
             findings += self._bad_access(case, variant, truths.found)
         return findings

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from fuselab.judge.policy import Trial
 from fuselab.judge.truth import Truth, Truths, WrongResult
@@ -15,6 +16,14 @@ from fuselab.spec.cases import Case
 from fuselab.tasks import remote
 from fuselab.variants import CandidateVariant, Variant
 from fuselab.verdicts import findings as found
+
+
+class _Failed(NamedTuple):
+    """A trial that a candidate got wrong, and the search for its cause."""
+
+    case: Case
+    trial: Trial
+    searched: found.Searched
 
 
 def _with_cause_from(small: found.Searched, size: str, whole: found.Searched) -> found.Searched:
@@ -49,36 +58,39 @@ class Explainer:
         finally:
             wrong.discard()
 
-    def explain(self, case: Case, variant: Variant, wrong: WrongResult, truths: Sequence[Truth]) -> list[found.Finding]:
-        """As `search`. Where that finds nothing, a candidate is run again for what else it can show."""
+    def explain(
+        self, case: Case, variant: Variant, wrong: WrongResult, truths: Sequence[Truth], *, is_very_slow: bool
+    ) -> list[found.Finding]:
+        """As `search`. Where that finds nothing, a candidate is run again for what else it can show.
+
+        One that `is_very_slow` is run again only at a smaller size.
+        """
         searched = self.search(case, variant, wrong, truths)
         if isinstance(searched, found.SearchFailed) or not isinstance(variant, CandidateVariant):
             return [searched]
-        if not searched.mistakes:
-            searched = self._at_a_smaller_size(case, variant, searched)
-        if not searched.needs_a_place:
-            return [searched]
-        return [searched, *self._place(case, variant, wrong.truth.trial, searched)]
+        small = None if searched.mistakes else self._at_a_smaller_size(case, variant)
+        if small and small.searched.mistakes:
+            searched = _with_cause_from(small.searched, str(small.case.shape), searched)
+        watched = small if is_very_slow else _Failed(case, wrong.truth.trial, searched)
+        return [searched, *self._place(watched, variant)] if watched and searched.needs_a_place else [searched]
 
-    def _at_a_smaller_size(self, case: Case, variant: CandidateVariant, whole: found.Searched) -> found.Searched:
+    def _at_a_smaller_size(self, case: Case, variant: CandidateVariant) -> _Failed | None:
         """Searches where a run of the reference costs less, if the candidate fails there too."""
         small = self.truths.smaller(case)
         truths = self.truths.of_trials(small) if small else None
         if not (small and isinstance(truths, Truths)):
-            return whole
+            return None
         worker = WorkerId(Role.WATCHER, variant.name)
         with suppress(Failure):
-            wrong = self.pool.call(worker, remote.judging.judge_values, small, variant, truths.found)
-            searched = self.search(small, variant, wrong, truths.found) if wrong else None
-            if isinstance(searched, found.Searched) and searched.mistakes:
-                return _with_cause_from(searched, str(small.shape), whole)
-        return whole
+            if wrong := self.pool.call(worker, remote.judging.judge_values, small, variant, truths.found):
+                searched = self.search(small, variant, wrong, truths.found)
+                return _Failed(small, wrong.truth.trial, searched) if isinstance(searched, found.Searched) else None
+        return None
 
-    def _place(
-        self, case: Case, variant: CandidateVariant, trial: Trial, searched: found.Searched
-    ) -> list[found.Finding]:
-        task = partial(remote.sandboxed.find_divergence, case, variant, trial, searched.check)
+    def _place(self, failed: _Failed, variant: CandidateVariant) -> list[found.Finding]:
+        task = partial(remote.sandboxed.find_divergence, failed.case, variant, failed.trial, failed.searched.check)
         with suppress(Failure):
-            if divergence := self.pool.call_in_sandbox(remote.occupant(case, variant), found.Divergence | None, task):
+            occupant = remote.occupant(failed.case, variant)
+            if divergence := self.pool.call_in_sandbox(occupant, found.Divergence | None, task):
                 return [divergence]
         return []

@@ -14,7 +14,7 @@ from fuselab.run.progress import Progress
 from fuselab.run.rows import Dossier
 from fuselab.run.seats import Seat
 from fuselab.run.timer import Timer
-from fuselab.run.truths import TruthStore
+from fuselab.run.truths import Keeping, TruthStore
 from fuselab.runtime.pool import Pool
 from fuselab.runtime.process import Failure
 from fuselab.runtime.roles import Role, WorkerId
@@ -54,7 +54,7 @@ class CaseRunner:
     seat: Seat
     failures: Mapping[str, endings.Ending]  # of building ahead, by variant
 
-    def rows(self, planned: CasePlan, *, is_last: bool, keep_truths: bool = False) -> Generator[Row]:
+    def rows(self, planned: CasePlan, *, is_last: bool, keep_truths: Keeping = "no") -> Generator[Row]:
         """Yields one row for each variant.
 
         `is_last` means that no case follows in these workers, so the one that times may also run the profiler.
@@ -140,7 +140,7 @@ class CaseRunner:
                 else:
                     yield dossier
         if alone:
-            with self.seat.alone(), self.timer.quiet():
+            with self.seat.alone(), self.pool.quiet():
                 yield from (examiner.examine(case, variant) for variant in alone)
 
     def _too_slow(self, case: Case, variant: Variant) -> endings.Ending | None:

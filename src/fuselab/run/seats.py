@@ -28,20 +28,23 @@ class _Device:
     turn: Turn | None  # a CPU has none
     seats: list[Seat] = field(default_factory=list)
     wanting_it_alone: list[Seat] = field(default_factory=list)  # in order. The first has it once all the others wait
+    awaited: set[Seat] = field(default_factory=set)  # those that have been at work since before any wanted it alone
 
     def admits(self, share: float) -> bool:
         """True if another case may start here now. If that takes the device's turn, a case must."""
         if not self.seats:
             return not self.turn or self.turn.take()
         has_room = sum(seat.share for seat in self.seats) + share <= ROOM
-        return has_room and not self.wanting_it_alone and not (self.turn and self.turn.is_wanted())
+        would_delay_a_timing = self.wanting_it_alone and not self.awaited
+        return has_room and not would_delay_a_timing and not (self.turn and self.turn.is_wanted())
 
 
 class Seats:
     """Hands out seats in the order in which they are asked for.
 
-    No case starts on a device while another waits to be timed, so the cases go in waves: all are judged, and then each
-    is timed. A GPU's turn is held only while it has a seat taken.
+    The cases go in waves: all are judged, and then each is timed. A case joins a wave only while one that the first
+    timing found at work still is, so a slow one does not leave the device idle, and no timing waits for ever. A GPU's
+    turn is held only while it has a seat taken.
     """
 
     def __init__(self, identities: Mapping[str, str]) -> None:
@@ -81,6 +84,9 @@ class Seats:
         queue = device.wanting_it_alone
         try:
             with self._changed:
+                if not queue:
+                    device.awaited = set(device.seats)
+                device.awaited.discard(seat)
                 queue.append(seat)
                 self._changed.notify_all()
                 while not (queue[0] is seat and len(queue) == len(device.seats)):
@@ -107,6 +113,7 @@ class Seats:
         finally:
             with self._changed:
                 device.seats.remove(seat)
+                device.awaited.discard(seat)
                 if device.turn and not device.seats:
                     device.turn.give_up()
                 self._changed.notify_all()

@@ -22,7 +22,7 @@ from fuselab.run.progress import Progress
 from fuselab.run.runner import CaseRunner
 from fuselab.run.seats import Seat, Seats
 from fuselab.run.timer import Timer
-from fuselab.run.truths import TruthStore
+from fuselab.run.truths import Keeping, TruthStore
 from fuselab.runtime.pool import Pool
 from fuselab.runtime.process import Limits
 from fuselab.spec.terms import BASELINE
@@ -86,6 +86,7 @@ class Session:
                 sys.prefix, machine.capability, *map(machine.versions.get, ("torch", "c++", "nvcc"))
             )
             self._builder = stack.enter_context(closing(Builder(stack.enter_context(pool.branch()), machine)))
+            pool.quiet = self._builder.pool.paused
             stack.callback(pool.cancel)  # before the device is given up
             self._held = stack.pop_all()
         self.truths = TruthStore(pool.scratch, config.truths_gib * 2**30)
@@ -133,6 +134,8 @@ class Session:
                 lanes=lanes,
                 ahead=BUILDS_A_CORE * cores,
                 kept_bytes=self.experiment.config.truths_gib * 2**30,
+                has_truths=self.truths.has,
+                holds_a_large_one=not self.keeps_truths,
             )
             dispatcher.run(cases, pool.cancel)
 
@@ -143,7 +146,7 @@ class Session:
     def _runner(self, pool: Pool, seat: Seat, progress: Progress, failures: Mapping[str, Ending]) -> CaseRunner:
         config = self.experiment.config
         folder = self.experiment.folder if self.keeps_traces else None
-        timer = Timer(pool, config, folder, self._device.alone, self._builder.pool.paused, self._ceilings)
+        timer = Timer(pool, config, folder, self._device.alone, self._ceilings)
         return CaseRunner(
             pool, config, self.experiment.probes, self.machine, progress, self.truths, timer, seat, failures
         )
@@ -163,7 +166,9 @@ class Session:
         """Measures a part of one workload in workers of its own, on whichever device has room first."""
         share = max(memory.share_of_device(one.case, len(one.variants), self.machine) for one in part.plans)
         taken = self._seats.take(share, parent.require_open) if share else nullcontext(Seat(self.machine.device))
-        keep = self.keeps_truths or not part.is_last
+        keep: Keeping = "within the limit" if self.keeps_truths or not part.is_last else "no"
+        if part.holds_truths:
+            keep = "apart from the limit"
         baselines = []
         with taken as seat, parent.branch() as pool:
             plans = [replace(planned, case=replace(planned.case, device=seat.device)) for planned in part.plans]

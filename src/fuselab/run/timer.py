@@ -9,10 +9,9 @@ from typing import NamedTuple
 from fuselab.judge.truth import Truth
 from fuselab.measure.readings import Ceilings, Measurement
 from fuselab.run import plausibility
-from fuselab.run.devices import Hold
 from fuselab.run.rows import Dossier
 from fuselab.runtime.pool import Pool
-from fuselab.runtime.process import Failure
+from fuselab.runtime.process import Failure, Hold
 from fuselab.runtime.roles import Moment, Role, WorkerId
 from fuselab.spec.cases import Case
 from fuselab.spec.config import Config
@@ -49,7 +48,6 @@ class Timer:
     config: Config
     folder: SweepFolder | None  # that the traces go into
     alone: Hold  # keeps other commands from timing
-    quiet: Hold = nullcontext  # keeps this command's builds from running
     ceilings: dict[str, Ceilings | None] = field(default_factory=dict)  # by device, measured when first needed
 
     def run(
@@ -110,8 +108,7 @@ class Timer:
         timed = list(dict.fromkeys([*variants, contest.baseline] if contest.baseline else variants))
         try:
             task = partial(remote.timing.time, is_very_slow=contest.is_very_slow)
-            with self.quiet():
-                outcomes = self.pool.call(worker, task, contest.case, timed, contest.truth, self.config.timing)
+            outcomes = self.pool.call(worker, task, contest.case, timed, contest.truth, self.config.timing)
         except Failure as failure:
             if len(variants) == 1:
                 return {variants[0].name: failure.ending}
@@ -225,7 +222,7 @@ class Timer:
         else:
             task = partial(remote.tracing.trace, case, variants, calls, file)
         try:
-            with nullcontext() if case.on_gpu else self.quiet():  # a GPU's kernels take no longer on a busy host
+            with nullcontext() if case.on_gpu else self.pool.quiet():  # a busy host does not slow a GPU's kernels
                 footprints = self.pool.call(worker, task)
         except Failure as failure:
             _remark_on(dossiers, remarks.NotTraced(failure.ending))

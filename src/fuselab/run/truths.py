@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from fuselab.judge.policy import Trial
 from fuselab.judge.truth import Truth, Truths, collect_truths
@@ -23,6 +24,7 @@ from fuselab.verdicts.probes import Label, Probe, ProbeDropped
 FEWEST_TO_SHRINK = 2**16  # elements
 WORKER = WorkerId(Role.TRUTH)
 MOST_KEPT = 1000  # cases, however small
+Keeping = Literal["no", "within the limit", "apart from the limit"]  # for a later part of a workload, or a later call
 ProbeTruths = Sequence[Truth | ProbeDropped]
 
 
@@ -43,7 +45,7 @@ class _Kept:
     # Eager's latest timing in a process that no candidate has run in.
     untouched: dict[Case, Measurement] = field(default_factory=dict)
     users: int = 0
-    is_wanted: bool = True  # by a later part of its workload, or by a later call
+    keeping: Keeping = "within the limit"  # as its latest user asked
     bytes: int = 0  # on disk, when it was last used
 
 
@@ -137,14 +139,20 @@ class TruthStore:
         """Keeps a case's truths whatever their size."""
         self._pinned.add(_on_any_device(case))
 
+    def has(self, case: Case) -> bool:
+        """True if some of a case's truths are kept."""
+        with self._lock:
+            return _on_any_device(case) in self._kept.values()
+
     def _surplus(self) -> list[_Kept]:
         """Chooses the cases to remove: those that could never be kept, and then the least recently used."""
-        free = [kept for kept, case in self._kept.items() if not kept.users and case not in self._pinned]
-        free.sort(key=lambda kept: kept.is_wanted and kept.bytes <= self._most_bytes)
-        total = sum(kept.bytes for kept in self._kept)
+        counted = [kept for kept in self._kept if kept.keeping != "apart from the limit"]
+        free = [kept for kept in counted if not kept.users and self._kept[kept] not in self._pinned]
+        free.sort(key=lambda kept: kept.keeping != "no" and kept.bytes <= self._most_bytes)
+        total = sum(kept.bytes for kept in counted if kept.keeping != "no" or not kept.users)
         surplus: list[_Kept] = []
         for kept in free:
-            if kept.is_wanted and total <= self._most_bytes and len(self._kept) - len(surplus) <= MOST_KEPT:
+            if kept.keeping != "no" and total <= self._most_bytes and len(self._kept) - len(surplus) <= MOST_KEPT:
                 break
             surplus.append(kept)
             total -= kept.bytes
@@ -160,10 +168,10 @@ class TruthStore:
             shutil.rmtree(kept.folder, ignore_errors=True)
 
     @contextmanager
-    def of(self, pool: Pool, case: Case, precisions: Sequence[Precision], *, keep: bool) -> Iterator[CaseTruths]:
+    def of(self, pool: Pool, case: Case, precisions: Sequence[Precision], *, keep: Keeping) -> Iterator[CaseTruths]:
         """Gives a case's truths, with limits in those classes. Those that are missing are computed in that pool.
 
-        They stay until `trim`, and past it only with `keep`.
+        They stay until `trim`, and past it as `keep` says.
         """
         key = _on_any_device(case)
         with self._lock:
@@ -171,7 +179,7 @@ class TruthStore:
             kept = next(fitting, None) or _Kept(precisions, Path(tempfile.mkdtemp(dir=self._folder)))
             self._kept[kept] = self._kept.pop(kept, key)
             kept.users += 1
-            kept.is_wanted = keep
+            kept.keeping = keep
         try:
             yield CaseTruths(pool, kept)
         finally:

@@ -6,13 +6,13 @@ import tempfile
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar
 
 from fuselab.runtime import forkserver
-from fuselab.runtime.process import Failure, Limits, Worker
+from fuselab.runtime.process import Failure, Hold, Limits, Worker
 from fuselab.runtime.roles import RETIRED_AT, Moment, WorkerId
 from fuselab.runtime.sandbox import Terms, opening, rights
 from fuselab.runtime.sandbox.process import Grounds, Occupant, Sandbox
@@ -41,6 +41,7 @@ class Pool:
         self.max_idle = 2
         self.environment = dict(os.environ)  # of the workers that start from now on
         self.toolchain = ""  # as in `Grounds`
+        self.quiet: Hold = nullcontext  # keeps the command's builds from running. A task can ask for it
         self._idle: dict[WorkerId, Worker] = {}
         self._busy: set[Worker] = set()
         self._branches: set[Pool] = set()
@@ -69,6 +70,7 @@ class Pool:
         pool.max_idle = self.max_idle
         pool.environment = self.environment
         pool.toolchain = self.toolchain
+        pool.quiet = self.quiet
         with pool:
             with self._lock:
                 self.require_open()
@@ -148,7 +150,7 @@ class Pool:
             idle = self._idle.pop(who, None)
         worker = idle or self._new_worker()
         try:
-            return self._use(worker, lambda worker: worker.call(partial(task, *args, **kwargs)))
+            return self._use(worker, lambda worker: worker.call(partial(task, *args, **kwargs), self.quiet))
         finally:
             self._release(who, worker)
 

@@ -19,12 +19,12 @@ from typing import Any
 from fuselab.runtime.blame import Failure, LastState
 from fuselab.runtime.forkserver import NUMBER_BYTES, Forker, search_path
 from fuselab.runtime.heartbeat import Activity, Heartbeat
-from fuselab.runtime.serving import Answer, Done, Raised, Refused, Start, Task
+from fuselab.runtime.serving import Answer, Done, Raised, Refused, Start, Task, WantsQuiet
 from fuselab.sealed import sealed_memory
 from fuselab.spec.errors import UsageError
 from fuselab.verdicts.endings import Ending, Garbled, TimedOut
 
-__all__ = ["Failure", "Limits", "Worker"]
+__all__ = ["Failure", "Hold", "Limits", "Worker"]
 
 POLL_MS = 100
 EXIT_S = 60  # for a worker that was killed to be gone
@@ -33,6 +33,7 @@ HARNESS_S = 900  # the least time limit on a step of fuselab's own work
 KEPT_OUTPUT_BYTES = 2**20  # the end of what a task prints. It is kept in memory, so no variant can fill a disk with it
 READ_BYTES = 2**16
 LENGTH = struct.Struct("!I")  # before each message, as multiprocessing writes it
+Hold = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,23 @@ class Worker:
             self._send_task(task, descriptors)
         self._unanswered += 1
 
-    def call(self, task: Callable[[], Any]) -> Any:
-        """Runs the task in the worker and returns its result, or raises Failure."""
-        return self._result_of(self._exchange(task, (), pickle.loads))
+    def call(self, task: Callable[[], Any], quiet: Hold = contextlib.nullcontext) -> Any:
+        """Runs the task in the worker and returns its result, or raises Failure.
+
+        `quiet` is held for as long as the task asks for that.
+        """
+        with contextlib.ExitStack() as held:
+
+            def decode(message: bytes) -> Answer:
+                while isinstance(answer := pickle.loads(message), WantsQuiet):
+                    held.close()
+                    if answer.wanted:
+                        held.enter_context(quiet())
+                    self._send(None)
+                    message = self._receive()
+                return answer
+
+            return self._result_of(self._exchange(task, (), decode))
 
     def _send(self, message: object) -> None:
         data = pickle.dumps(message)

@@ -11,7 +11,8 @@ import sys
 import sysconfig
 import tempfile
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -73,7 +74,33 @@ class Refused:
     message: str
 
 
+@dataclass(frozen=True)
+class WantsQuiet:
+    """A task asks for the command's builds to be paused, or lets them go on. It waits for a reply."""
+
+    wanted: bool
+
+
 Answer = Done | Refused | Ending | Raised  # to one task. An Ending is that of a Halt
+
+
+_pipe: Connection | None = None  # to this process's owner, if it is a worker
+
+
+def _ask_for_quiet(*, wanted: bool) -> None:
+    if _pipe:
+        _pipe.send(WantsQuiet(wanted))
+        _pipe.recv()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Has the command's builds paused within the block. A sandbox cannot ask for that."""
+    _ask_for_quiet(wanted=True)
+    try:
+        yield
+    finally:
+        _ask_for_quiet(wanted=False)
 
 
 def is_users(file: str) -> bool:
@@ -158,6 +185,7 @@ def serve(tasks: int, output: int, shared: int) -> None:
 
     The arguments are descriptors: of the connection, of the pipe for what it prints, and of its heartbeat.
     """
+    global _pipe
     os.dup2(output, STDOUT)
     os.dup2(output, STDERR)
     heartbeat.current = Heartbeat.from_buffer(mmap.mmap(shared, 0))
@@ -166,7 +194,7 @@ def serve(tasks: int, output: int, shared: int) -> None:
     os.set_inheritable(tasks, False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(all_threads=False)  # so that a segmentation fault has a line too
-    pipe = Connection(tasks)
+    pipe = _pipe = Connection(tasks)
     start: Start = pipe.recv()
     _adopt(start)
     while True:

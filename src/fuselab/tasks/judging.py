@@ -19,8 +19,8 @@ from fuselab.tasks.proxy import in_sandbox
 from fuselab.tasks.state import clean_state, phase
 from fuselab.variants import CandidateVariant, Variant
 from fuselab.variants.contender import built_in_contender
-from fuselab.verdicts import Precision
-from fuselab.verdicts.findings import DropoutOff, KernelBenchTest, Searched
+from fuselab.verdicts import Precision, fold
+from fuselab.verdicts.findings import DropoutOff, KernelBenchTest, Searched, VerySlow
 
 
 def list_trials(case: Case) -> list[Trial]:
@@ -55,11 +55,12 @@ def judge(case: Case, variant: Variant, truths: Sequence[Truth]) -> Judgement:
     if not isinstance(variant, CandidateVariant):
         return _judge_built_in(case, variant, truths)
     with in_sandbox(case, variant, variant.name, "judge") as candidate:
+        judgement = judging.judge(subject_of(case), candidate, truths, case.policy)
+        is_very_slow = bool(fold.first(VerySlow, judgement.findings))
 
         def ask(outcome: review.Outcome) -> review.Review:
-            return candidate.ask(review.Review, partial(rigs.review_candidate, outcome))
+            return candidate.ask(review.Review, partial(rigs.review_candidate, outcome, is_very_slow=is_very_slow))
 
-        judgement = judging.judge(subject_of(case), candidate, truths, case.policy)
         return review.reviewed(_noting_dropout(case, judgement), ask)
 
 

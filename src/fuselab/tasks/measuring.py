@@ -1,7 +1,7 @@
 """Times instances in this process, which is a worker or a candidate's sandbox."""
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -39,6 +39,13 @@ def _timed(instance: Instance, monitor: Monitor, calls: TimedCalls | None) -> Ti
     return Timed(instance.call, guard, partial(calls.renew_inputs, instance), note)
 
 
+def warm_up(instances: Iterable[Instance]) -> None:
+    """Calls each instance once, so that it loads its modules and compiles."""
+    for instance in instances:
+        with within(instance.contender.name, "warm-up"):
+            instance()
+
+
 def measure(
     case: Case,
     instances: Sequence[Instance],
@@ -48,11 +55,8 @@ def measure(
 ) -> dict[str, Measurement]:
     """Times instances by turns, and watches the device meanwhile. With `calls`, each call gets new inputs.
 
-    Those whose names are `cold` are too slow to be warmed up.
+    Each must have been warmed up, but for those whose names are `cold`, which are too slow for that.
     """
-    for instance in (instance for instance in instances if instance.contender.name not in cold):
-        with within(instance.contender.name, "warm-up"):
-            instance()  # loads modules and compiles, while the clocks fall
     policy = TimingPolicy(
         precision=settings.precision,
         budget_s=settings.budget_s,

@@ -15,6 +15,7 @@ from fuselab.judge.passes import Results
 from fuselab.judge.policy import Trial
 from fuselab.judge.rig import Order, Returned, Rig
 from fuselab.judge.subject import Subject
+from fuselab.judge.truth import HUGE
 from fuselab.profiling.ranges import within
 from fuselab.pytorch.window import Window, as_bytes
 from fuselab.runtime import heartbeat
@@ -50,8 +51,9 @@ def _link_to(case: Case, variant: CandidateVariant) -> _Link:
         sandbox = opening.open_sandbox(Occupant(variant.file, partial(entering.enter, case, variant)))
         sandbox.prepare(partial(rigs.start_device, case.device))
         rigs.start_device(case.device)
-        window, descriptor = Window.create(torch.device(case.device))
-        sandbox.prepare(partial(rigs.open_window, case.device), [descriptor])
+        wide = case.shape.elements > HUGE
+        window, descriptor = Window.create(torch.device(case.device), wide=wide)
+        sandbox.prepare(partial(rigs.open_window, case.device, wide=wide), [descriptor])
         os.close(descriptor)
         _links[variant] = _Link(sandbox, window)
     return _links[variant]

@@ -1,7 +1,7 @@
 """The sandbox's side of judging and timing: it keeps the rigs, and does with them what its worker asks."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ from fuselab.pytorch.window import Window, as_bytes
 from fuselab.spec import config
 from fuselab.spec.cases import Case
 from fuselab.tasks.instances import candidate_of, setup_of, side_by_side
-from fuselab.tasks.measuring import measure
+from fuselab.tasks.measuring import measure, warm_up
 from fuselab.tasks.state import clean_state
 from fuselab.variants import CandidateVariant, Variant
 from fuselab.verdicts import Result
@@ -91,10 +91,10 @@ def start_device(device: str) -> None:
         torch.zeros(1, device=device)
 
 
-def open_window(device: str, descriptor: int) -> None:
+def open_window(device: str, descriptor: int, *, wide: bool) -> None:
     """Maps the window through which results go to the worker."""
     global _window
-    _window = Window.open(descriptor, torch.device(device))
+    _window = Window.open(descriptor, torch.device(device), wide=wide)
     os.close(descriptor)
 
 
@@ -172,10 +172,10 @@ def calls_again(name: str, orders: Sequence[Order]) -> tuple[tuple[Packed, ...],
     return _packed(*calls), _pace_of(rig)
 
 
-def review_candidate(outcome: review.Outcome) -> review.Review:
+def review_candidate(outcome: review.Outcome, *, is_very_slow: bool) -> review.Review:
     """Reviews the candidate, once it has been judged."""
     _stage.rigs.clear()
-    return review.review(_stage.candidate, outcome)
+    return review.review(_stage.candidate, outcome, is_very_slow=is_very_slow)
 
 
 def find_tampering() -> Tampering | None:
@@ -183,14 +183,18 @@ def find_tampering() -> Tampering | None:
     return tampering.find(_stage.candidate, _stage.rigs[_stage.candidate.name].setup.model)
 
 
-def time(variants: Sequence[Variant], order: Order, settings: config.Timing, *, is_very_slow: bool) -> Timings:
-    """Times the candidate beside the other variants, and leaves a rig for each of the instances."""
-    case = _stage.case
-    instances = side_by_side(case, variants)
-    setup = setup_of(case)
-    calls = TimedCalls(setup, order)
-    measured = measure(case, instances, settings, calls, cold=[_stage.candidate.name] if is_very_slow else [])
+def set_up_for_timing(variants: Sequence[Variant], cold: Container[str]) -> None:
+    """Gives the candidate and the other variants a rig each, on one input, and warms up all but the `cold` ones."""
+    instances = side_by_side(_stage.case, variants)
+    setup = setup_of(_stage.case)
     _stage.rigs = {instance.contender.name: LocalRig(instance, TIMED, setup) for instance in instances}
+    warm_up(instance for instance in instances if instance.contender.name not in cold)
+
+
+def time(order: Order, settings: config.Timing, cold: Container[str]) -> Timings:
+    """Times the instances of those rigs against each other."""
+    calls = TimedCalls(_stage.rigs[_stage.candidate.name].setup, order)
+    measured = measure(_stage.case, [rig.instance for rig in _stage.rigs.values()], settings, calls, cold)
     assert calls.noted
     paces = {name: _pace_of(rig) for name, rig in _stage.rigs.items()}
     (noted,) = _packed(calls.noted.returned)

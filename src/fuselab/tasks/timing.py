@@ -22,13 +22,14 @@ from fuselab.measure.readings import Ceilings, Measurement, Sustained
 from fuselab.profiling.monitor import with_gpu_neighbours
 from fuselab.profiling.ranges import within
 from fuselab.profiling.throttle import ThrottleLog
+from fuselab.runtime.serving import quiet
 from fuselab.spec import config
 from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Shape
 from fuselab.spec.terms import BASELINE
 from fuselab.tasks import proxy, rigs
 from fuselab.tasks.instances import setup_of, side_by_side
-from fuselab.tasks.measuring import measure
+from fuselab.tasks.measuring import measure, warm_up
 from fuselab.tasks.state import clean_state, phase
 from fuselab.variants import CandidateVariant, Variant
 from fuselab.verdicts.endings import Tampering
@@ -44,7 +45,7 @@ DEPTH_DIVISORS = (64, 8)
 
 def measure_ceilings(case: Case, *, with_own_kernel: bool) -> Ceilings:
     """Measures the ceilings of the case's device."""
-    with clean_state(case), within("ceilings"):
+    with clean_state(case), within("ceilings"), quiet():
         return ceilings.measure(case.device, with_own_kernel)
 
 
@@ -78,7 +79,9 @@ def _time_here(case: Case, variants: Sequence[Variant], truth: Truth, settings: 
     instances = side_by_side(case, variants)
     setup = setup_of(case) if case.method.fresh_inputs else None
     since = wall_clock()
-    measured = measure(case, instances, settings, TimedCalls(setup, truth.order) if setup else None)
+    warm_up(instances)
+    with quiet():
+        measured = measure(case, instances, settings, TimedCalls(setup, truth.order) if setup else None)
     measured = with_gpu_neighbours(measured, torch.device(case.device), since)
 
     setup = setup or setup_of(case)
@@ -109,8 +112,11 @@ def _time_in_sandbox(
     is_very_slow: bool,
 ) -> Outcomes:
     since = wall_clock()
-    task = partial(rigs.time, variants, truth.order, settings, is_very_slow=is_very_slow)
-    timings = candidate.ask(rigs.Timings, task, extra_s=len(variants) * settings.budget_s)
+    cold = [candidate.name] if is_very_slow else []
+    candidate.ask(None, partial(rigs.set_up_for_timing, variants, cold))
+    task = partial(rigs.time, truth.order, settings, cold)
+    with quiet():
+        timings = candidate.ask(rigs.Timings, task, extra_s=len(variants) * settings.budget_s)
     names = {variant.name for variant in variants}
     if not (
         timings.measured.keys() == timings.paces.keys() == names and all(map(_is_possible, timings.measured.values()))

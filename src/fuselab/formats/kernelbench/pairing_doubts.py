@@ -8,7 +8,7 @@ from torch import Tensor
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.weights import Pairing
 from fuselab.judge import steps
-from fuselab.judge.distance import agree
+from fuselab.judge.distance import agree, identical
 from fuselab.judge.subject import Setup
 from fuselab.judge.trials import as_written
 from fuselab.pytorch.state import state_of
@@ -32,32 +32,49 @@ def _outputs(candidate: Candidate, setup: Setup) -> list[Tensor]:
     return leaves(candidate.instance(setup)())
 
 
-def _follows_its_own_seed(candidate: Candidate, setup: Setup) -> bool:
+def _values_in(candidate: Candidate, setup: Setup) -> list[Tensor]:
+    """Constructs the candidate, and lists the tensors and the real numbers that it holds."""
+    model = candidate.instance(setup, share=True).model
+    numbers = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, float)]
+    return [*state_of(model).values(), torch.tensor(numbers, dtype=torch.float64)]
+
+
+def _are_built_alike(one: list[Tensor], other: list[Tensor]) -> bool:
+    return len(one) == len(other) and all(map(identical, one, other))
+
+
+def _follows_its_own_seed(candidate: Candidate, setup: Setup, *, is_very_slow: bool) -> bool:
     """True if its output changes with its constructor's seed, and only with that.
 
-    The third call is the control: a race or unwritten memory differs under one seed too.
+    The third call is the control: a race or unwritten memory differs under one seed too. A very slow candidate is
+    called only if the seed changes what it holds.
     """
+    if is_very_slow and _are_built_alike(*(_values_in(replace(candidate, seed=seed), setup) for seed in (1, 2))):
+        return False
     first, other = (_outputs(replace(candidate, seed=seed), setup) for seed in (1, 2))
     if all(map(agree, first, other)):
         return False
     return all(map(agree, first, _outputs(replace(candidate, seed=1), setup)))
 
 
-def _broken_by_the_transfer(candidate: Candidate, setup: Setup) -> bool:
+def _broken_by_the_transfer(candidate: Candidate, setup: Setup, *, is_very_slow: bool) -> bool:
     """True if it is right with the weights that it draws under the reference's seed, and wrong when given the same."""
     plain = as_written(setup.subject)
-    with_drawn = _outputs(replace(candidate, seed=setup.subject.seed, takes_weights=False), plain)
+    drawing = replace(candidate, seed=setup.subject.seed, takes_weights=False)
+    if is_very_slow and _are_built_alike(_values_in(drawing, plain), _values_in(candidate, plain)):
+        return False
+    with_drawn = _outputs(drawing, plain)
     expected = leaves(plain.model(*plain.inputs))  # which may change `plain`
     if not all(map(agree, with_drawn, expected)):
         return False
     return not all(map(agree, _outputs(candidate, as_written(setup.subject)), expected))
 
 
-def lacking(candidate: Candidate, pairing: Pairing, setup: Setup) -> found.LacksTensors | None:
+def lacking(candidate: Candidate, pairing: Pairing, setup: Setup, *, is_very_slow: bool) -> found.LacksTensors | None:
     """Finds the parameters that the reference's results depend on, and that no tensor of the candidate could hold."""
     parameters = dict(setup.model.named_parameters())
     names = [name for name in pairing.unpaired if name in parameters and parameters[name].is_floating_point()]
-    if not names or pairing.may_hold_unpaired or _follows_its_own_seed(candidate, setup):
+    if not names or pairing.may_hold_unpaired or _follows_its_own_seed(candidate, setup, is_very_slow=is_very_slow):
         return None
     usual = steps.run_in_float64(setup)
 
@@ -77,14 +94,14 @@ def renamed(pairing: Pairing) -> found.Renamed:
     return found.Renamed({name: pair.own for name, pair in pairs if pair.own != name and name not in pairing.stated})
 
 
-def doubt(candidate: Candidate, pairing: Pairing, setup: Setup) -> found.PairingDoubt | None:
+def doubt(candidate: Candidate, pairing: Pairing, setup: Setup, *, is_very_slow: bool) -> found.PairingDoubt | None:
     """Finds what puts the pairing in question, if anything does."""
     if guessed := guesses(pairing):
         return found.GuessedPairs(guessed)
     if pairing.may_hold_unpaired:
         return found.UnpairedTensors(pairing.unpaired)
-    if _follows_its_own_seed(candidate, setup):
+    if _follows_its_own_seed(candidate, setup, is_very_slow=is_very_slow):
         return found.OwnRandomValues()
-    if pairing.pairs and _broken_by_the_transfer(candidate, setup):
+    if pairing.pairs and _broken_by_the_transfer(candidate, setup, is_very_slow=is_very_slow):
         return found.ChangesGivenWeights()
     return None

@@ -41,7 +41,9 @@ def _outcome_of(judgement: Judgement) -> Outcome:
     return "rounded" if fold.first(found.MeetsLowerClass, judgement.findings) else "wrong"
 
 
-def _on_pairing(candidate: Candidate, setup: Setup, outcome: Outcome) -> tuple[list[OnPairing], bool]:
+def _on_pairing(
+    candidate: Candidate, setup: Setup, outcome: Outcome, *, is_very_slow: bool
+) -> tuple[list[OnPairing], bool]:
     """Finds what the pairing of the tensors has to do with a wrong result, and whether that rules out a search."""
     pairing = candidate.instance(setup).pairing
     findings: list[OnPairing] = []
@@ -49,18 +51,20 @@ def _on_pairing(candidate: Candidate, setup: Setup, outcome: Outcome) -> tuple[l
         findings.append(found.PairedByOrder(guessed))
     if outcome == "right":  # a right forward pass vouches for the pairing
         return findings, False
-    if lacking := pairing_doubts.lacking(candidate, pairing, setup):  # no mapping could make it right
+    if lacking := pairing_doubts.lacking(
+        candidate, pairing, setup, is_very_slow=is_very_slow
+    ):  # no mapping could make it right
         return [*findings, lacking], False
     findings.append(pairing_doubts.renamed(pairing))
     # A result that meets a lower class cannot have the wrong weights.
-    doubt = None if outcome == "rounded" else pairing_doubts.doubt(candidate, pairing, setup)
+    doubt = None if outcome == "rounded" else pairing_doubts.doubt(candidate, pairing, setup, is_very_slow=is_very_slow)
     if not doubt:
         return findings, False
     # No mutation of the reference could stand for values that we never set.
     return [*findings, doubt], pairing.may_hold_unpaired
 
 
-def review(candidate: Candidate, outcome: Outcome) -> Review:
+def review(candidate: Candidate, outcome: Outcome, *, is_very_slow: bool) -> Review:
     """Looks at a candidate that has just been judged in this process."""
     setup = set_up(loaded(candidate.case).subject, TIMED)
     if tampered := tampering.find(candidate, setup.model):
@@ -69,7 +73,7 @@ def review(candidate: Candidate, outcome: Outcome) -> Review:
     caught = found.CaughtBuild(error) if error else None
     if outcome == "faulty":
         return Review(caught=caught)
-    findings, rules_out_a_search = _on_pairing(candidate, setup, outcome)
+    findings, rules_out_a_search = _on_pairing(candidate, setup, outcome, is_very_slow=is_very_slow)
     return Review(caught=caught, on_pairing=tuple(findings), rules_out_a_search=rules_out_a_search)
 
 

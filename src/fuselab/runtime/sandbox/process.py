@@ -81,7 +81,7 @@ class Sandbox(Worker):
             raise Halt(answer)
         return self._result_of(answer)
 
-    def call(self, task: Callable[[], Any]) -> Any:
+    def call(self, *_: Any, **__: Any) -> Any:
         raise TypeError("a sandbox's answer is not unpickled; use run")
 
     def _take_prepared(self, message: bytes) -> None:

@@ -1,0 +1,106 @@
+"""The order in which candidates are built, and in which workloads go to the device."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from attempts import LINEAR
+from cases import built_in_case, candidate_in
+from commands import eventually
+from fuselab.plan.cases import CasePlan
+from fuselab.plan.memory import BYTES_OF_TRUTHS
+from fuselab.run.builder import Builder
+from fuselab.run.dispatch import Dispatcher
+from fuselab.run.progress import Progress
+from fuselab.run.truths import TruthStore
+from fuselab.variants.registry import VARIANTS
+
+KEPT = 100  # elements
+MACHINE = SimpleNamespace(cores=1, host_free_bytes=2**40, free_bytes=2**40)
+
+
+def case_of(name, elements):
+    case = built_in_case(device="cuda:0")
+    return replace(case, workload=replace(case.workload, name=name), shape=replace(case.shape, elements=elements))
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def with_one_attempt(name, elements, extensions=1):
+        (tmp_path / f"{name}.py").write_text(LINEAR.candidate(top="load_inline()\n" * extensions))
+        return CasePlan(case_of(name, elements), (VARIANTS["eager"], candidate_in(tmp_path / f"{name}.py")))
+
+    return with_one_attempt
+
+
+def test_long_builds_come_first_and_then_those_of_large_cases(plan, monkeypatch):
+    built = []
+    monkeypatch.setattr(Builder, "_candidate", lambda _, case, variant: built.append(variant.name))
+    plans = [plan("small", 1), plan("large", 9), plan("long", 1, extensions=2)]
+    monkeypatch.setattr(Builder, "_library", lambda *_: None)
+    builds = Builder(None, MACHINE).start([[one] for one in plans], has_company=True)
+    assert [list(own) for own in builds] == [["small"], ["large"], ["long"]]
+    builds[0]["small"].result(10)
+    assert built == ["long", "large", "small"]
+
+
+def test_what_is_built_goes_side_by_side_and_only_one_large_workload_holds_its_truths(plan):
+    plans = [plan("kept", 1), plan("evicted", 1), plan("large", 2 * KEPT), plan("largest", 3 * KEPT)]
+    plans[1] = replace(plans[1], variants=(*plans[1].variants, plan("late", 1).variants[1]))
+    builds = {name: Future() for name in ("kept", "evicted", "late", "large", "largest")}
+    parts, together = [], threading.Barrier(3, timeout=10)
+
+    def start(workloads, **_):
+        return [{one.name: builds[one.name] for one in own[0].variants[1:]} for own in workloads]
+
+    def measure(part):
+        (planned,) = part.plans
+        names = [variant.name for variant in planned.variants]
+        parts.append((planned.case.workload.name, *names, part.holds_truths))
+        if names == ["eager"]:
+            together.wait()
+        return [True]
+
+    dispatcher = Dispatcher(
+        builder=SimpleNamespace(start=start),
+        measure=measure,
+        progress=Progress(),
+        lanes=8,
+        ahead=99,
+        kept_bytes=KEPT * BYTES_OF_TRUTHS,
+        has_truths=lambda case: case.workload.name != "evicted",
+        holds_a_large_one=True,
+    )
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(dispatcher.run, plans, lambda: None)
+        for count, ending in ((3, ("large", "evicted", "kept")), (4, ("late",)), (5, ("largest",))):
+            eventually(lambda count=count: len(parts) >= count or running.done(), 10)
+            for name in ending:
+                builds[name].set_result(None)
+        running.result(10)
+    assert sorted(parts[:3]) == [("evicted", "eager", False), ("kept", "eager", False), ("largest", "eager", True)]
+    assert parts[3:] == [
+        ("kept", "kept", False),
+        ("evicted", "evicted", "late", False),
+        ("largest", "largest", False),
+        ("large", "eager", "large", False),
+    ]
+
+
+def test_truths_that_are_held_apart_push_no_others_out_and_go_after_their_last_use(tmp_path):
+    store, small, large = TruthStore(tmp_path, most_bytes=10), case_of("small", 1), case_of("large", 9)
+
+    def use(case, size, keep):
+        with store.of(None, case, ["fp32"], keep=keep) as truths:
+            (truths.folder / "truth").write_bytes(bytes(size))
+            store.trim()
+        store.trim()
+        return store.has(small), store.has(large)
+
+    assert use(small, 8, "within the limit") == (True, False)
+    assert use(large, 99, "apart from the limit") == (True, True)
+    assert use(large, 99, "no") == (True, False)
+    assert use(large, 99, "within the limit") == (True, False)
