@@ -10,13 +10,16 @@ import pytest
 from attempts import LINEAR
 from cases import built_in_case, candidate_in
 from commands import eventually
+from fuselab.judge.truth import Truths
 from fuselab.plan.cases import CasePlan
 from fuselab.plan.memory import BYTES_OF_TRUTHS
 from fuselab.run.builder import Builder
 from fuselab.run.dispatch import Dispatcher
 from fuselab.run.progress import Progress
-from fuselab.run.truths import TruthStore
+from fuselab.run.truths import CaseTruths, TruthStore
 from fuselab.variants.registry import VARIANTS
+from fuselab.verdicts.endings import MachineFailed
+from fuselab.verdicts.findings import TrialWithoutTruth
 
 KEPT = 100  # elements
 MACHINE = SimpleNamespace(cores=1, host_free_bytes=2**40, free_bytes=2**40)
@@ -104,3 +107,14 @@ def test_truths_that_are_held_apart_push_no_others_out_and_go_after_their_last_u
     assert use(large, 99, "apart from the limit") == (True, True)
     assert use(large, 99, "no") == (True, False)
     assert use(large, 99, "within the limit") == (True, False)
+
+
+def test_a_trial_that_lost_its_truth_to_the_machine_gets_one_more_try(tmp_path, monkeypatch):
+    short = Truths(["timed"], [TrialWithoutTruth("offset", MachineFailed("out of memory"))])
+    tries = [short, short._replace(found=["timed", "second"])]
+    monkeypatch.setattr(CaseTruths, "_compute_trials", lambda *_: tries.pop(0))
+    case = case_of("small", 1)
+    with TruthStore(tmp_path, most_bytes=10).of(None, case, ["fp32"], keep="no") as truths:
+        assert truths.of_trials(case) is short and truths.may_have_lacked_room(case)
+        assert truths.once_more(case).found == truths.of_trials(case).found == ["timed", "second"]
+        assert not truths.may_have_lacked_room(case)

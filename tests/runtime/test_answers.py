@@ -73,18 +73,19 @@ def test_no_json_makes_the_reader_raise(value):
     assert isinstance(answers.decode(json.dumps(value).encode(), Packed), Done | Raised | endings.Ending)
 
 
-def test_tensors_of_any_type_and_layout_pass_through_the_window_page_by_page(device):
+@pytest.mark.parametrize(("wide", "pages"), [(False, 2), (True, 1)])
+def test_tensors_of_any_type_and_layout_pass_through_the_window_page_by_page(device, wide, pages):
     device = torch.device(device)
-    reader, descriptor = window.Window.create(device)
-    writer = window.Window.open(descriptor, device)
+    reader, descriptor = window.Window.create(device, wide=wide)
+    writer = window.Window.open(descriptor, device, wide=wide)
     with torch.device(device):
         large = torch.rand(window.BYTES[device.type] // 3).view(-1, 1)[1:]
         sent = [torch.rand(3) > 0.5, large, torch.tensor(2), torch.rand(0, 4), torch.rand(5, 7).bfloat16().T]
         sent += [torch.rand(4, dtype=torch.complex64).conj(), torch.rand(1).expand(6), torch.rand(8)[::8]]
         received = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in sent]
     outgoing, incoming = ([window.as_bytes(tensor) for tensor in tensors] for tensors in (sent, received))
-    assert writer.pages_for(outgoing) == 2 and reader.memory.device == device
-    for page in range(2):
+    assert writer.pages_for(outgoing) == pages and reader.memory.device == device
+    for page in range(pages):
         writer.fill(outgoing, page)
         reader.empty_into(incoming, page)
     assert all(map(torch.equal, sent, received))

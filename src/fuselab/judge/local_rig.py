@@ -18,6 +18,7 @@ from fuselab.judge.policy import SECOND, Trial
 from fuselab.judge.rig import Order, Returned, Rig
 from fuselab.judge.subject import Setup
 from fuselab.judge.trials import inputs_for
+from fuselab.judge.truth import HUGE
 from fuselab.pytorch.flags import without_compiling
 from fuselab.pytorch.gpu import hold_gpu
 from fuselab.pytorch.tensors import leaves, mapped
@@ -111,6 +112,8 @@ class LocalRig(Rig):
         if trial in self._setups:
             return self._setups[trial]
         subject = self.setup.subject
+        if subject.elements > HUGE and self._setups.get(SECOND) is not self.setup:  # the device may lack room for both
+            self._setups.pop(SECOND, None)
         setup = self.setup.with_inputs(derived(subject, trial, inputs_for(subject, trial)))
         if trial == SECOND:
             self._setups[trial] = setup

@@ -1,7 +1,7 @@
 """Takes one case through its stages: truth, judging, the search for a cause, and timing."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -74,9 +74,9 @@ class CaseRunner:
         with self.truths.of(self.pool, case, precisions, keep=keep_truths) as truths:
             examiner = Examiner(self.pool, self.config, self.probes, truths)
             of_trials = truths.of_trials(case)
-            if isinstance(of_trials, endings.Ending) and of_trials.machine_fault and self.seat.had_company:
+            if self.seat.had_company and truths.may_have_lacked_room(case):
                 with self.seat.alone():
-                    of_trials = truths.of_trials(case)
+                    of_trials = truths.once_more(case)
             if isinstance(of_trials, endings.Ending):
                 dossiers = self._unjudged(planned, examiner, of_trials)
             else:
@@ -130,6 +130,7 @@ class CaseRunner:
             else:
                 together.append(variant)
 
+        may_need_cores = bool(alone)
         has_room = workers >= 2 * len(together) and not self.seat.had_company
         examine = partial(examiner.examine, case, has_room=has_room)
         with closing(self.pool.each(examine, together, workers)) as judged:
@@ -137,10 +138,11 @@ class CaseRunner:
                 had_company = min(workers, len(together)) > 1 or self.seat.had_company
                 if (had_company or (has_room and dossier.status != "timeout")) and dossier.may_have_lacked_room:
                     alone.append(variant)
+                    may_need_cores |= dossier.status == "timeout"
                 else:
                     yield dossier
         if alone:
-            with self.seat.alone(), self.pool.quiet():
+            with self.seat.alone(), self.pool.quiet() if may_need_cores else nullcontext():
                 yield from (examiner.examine(case, variant) for variant in alone)
 
     def _too_slow(self, case: Case, variant: Variant) -> endings.Ending | None:

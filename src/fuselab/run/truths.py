@@ -44,6 +44,7 @@ class _Kept:
     smaller: dict[Case, Case | None] = field(default_factory=dict)
     # Eager's latest timing in a process that no candidate has run in.
     untouched: dict[Case, Measurement] = field(default_factory=dict)
+    is_second_try: bool = False  # at the truths of the trials
     users: int = 0
     keeping: Keeping = "within the limit"  # as its latest user asked
     bytes: int = 0  # on disk, when it was last used
@@ -69,6 +70,20 @@ class CaseTruths:
             if isinstance(found, Truths) or not found.machine_fault:  # the machine may do better next time
                 self._kept.of_trials[_on_any_device(case)] = found
             return found
+
+    def may_have_lacked_room(self, case: Case) -> bool:
+        """True if the machine was at fault for the lack of any trial's truth, and they were computed only once."""
+        found = self._kept.of_trials.get(_on_any_device(case))
+        if not isinstance(found, Truths):
+            return found is None
+        return not self._kept.is_second_try and any(trial.because.machine_fault for trial in found.dropped)
+
+    def once_more(self, case: Case) -> Truths | Ending:
+        """As `of_trials`, but it computes them again."""
+        with self._kept.lock:
+            self._kept.is_second_try = True
+            self._kept.of_trials.pop(_on_any_device(case), None)
+        return self.of_trials(case)
 
     def of_probes(self, case: Case, probes: Collection[Probe], precision: Precision) -> ProbeTruths:
         """Gives the truth of each trial of the probes, or why it is dropped. The policy's trials must have theirs."""
