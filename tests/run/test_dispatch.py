@@ -39,6 +39,19 @@ def plan(tmp_path):
     return with_one_attempt
 
 
+def dispatcher_of(start, measure):
+    return Dispatcher(
+        builder=SimpleNamespace(start=start),
+        measure=measure,
+        progress=Progress(),
+        lanes=8,
+        ahead=99,
+        kept_bytes=KEPT * BYTES_OF_TRUTHS,
+        has_truths=lambda case: case.workload.name != "evicted",
+        holds_a_large_one=True,
+    )
+
+
 def test_long_builds_come_first_and_then_those_of_large_cases(plan, monkeypatch):
     built = []
     monkeypatch.setattr(Builder, "_candidate", lambda _, case, variant: built.append(variant.name))
@@ -67,18 +80,8 @@ def test_what_is_built_goes_side_by_side_and_only_one_large_workload_holds_its_t
             together.wait()
         return [True]
 
-    dispatcher = Dispatcher(
-        builder=SimpleNamespace(start=start),
-        measure=measure,
-        progress=Progress(),
-        lanes=8,
-        ahead=99,
-        kept_bytes=KEPT * BYTES_OF_TRUTHS,
-        has_truths=lambda case: case.workload.name != "evicted",
-        holds_a_large_one=True,
-    )
     with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(dispatcher.run, plans, lambda: None)
+        running = thread.submit(dispatcher_of(start, measure).run, plans, lambda: None)
         for count, ending in ((3, ("large", "evicted", "kept")), (4, ("late",)), (5, ("largest",))):
             eventually(lambda count=count: len(parts) >= count or running.done(), 10)
             for name in ending:
@@ -91,6 +94,25 @@ def test_what_is_built_goes_side_by_side_and_only_one_large_workload_holds_its_t
         ("largest", "largest", False),
         ("large", "eager", "large", False),
     ]
+
+
+def test_a_part_that_waits_holds_up_no_later_part_of_its_workload(plan):
+    planned = plan("early", 1)
+    planned = replace(planned, variants=(*planned.variants, plan("late", 1).variants[1]))
+    builds, together = {"early": Future(), "late": Future()}, threading.Barrier(2, timeout=10)
+    parts = []
+
+    def measure(part):
+        (variant,) = part.plans[0].variants
+        parts.append(variant.name)
+        if variant.name != "late":
+            builds["early" if variant.name == "eager" else "late"].set_result(None)
+        if variant.name != "eager":
+            together.wait()
+        return [True]
+
+    dispatcher_of(lambda *_, **__: [dict(builds)], measure).run([planned], lambda: None)
+    assert parts == ["eager", "early", "late"]
 
 
 def test_truths_that_are_held_apart_push_no_others_out_and_go_after_their_last_use(tmp_path):

@@ -25,6 +25,7 @@ MAY_BUILD = re.compile(r"cpp_extension|load_inline|subprocess|os\.system|torch\.
 EXTENSION = re.compile(r"cpp_extension|load_inline")
 LOADING = re.compile(r"\bload(_inline)?\(")
 OPTIMISED = re.compile(r"extra_cflags\s*=\s*\[[^\]]{0,200}-O[123]")
+HEADER = "torch/extension.h"
 HEADER_PAYS_FROM = 4  # extensions. Precompiling torch's header takes about as long as building one
 Build = Future[endings.Ending | None]  # it has an ending if that is final
 
@@ -49,6 +50,10 @@ class _Job(NamedTuple):
     def extensions(self) -> int:
         """How many it seems to build, which it does one after another."""
         return max(1, len(LOADING.findall(self.text))) if EXTENSION.search(self.text) else 0
+
+    @property
+    def includes_the_header(self) -> bool:
+        return bool(self.extensions) and (HEADER in self.text or "no_implicit_headers=True" not in self.text)
 
     @property
     def urgency(self) -> tuple[int, int]:
@@ -139,7 +144,7 @@ class Builder:
         builds: list[dict[str, Build]] = [{} for _ in workloads]
         with self._lock:
             for job in jobs:  # first, so that the header is ready for most of them
-                if job.extensions:
+                if job.includes_the_header:
                     self._count_extension(job.text)
             for job in sorted(jobs, key=lambda job: job.urgency, reverse=True):
                 if build := self._start_one(job.case, job.variant, has_company=has_company):

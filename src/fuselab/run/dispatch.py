@@ -38,7 +38,7 @@ class _Pending:
 
     plans: list[CasePlan]
     builds: dict[str, Build]  # of the variants in those plans, by name
-    running: Future[Baselines] | None = None  # its latest part
+    parts: list[Future[Baselines]] = field(default_factory=list)  # so far. The first has the baseline's rows
 
     @property
     def names(self) -> set[str]:
@@ -54,8 +54,8 @@ class _Pending:
 
     def take_part(self) -> Part:
         """Splits off the rows whose variants are built."""
-        if self.running:  # the candidates must not be blamed for a fault of eager's
-            pairs = zip(self.plans, self.running.result(), strict=True)
+        if self.parts:  # the candidates must not be blamed for a fault of eager's
+            pairs = zip(self.plans, self.parts[0].result(), strict=True)
             self.plans = [planned if holds else replace(planned, baseline=None) for planned, holds in pairs]
         unbuilt = self.unbuilt
         now, later = [], []
@@ -98,11 +98,17 @@ class Dispatcher:
         """True if its truths are over the limit on those that are kept."""
         return one.bytes_of_truths > self.kept_bytes
 
+    def _is_free(self, one: _Pending) -> bool:
+        """True unless its next part must wait for its first, or as a large one for any other large one."""
+        if not (self.holds_a_large_one and self._large and self._is_large(one)):
+            return self._running.isdisjoint(one.parts[:1])
+        return self._running.isdisjoint(self._large.parts) and (one is self._large or self._large not in self._pending)
+
     def _may_go_in_part(self, one: _Pending) -> bool:
         """True if it has something to measure, and its truths are likely to last until its next part."""
         if not one.names - one.unbuilt:
             return False
-        if one.running:
+        if one.parts:
             return all(self.has_truths(planned.case) for planned in one.plans)
         return self.holds_a_large_one or not self._is_large(one)
 
@@ -113,10 +119,7 @@ class Dispatcher:
         """
         if len(self._running) >= self.lanes:
             return None
-        free = [one for one in self._pending if one.running not in self._running]
-        large = self._large
-        if self.holds_a_large_one and large and (large in self._pending or large.running in self._running):
-            free = [one for one in free if one is large or not self._is_large(one)]
+        free = list(filter(self._is_free, self._pending))
         ready = [one for one in free if not one.unbuilt] or list(filter(self._may_go_in_part, free))
         return max(ready, key=lambda one: max(one.bytes_of_truths, self.kept_bytes), default=None)
 
@@ -127,8 +130,8 @@ class Dispatcher:
         if is_large and self.holds_a_large_one:
             self._large = chosen
             part = part._replace(holds_truths=not part.is_last)
-        chosen.running = threads.submit(self.measure, part)
-        self._running.add(chosen.running)
+        chosen.parts.append(threads.submit(self.measure, part))
+        self._running.add(chosen.parts[-1])
         if part.is_last:
             self._pending.remove(chosen)
 

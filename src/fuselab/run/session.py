@@ -32,7 +32,7 @@ from fuselab.text import digest
 from fuselab.verdicts.endings import Ending
 
 BUILDS_A_CORE = 4  # about this many variants are built, or wait for a device, for each core
-CASES_A_GPU = 8  # at most, that are judged side by side
+CASES_A_GPU = 16  # at most, that are judged side by side or wait to be timed
 TRIM_EVERY = 200  # variants; trimming the cache reads all its folders
 
 
