@@ -109,8 +109,25 @@ def test_a_very_slow_candidate_that_is_wrong_gets_no_further_trial(tmp_path, mon
 def test_a_very_slow_candidate_gets_its_place_at_a_smaller_size(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     problem = Problem("N = 1024", "torch.rand(N, N)", "", "pass", "return x.tanh() * 3")
-    slow = "len(x) < 1024 or print(file=open('calls', 'a')) or time.sleep(5.1)"
+    slow = "len(x) < 1024 or print(file=open('calls', 'a')) or time.sleep(1.01)"
     texts = {"a": problem.candidate(f"{slow}; y = x.tanh(); return y * 3 + (y * 37).sin().cumsum(0)")}
     verdict = check(tmp_path, problem, texts, "mode=eval", "timed=false")["a"].verdict
     (calls,) = tmp_path.rglob("calls")
-    assert len(calls.read_text()) == 2 and verdict.status == "wrong" and "line " in verdict.cause
+    assert len(calls.read_text()) == 5  # four trials, and KernelBench's test
+    assert verdict.status == "wrong" and "line " in verdict.cause
+
+
+def test_a_very_slow_candidates_pairing_is_tried_only_if_it_could_be_to_blame(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    slow = "print(file=open('{}', 'a')); time.sleep(1.01)"
+    texts = {
+        "blank": L(f"{slow.format('calls')}; return x.new_zeros(19, 24)", more="nn.init.normal_(self.fc.weight)"),
+        "folds": L(
+            f"{slow.format('other')}; return 3 * torch.tanh(F.linear(x / 2, self.fc.weight, self.fc.bias))",
+            more="self.fc.weight.data.mul_(2)",
+        ),
+    }
+    rows = check(tmp_path, LINEAR, texts, "mode=eval")
+    assert [rows[name].verdict.status for name in texts] == ["wrong", "unjudged"]
+    (calls,) = tmp_path.rglob("calls")
+    assert len(calls.read_text()) == 6 and "in place" in rows["folds"].verdict.cause  # five trials, and their test

@@ -111,9 +111,21 @@ class Examiner:
             explainer = Explainer(self.pool, self.truths)
             is_very_slow = bool(fold.first(found.VerySlow, findings))
             findings += explainer.explain(case, variant, wrong, truths.found, is_very_slow=is_very_slow)
-        if isinstance(variant, CandidateVariant) and case.on_gpu and suggests_a_bad_access(findings):
+        if not isinstance(variant, CandidateVariant):
+            return findings
+        if fold.first(found.PairingUntried, findings) and fold.leaves_room_for_a_doubt(findings):
+            findings += self._pairing_doubt(case, variant)
+        if case.on_gpu and suggests_a_bad_access(findings):
             findings += self._bad_access(case, variant, truths.found)
         return findings
+
+    def _pairing_doubt(self, case: Case, variant: CandidateVariant) -> list[found.Finding]:
+        """Finds out whether the way in which a very slow candidate got its weights may be to blame."""
+        task = partial(remote.sandboxed.try_pairing, case, variant)
+        with suppress(Failure):
+            if doubt := self.pool.call_in_sandbox(remote.occupant(case, variant), found.PairingDoubt | None, task):
+                return [doubt]
+        return []
 
     def _bad_access(self, case: Case, variant: CandidateVariant, truths: Sequence[Truth]) -> list[found.Finding]:
         """Looks for the line at which a candidate's kernel made a bad access."""

@@ -1,12 +1,13 @@
 """Tasks that run a candidate and need no truth, so that they run wholly in its sandbox."""
 
 import os
+from dataclasses import replace
 
 import torch
 
 from fuselab.build import extensions
 from fuselab.diagnosis import divergence
-from fuselab.formats.kernelbench import original_test, own_kernel
+from fuselab.formats.kernelbench import original_test, own_kernel, pairing_doubts
 from fuselab.formats.kernelbench.executing import run_reference
 from fuselab.formats.kernelbench.loading import subject_of
 from fuselab.formats.sol import original_test as sol_test
@@ -22,7 +23,7 @@ from fuselab.tasks.instances import candidate_of, setup_of
 from fuselab.tasks.state import phase
 from fuselab.variants import CandidateVariant
 from fuselab.verdicts import Check
-from fuselab.verdicts.findings import Divergence, KernelBenchTest, TheirTest
+from fuselab.verdicts.findings import Divergence, KernelBenchTest, PairingDoubt, TheirTest
 
 BUILDERS_NICENESS = 10  # so that judging goes first
 _traced: dict[Case, OwnKernels] = {}  # on a GPU, what the trace of a case showed
@@ -56,6 +57,14 @@ def find_divergence(case: Case, variant: CandidateVariant, trial: Trial, failed:
     """Finds a candidate's first value that matches no step of the reference. No verdict rests on it."""
     with phase("diagnose", case, variant):
         return divergence.find(subject_of(case), candidate_of(case, variant), trial, failed)
+
+
+def try_pairing(case: Case, variant: CandidateVariant) -> PairingDoubt | None:
+    """Makes the calls that could put a very slow candidate's pairing in doubt. None can make it correct."""
+    with phase("diagnose", case, variant):
+        candidate = candidate_of(case, variant)
+        setup = setup_of(replace(case, backward=False))
+        return pairing_doubts.by_calls(candidate, candidate.instance(setup).pairing, setup, is_very_slow=True)
 
 
 def their_test(case: Case, variant: CandidateVariant) -> TheirTest:

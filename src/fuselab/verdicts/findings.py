@@ -234,6 +234,10 @@ class LacksTensors(Finding):
     names: tuple[str, ...]
 
 
+class PairingUntried(Finding):
+    """It is very slow, so the calls that could put its pairing in doubt wait until the search has had its say."""
+
+
 class PairingDoubt(Finding):
     """A wrong result may come from how the candidate was given its weights, and not from its code."""
 

@@ -63,21 +63,24 @@ def _searched_kinds(searched: found.Searched) -> list[str]:
     return kinds
 
 
+def leaves_room_for_a_doubt(findings: Sequence[Finding]) -> bool:
+    """True unless the search has explained a wrong result in a way that no pairing of the tensors could."""
+    searched = first(found.Searched, findings)
+    if not (searched and (searched.mistakes or searched.location.confined)):
+        return True
+    # A constructor that folds a factor into a weight gives the same result as a wrong constant.
+    return "constant" in _searched_kinds(searched)
+
+
 def _blamed_on_pairing(findings: Sequence[Finding]) -> str | None:
     """The sentence that says why our pairing of the tensors may be to blame for a wrong result, if it may."""
     searched = first(found.Searched, findings)
     doubt = first(found.PairingDoubt, findings)
-    if not searched:
-        return wording.of_pairing_doubt(doubt) if doubt else None
     renamed = first(found.Renamed, findings)
-    for mistake in searched.mistakes:
+    for mistake in searched.mistakes if searched else ():
         if renamed and renamed.own_names.keys() & set(mistake.confusable):
             return wording.of_confusable_mistake(mistake, renamed)
-    # A constructor that folds a factor into a weight gives the same result as a wrong constant.
-    is_explained = bool(searched.mistakes) or searched.location.confined
-    if is_explained and "constant" not in _searched_kinds(searched):
-        return None
-    return wording.of_pairing_doubt(doubt) if doubt else None
+    return wording.of_pairing_doubt(doubt) if doubt and leaves_room_for_a_doubt(findings) else None
 
 
 def _may_come_from_ties(findings: Sequence[Finding]) -> bool:

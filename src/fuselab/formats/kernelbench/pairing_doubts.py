@@ -94,12 +94,15 @@ def renamed(pairing: Pairing) -> found.Renamed:
     return found.Renamed({name: pair.own for name, pair in pairs if pair.own != name and name not in pairing.stated})
 
 
-def doubt(candidate: Candidate, pairing: Pairing, setup: Setup, *, is_very_slow: bool) -> found.PairingDoubt | None:
-    """Finds what puts the pairing in question, if anything does."""
+def evident(pairing: Pairing) -> found.PairingDoubt | None:
+    """Finds what puts the pairing in question without a call, if anything does."""
     if guessed := guesses(pairing):
         return found.GuessedPairs(guessed)
-    if pairing.may_hold_unpaired:
-        return found.UnpairedTensors(pairing.unpaired)
+    return found.UnpairedTensors(pairing.unpaired) if pairing.may_hold_unpaired else None
+
+
+def by_calls(candidate: Candidate, pairing: Pairing, setup: Setup, *, is_very_slow: bool) -> found.PairingDoubt | None:
+    """Calls the candidate a few times, for whatever else puts the pairing in question."""
     if _follows_its_own_seed(candidate, setup, is_very_slow=is_very_slow):
         return found.OwnRandomValues()
     if pairing.pairs and _broken_by_the_transfer(candidate, setup, is_very_slow=is_very_slow):

@@ -20,7 +20,7 @@ from fuselab.verdicts.endings import Ending, Tampering
 
 # How its forward pass came out. `faulty` is a fault that no pairing explains, and `rounded` meets a lower class.
 Outcome = Literal["faulty", "right", "rounded", "wrong"]
-OnPairing = found.PairedByOrder | found.LacksTensors | found.Renamed | found.PairingDoubt
+OnPairing = found.PairedByOrder | found.LacksTensors | found.Renamed | found.PairingDoubt | found.PairingUntried
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,12 +56,16 @@ def _on_pairing(
     ):  # no mapping could make it right
         return [*findings, lacking], False
     findings.append(pairing_doubts.renamed(pairing))
-    # A result that meets a lower class cannot have the wrong weights.
-    doubt = None if outcome == "rounded" else pairing_doubts.doubt(candidate, pairing, setup, is_very_slow=is_very_slow)
-    if not doubt:
+    if outcome == "rounded":  # a result that meets a lower class cannot have the wrong weights
         return findings, False
-    # No mutation of the reference could stand for values that we never set.
-    return [*findings, doubt], pairing.may_hold_unpaired
+    if doubt := pairing_doubts.evident(pairing):
+        # No mutation of the reference could stand for values that we never set.
+        return [*findings, doubt], pairing.may_hold_unpaired
+    if is_very_slow:
+        findings.append(found.PairingUntried())
+    elif doubt := pairing_doubts.by_calls(candidate, pairing, setup, is_very_slow=False):
+        findings.append(doubt)
+    return findings, False
 
 
 def review(candidate: Candidate, outcome: Outcome, *, is_very_slow: bool) -> Review:
