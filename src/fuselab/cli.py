@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import json
 import signal
@@ -15,6 +16,7 @@ import psutil
 from fuselab.spec.errors import INTERRUPTED, UsageError, without_password
 
 BAD_USAGE = 2  # the exit status
+OBJECTS_A_COLLECTION = 50_000  # at Python's 700, a third of the time of the imports goes to the garbage collector
 
 
 class _Argument(NamedTuple):
@@ -161,9 +163,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run() -> None:
     """Runs the command line as a program: SIGTERM counts as Ctrl-C, and no process is left behind."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(OBJECTS_A_COLLECTION)
     status = main()
     # multiprocessing's own helpers would otherwise outlive the command by a moment.
     for helper in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             helper.kill()
+    gc.freeze()  # or Python would search every object for cycles as it exits
     sys.exit(status)

@@ -74,10 +74,12 @@ class _Server:
 
     def run(self, preload: Sequence[str]) -> NoReturn:
         """Imports those modules, and then serves until the main process is gone."""
+        gc.disable()  # the imports leave next to no garbage
         for name in preload:
             with contextlib.suppress(Exception):  # the first task that needs it reports the error
                 importlib.import_module(name)
         gc.freeze()  # a worker's collections would visit, and so copy, every page that the imports filled
+        gc.enable()
         _prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans become this process's children, however they were detached
         self.waker.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
