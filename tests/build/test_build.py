@@ -54,7 +54,7 @@ def test_the_cache_key_follows_headers_and_flags(tmp_path, monkeypatch):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere the native build is the portable one")
 @pytest.mark.slow
 def test_the_other_cpu_tiles_are_accurate_too_and_build_past_a_stale_lock(tile, tmp_path):
-    """Each is built for plain x86-64, so that it runs on any processor."""
+    """Each is built with the instructions that this processor has, and the portable one for plain x86-64."""
     panel = shutil.copytree(KERNELS, tmp_path / "kernels") / "cpu/common/panel.h"
     text, count = re.subn(r"defined\(__(AVX512|AVX2)F?__\)", lambda test: str(int(test[1] == tile)), panel.read_text())
     assert count == 2
@@ -62,11 +62,12 @@ def test_the_other_cpu_tiles_are_accurate_too_and_build_past_a_stale_lock(tile, 
     code = """
 import pathlib, pytest, sys
 from fuselab.build import libraries
-libraries.KERNELS, libraries.CPU_FLAGS[0] = pathlib.Path(sys.argv[2]), "-march=x86-64"
+libraries.KERNELS, libraries.CPU_FLAGS[0] = pathlib.Path(sys.argv[2]), sys.argv[3]
 libraries.folder_of("tuned", None).mkdir(parents=True, exist_ok=True)
 (libraries.folder_of("tuned", None) / "lock").touch()
 sys.exit(pytest.main([sys.argv[1], "-q", "-x", "-m", "not gpu", "-p", "no:cacheprovider"]))
 """
-    arguments = [__file__.replace("test_build", "test_tuned"), tmp_path / "kernels"]
+    target = "-march=x86-64" if tile == "DEFAULT" else "-march=native"
+    arguments = [__file__.replace("test_build", "test_tuned"), tmp_path / "kernels", target]
     done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout[-2000:]
