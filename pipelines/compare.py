@@ -1,4 +1,4 @@
-"""`fuselab compare`: says what changed between two folders, and fails on a regression."""
+"""`fuselab compare`: says what changed between two folders, and passes only if nothing can have regressed."""
 
 import json
 from argparse import Namespace
@@ -17,6 +17,8 @@ from fuselab.store import results
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Sweep
 
+COULD_NOT_TELL = 3  # the exit status
+
 
 def _scores_by_side(old: Sweep, new: Sweep) -> dict[str, pd.DataFrame]:
     """Scores both, if both are benches."""
@@ -28,8 +30,13 @@ def _scores_by_side(old: Sweep, new: Sweep) -> dict[str, pd.DataFrame]:
 
 def _json_keys(change: regressions.Change | None) -> dict[str, Any]:
     if not change:
-        return {"outcome": "same", "change": on_regressions.UNCHANGED, "regression": False}
-    return {"outcome": change.outcome, "change": on_regressions.detail(change.basis), "regression": change.regression}
+        return {"outcome": "same", "change": on_regressions.UNCHANGED, "regression": False, "undecided": False}
+    return {
+        "outcome": change.outcome,
+        "change": on_regressions.detail(change.basis),
+        "regression": change.regression,
+        "undecided": change.undecided,
+    }
 
 
 def _json_rows(old: Sweep, new: Sweep, found: regressions.Changes) -> list[dict[str, Any]]:
@@ -60,4 +67,6 @@ def main(arguments: Namespace) -> int:
         answer = {"rows": _json_rows(old, new, found), "differences": differences}
         answer |= {f"{side}_scores": results.for_json(lines) for side, lines in scores.items()}
         print(json.dumps(answer), file=arguments.json_to)
-    return 1 if any(change.regression for change in found.rows) else 0
+    if found.regressions:
+        return 1
+    return COULD_NOT_TELL if found.undecided else 0

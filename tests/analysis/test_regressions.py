@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from fuselab import cli
@@ -7,7 +9,7 @@ from fuselab.report import terminal
 from fuselab.spec.shapes import Shape
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Timing
-from made_up import on_a_cpu, row, sweep
+from made_up import on_a_cpu, row, sweep, with_manifest
 
 
 def outcome(old, new, threshold=0.1):
@@ -61,7 +63,7 @@ def test_on_one_cpu_a_jump_in_eager_alone_is_unclear(shapes, eager, fused, expec
 
     found = compare(run(eager=2, fused=1), run(eager=eager, fused=fused), 0.1)
     assert {change.outcome for change in (*found.rows, *found.groups)} == {"baseline", expected}
-    assert terminal.of_comparison(found, [], 0.1).endswith(f"Unclear: {shapes}") == (expected == "unclear")
+    assert len(found.undecided) == (shapes if expected == "unclear" else 0)
 
 
 STEADY, UNSTEADY = [2] * 10, [1, 1.9, 1.2, 1, 1.5, 1.1, 1, 1.6, 1.3, 1]
@@ -117,3 +119,66 @@ def test_the_command_lists_changes_and_the_environment_and_gates(tmp_path, capsy
     assert cli.main(["compare", old, new, "threshold=0.5"]) == cli.main(["compare", new, old]) == 0
     assert cli.main(["compare", old, saved("other", row("tuned", 1))]) == 2
     assert "no row in common" in capsys.readouterr().err
+
+
+def compared(tmp_path, old, new, *more):
+    for name, made in (("old", old), ("new", new)):
+        folder = SweepFolder(tmp_path / name)
+        folder.save(made.manifest)
+        for one in made.rows:
+            folder.add(one)
+    return cli.main(["compare", str(tmp_path / "old"), str(tmp_path / "new"), *more])
+
+
+def disturbed(made):
+    return made.model_copy(update={"timing": made.timing.model_copy(update={"disturbed": "The machine was busy."})})
+
+
+EAGER = row("eager", 2)
+GATE = {
+    "within the threshold": (sweep(EAGER, row("fused", 1.05)), 0, "No regression."),
+    "the same or faster": (sweep(EAGER, row("fused", 0.9, noise=0.1)), 0, "No regression."),
+    "left out on purpose": (sweep(EAGER), 0, "No regression in the rows that both folders have."),
+    "a wide interval": (sweep(EAGER, row("fused", 1.3, noise=0.3)), 3, "timing.budget_s"),
+    "a wide interval about 1": (sweep(EAGER, row("fused", 1, noise=0.3)), 3, "timing.budget_s"),
+    "disturbed": (sweep(EAGER, disturbed(row("fused", 9))), 3, "when the machine is idle"),
+    "no eager": (sweep(row("fused", 9)), 3, "eager among the variants"),
+    "not timed": (sweep(row("eager"), row("fused")), 3, "timed=true"),
+    "skipped": (sweep(EAGER, row("fused", status="skipped", cause="Too slow.")), 3, "Remove the cause"),
+    "a fault of the machine": (sweep(EAGER, row("fused", status="crashed", machine_fault=True)), 3, "Remove the cause"),
+    "interrupted": (with_manifest(sweep(EAGER), planned_rows=2), 3, "NEW is unfinished"),
+    "slower": (sweep(EAGER, row("fused", 1.3)), 1, "Regressions: 1"),
+}
+
+
+@pytest.mark.parametrize(("new", "status", "said"), GATE.values(), ids=GATE)
+def test_the_gate_passes_only_where_no_regression_is_possible(tmp_path, capsys, new, status, said):
+    assert compared(tmp_path, sweep(*BEFORE), new, "--json") == status
+    printed = capsys.readouterr()
+    undecided = [line["variant"] for line in json.loads(printed.out)["rows"] if line["undecided"]]
+    assert undecided == (["fused"] if status == 3 else [])
+    assert said in printed.err
+    assert ("Could not tell" in printed.err) == (status == 3)
+
+
+def test_a_regression_prevails_over_a_row_that_is_undecided(tmp_path):
+    old = sweep(*BEFORE, row("tuned", 1))
+    assert compared(tmp_path, old, sweep(EAGER, row("fused", 1.3), row("tuned", 1, noise=0.3))) == 1
+
+
+def test_a_copy_of_a_folder_passes_however_noisy_its_timings(tmp_path):
+    noisy = sweep(EAGER, row("fused", 1, noise=0.3), disturbed(row("tuned", 1)))
+    assert compared(tmp_path, noisy, noisy) == 0
+
+
+def test_a_variant_that_is_faster_on_the_whole_does_not_clear_a_row_that_may_be_slower():
+    def run(*fused):
+        shapes = [Shape.of_gemm(batch, 8, 8) for batch in range(2, 2 + len(fused))]
+        eager = [row("eager", 2, shape=shape) for shape in shapes]
+        own = [row("fused", ms, noise=noise, shape=shape) for (ms, noise), shape in zip(fused, shapes, strict=True)]
+        return sweep(*eager, *own)
+
+    new = run(*[(0.3, 0.001)] * 4, (0.85, 0.5))
+    found = compare(run(*[(1, 0.001)] * 5), new, 0.1)
+    assert [group.outcome for group in found.groups] == ["faster"]
+    assert [(change.key, change.outcome) for change in found.undecided] == [(new.rows[-1].key, "unclear")]

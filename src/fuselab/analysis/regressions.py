@@ -50,6 +50,14 @@ class NoBaseline:
     """Eager was not timed in both sweeps, so there is no ratio to compare."""
 
 
+class TimedOnce:
+    """Only one of the sweeps timed the row."""
+
+
+class SameSamples:
+    """Both sweeps hold one and the same timing of the row, as where a folder was copied."""
+
+
 @dataclass(frozen=True)
 class RelativeTime:
     """The time as a ratio to eager's, new over old, of one row or of several together."""
@@ -60,7 +68,7 @@ class RelativeTime:
     confirmed_by: str | None = None  # the group whose clear change settles this row's unclear one
 
 
-Basis = InOneFolder | NewVerdict | Disturbed | BaselineTime | NoBaseline | RelativeTime
+Basis = InOneFolder | NewVerdict | Disturbed | BaselineTime | NoBaseline | TimedOnce | SameSamples | RelativeTime
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,7 @@ class Change:
     outcome: Outcome
     basis: Basis
     regression: bool = False
+    undecided: bool = False  # a regression is neither shown nor ruled out
 
 
 @dataclass(frozen=True)
@@ -80,6 +89,14 @@ class Changes:
     rows: list[Change]
     groups: list[Change]  # each variant's rows together, and those of each of its workloads
     noise: float  # run-to-run, as a factor
+
+    @property
+    def regressions(self) -> list[Change]:
+        return [change for change in self.rows if change.regression]
+
+    @property
+    def undecided(self) -> list[Change]:
+        return [change for change in self.rows if change.undecided]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,14 +129,20 @@ class _SpeedRules:
         return outcome, basis
 
     def of_row(self, key: str, move: RatioChange, groups: Iterable[Change]) -> Change:
-        """Decides on one row. An unclear change counts if one of the row's groups clearly moved the same way."""
+        """Decides on one row. An unclear change counts if one of the row's groups clearly moved the same way.
+
+        No group clears a row that may be slower by its own interval.
+        """
         outcome, basis = self.of_moves([move])
+        may_be_slower = basis.effect.high > 1 + self.threshold
         direction = self._direction(move.sampled.value)
+        can_be_confirmed = direction == "slower" or (direction == "faster" and not may_be_slower)
         confirming = [group.key for group in groups if group.outcome == direction]
-        if outcome == "unclear" and direction != "same" and confirming:
+        if outcome == "unclear" and can_be_confirmed and confirming:
             outcome = direction
             basis = RelativeTime(basis.effect, rows=1, confirmed_by=confirming[-1])
-        return Change(key, outcome, basis, regression=outcome == "slower")
+        is_slower = outcome == "slower"
+        return Change(key, outcome, basis, regression=is_slower, undecided=may_be_slower and not is_slower)
 
 
 def _groups(rows: Iterable[Row]) -> dict[str, list[str]]:
@@ -133,29 +156,51 @@ def _groups(rows: Iterable[Row]) -> dict[str, list[str]]:
     return {name: list(keys) for keys, name in names.items()}
 
 
+def _is_as_wanted(row: Row) -> bool:
+    """True if the row is correct, or is a faulty variant's and was caught."""
+    return row.verdict.status in (CAUGHT if row.family == "faulty" else ("correct",))
+
+
 def _new_verdict(was: Row, now: Row) -> Change:
-    wanted = CAUGHT if now.family == "faulty" else ("correct",)
-    is_excused = now.verdict.status == "skipped" or now.verdict.machine_fault
-    is_worse = was.verdict.status in wanted and now.verdict.status not in wanted and not is_excused
-    return Change(now.key, "verdict", NewVerdict(was.verdict.status, now.verdict), regression=is_worse)
+    basis = NewVerdict(was.verdict.status, now.verdict)
+    is_worse = _is_as_wanted(was) and not _is_as_wanted(now)
+    if now.verdict.status == "skipped" or now.verdict.machine_fault:
+        return Change(now.key, "verdict", basis, undecided=is_worse)
+    return Change(now.key, "verdict", basis, regression=is_worse)
+
+
+def _gone(was: Row, new: Sweep) -> Change:
+    """Notes a row that the new sweep lacks. If that sweep is finished, the row was left out on purpose."""
+    is_unfinished = len(new.rows) < new.manifest.planned_rows
+    return Change(was.key, "gone", InOneFolder(was.verdict.status), undecided=is_unfinished and _is_as_wanted(was))
+
+
+def _has_same_samples(key: str, old_rows: Rows, new_rows: Rows) -> bool:
+    """True if both sweeps hold the same timing of the row, and of the eager that it is held against."""
+    was = old_rows[key]
+    if not was.timing or was.timing != new_rows[key].timing:
+        return False
+    eager = row_key(was.workload, was.shape, BASELINE)
+    return bool(was.timing.baseline_ms) or old_rows.get(eager) == new_rows.get(eager)
 
 
 def _compare_row(key: str, old_rows: Rows, new_rows: Rows, *, on_cpu: bool) -> Change | RatioChange | None:
     """Returns how a row's ratio to eager moved, or else what became of the row. None if there is nothing to say."""
     if key not in old_rows:
         return Change(key, "new", InOneFolder(new_rows[key].verdict.status))
-    if key not in new_rows:
-        return Change(key, "gone", InOneFolder(old_rows[key].verdict.status))
     was, now = old_rows[key], new_rows[key]
     if was.verdict.status != now.verdict.status:
         return _new_verdict(was, now)
-    if not (was.timing and now.timing):
+    if not (was.timing or now.timing):
         return None
+    can_be_slower = now.variant != BASELINE  # every time is a ratio to eager's
+    if not (was.timing and now.timing):
+        return Change(key, "unclear", TimedOnce(), undecided=can_be_slower)
     if why := was.timing.disturbed or now.timing.disturbed:
-        return Change(key, "unclear", Disturbed(why))
+        return Change(key, "unclear", Disturbed(why), undecided=can_be_slower)
     if now.variant == BASELINE:
         return Change(key, "baseline", BaselineTime(ratio(now.latency, was.latency)))
-    return change_of(key, old_rows, new_rows, on_cpu=on_cpu) or Change(key, "unclear", NoBaseline())
+    return change_of(key, old_rows, new_rows, on_cpu=on_cpu) or Change(key, "unclear", NoBaseline(), undecided=True)
 
 
 def paired_with(old: Sweep, new: Sweep) -> Sweep:
@@ -184,7 +229,7 @@ def compare(old: Sweep, new: Sweep, threshold: float) -> Changes:
         on_one_cpu=on_cpu and old_machine.name == new_machine.name,
     )
 
-    compared = {key: _compare_row(key, old_rows, new_rows, on_cpu=on_cpu) for key in old_rows | new_rows}
+    compared = {key: _compare_row(key, old_rows, new_rows, on_cpu=on_cpu) for key in new_rows}
     changes = [found for found in compared.values() if isinstance(found, Change)]
     moves = {key: found for key, found in compared.items() if isinstance(found, RatioChange)}
 
@@ -197,4 +242,8 @@ def compare(old: Sweep, new: Sweep, threshold: float) -> Changes:
         for key in keys:
             groups_by_row[key].append(group)
     changes += [rules.of_row(key, move, groups_by_row[key]) for key, move in moves.items()]
+    for place, change in enumerate(changes):
+        if change.undecided and _has_same_samples(change.key, old_rows, new_rows):
+            changes[place] = Change(change.key, "same", SameSamples())
+    changes += [_gone(was, new) for key, was in old_rows.items() if key not in new_rows]
     return Changes(changes, groups, rules.noise)

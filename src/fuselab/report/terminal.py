@@ -222,13 +222,6 @@ def where_to_look(folder: SweepFolder, overrides: Sequence[str], failure: str | 
     return "\n".join(lines)
 
 
-def _conclusion(found: Changes) -> str:
-    if regressions := sum(change.regression for change in found.rows):
-        return f"Regressions: {regressions}"
-    unclear = sum(change.outcome == "unclear" for change in found.rows)
-    return f"No regression found. Unclear: {unclear}" if unclear else "No regression."
-
-
 def of_comparison(found: Changes, environment: Sequence[str], threshold: float, *, brief: bool = False) -> str:
     """Lists what changed between two sweeps. `brief` is for benches, which may have thousands of rows."""
     key_width = max((len(change.key) for change in (*found.rows, *found.groups)), default=0)
@@ -239,7 +232,7 @@ def of_comparison(found: Changes, environment: Sequence[str], threshold: float, 
     def listing(changes: Sequence[Change], outcomes: Sequence[str]) -> list[str]:
         chosen = [change for outcome in outcomes for change in changes if change.outcome == outcome]
         if brief:  # so that no regression is cut off for the sake of another change
-            chosen.sort(key=lambda change: not change.regression)
+            chosen.sort(key=lambda change: (not change.regression, not change.undecided))
         lines = [f"  {one.key:<{key_width}}  {one.outcome:<8}  {on_regressions.detail(one.basis)}" for one in chosen]
         return shortened(lines)
 
@@ -251,8 +244,10 @@ def of_comparison(found: Changes, environment: Sequence[str], threshold: float, 
         )
     speeds = ("slower", "faster") if brief else ("slower", "faster", "unclear", "same", "baseline")
     lines += _section("Speed", listing(found.rows, speeds))
+    if brief:
+        lines += _section("Rows that may be slower", listing(found.undecided, ["unclear"]))
     lines += _section("Each variant's rows together", listing(found.groups, speeds))
     lines += _section("Changed verdicts", listing(found.rows, ["verdict"]))
     lines += _section("In one folder only", listing(found.rows, ["gone", "new"]))
     lines += _section("Differences in environment", shortened([f"  {text}" for text in environment or ["none"]]))
-    return "\n".join([*lines, "", _conclusion(found)])
+    return "\n".join([*lines, "", on_regressions.conclusion(found)])
