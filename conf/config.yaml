@@ -50,4 +50,4 @@ threshold: 0.1  # the least change that `fuselab compare` calls faster or slower
 tracking:
   uri: ${oc.env:MLFLOW_TRACKING_URI,null}  # if it is empty, sqlite:///mlflow.db
   experiment: fuselab
-  port: 5000  # of `fuselab ui`
+  port: null  # null is 5000 for `fuselab ui`, and for a report's links the port that it last served the store on

@@ -35,6 +35,8 @@ def main(arguments: Namespace) -> int:
     said = [f"MLflow: {logger.added} runs added to {without_password(tracking.uri)}"]
     if logger.updated:
         said.append(f"{logger.updated} updated")
+    if logger.relabelled:
+        said.append(f"{logger.relabelled} now have the label {folder.label}")
     if uploaded:
         said.append(f"uploaded {', '.join(uploaded)}")
     print("; ".join(said))

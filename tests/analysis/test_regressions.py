@@ -7,9 +7,8 @@ from fuselab.analysis.regressions import compare
 from fuselab.formats.kernelbench.workloads import BUILT_IN
 from fuselab.report import terminal
 from fuselab.spec.shapes import Shape
-from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Timing
-from made_up import on_a_cpu, row, sweep, with_manifest
+from made_up import GPU, disturbed, on_a_cpu, row, saved, sweep, with_manifest
 
 
 def outcome(old, new, threshold=0.1):
@@ -105,33 +104,21 @@ def test_a_mended_kernel_is_no_regression_but_a_fault_that_is_no_longer_caught_i
 
 
 def test_the_command_lists_changes_and_the_environment_and_gates(tmp_path, capsys):
-    def saved(place, *rows, **machine):
-        folder, made = SweepFolder(tmp_path / place), sweep(*rows)
-        folder.save(made.manifest.model_copy(update={"machine": made.manifest.machine.model_copy(update=machine)}))
-        for one in rows:
-            folder.add(one)
-        return str(folder.path)
+    def folder(place, *rows, **machine):
+        return str(saved(with_manifest(sweep(*rows), machine=GPU.model_copy(update=machine)), tmp_path / place).path)
 
-    old, new = saved("old", *BEFORE), saved("new", row("eager", 2), row("fused", 1.3), name="Another GPU")
+    old, new = folder("old", *BEFORE), folder("new", row("eager", 2), row("fused", 1.3), name="Another GPU")
     assert cli.main(["compare", old, new]) == 1
     said = capsys.readouterr().out
     assert "slower    1.30x" in said and "device was Test GPU and is Another GPU" in said
     assert cli.main(["compare", old, new, "threshold=0.5"]) == cli.main(["compare", new, old]) == 0
-    assert cli.main(["compare", old, saved("other", row("tuned", 1))]) == 2
+    assert cli.main(["compare", old, folder("other", row("tuned", 1))]) == 2
     assert "no row in common" in capsys.readouterr().err
 
 
 def compared(tmp_path, old, new, *more):
-    for name, made in (("old", old), ("new", new)):
-        folder = SweepFolder(tmp_path / name)
-        folder.save(made.manifest)
-        for one in made.rows:
-            folder.add(one)
-    return cli.main(["compare", str(tmp_path / "old"), str(tmp_path / "new"), *more])
-
-
-def disturbed(made):
-    return made.model_copy(update={"timing": made.timing.model_copy(update={"disturbed": "The machine was busy."})})
+    folders = saved(old, tmp_path / "old"), saved(new, tmp_path / "new")
+    return cli.main(["compare", *(str(folder.path) for folder in folders), *more])
 
 
 EAGER = row("eager", 2)

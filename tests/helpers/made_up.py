@@ -6,6 +6,7 @@ from cases import built_in_case
 from fuselab.formats.kernelbench.workloads import BUILT_IN
 from fuselab.measure.readings import Ceilings
 from fuselab.spec.shapes import Shape
+from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Attempt, Bench, Evidence, Footprint, KernelTime, Machine, Manifest, Row, Sweep, Timing
 from fuselab.variants.facts import declaration, work_of
 from fuselab.variants.registry import VARIANTS
@@ -70,6 +71,19 @@ def sweep(*rows, ceilings=CEILINGS, **rest):
 
 def with_manifest(made, **changes):
     return made.model_copy(update={"manifest": made.manifest.model_copy(update=changes)})
+
+
+def disturbed(made):
+    return made.model_copy(update={"timing": made.timing.model_copy(update={"disturbed": "The machine was busy."})})
+
+
+def saved(made, path):
+    """Writes a sweep's manifest and rows into that folder."""
+    folder = SweepFolder(path)
+    folder.save(made.manifest)
+    for one in made.rows:
+        folder.add(one)
+    return folder
 
 
 def on_a_cpu(*rows):

@@ -66,14 +66,14 @@ def test_mlflow_has_a_run_a_row_and_a_summary(smoke):
     (summary,) = (run for run in runs if run.data.tags["kind"] == "summary")
     assert len(runs) == len(table) + 1
     failed = {run.data.tags["status"] for run in runs if run.info.status != "FINISHED"}
-    assert failed == set(table.status) - {"correct", "skipped"}
+    assert failed == set(table.status) - {"correct"}
     assert {"report.html", "sweep.json", "traces"} <= {file.path for file in client.list_artifacts(summary.info.run_id)}
     assert summary.data.params["seed"] == "0" and summary.data.params["machine.versions.torch"] == torch.__version__
     fastest = client.search_runs(
         [summary.info.experiment_id], "tags.status = 'correct'", order_by=["metrics.latency_ms"]
     )[0]
     best = table.loc[table.latency_ms.idxmin()]
-    assert fastest.data.metrics["latency_ms"] == pytest.approx(best.latency_ms, rel=1e-4)
+    assert fastest.data.metrics["latency_ms"] == pytest.approx(best.latency_ms, rel=1e-3)
     assert fastest.data.metrics["batch"] == best.batch and "mlflow.parentRunId" not in fastest.data.tags
     assert fastest.info.run_id in (home / "sweep/report.html").read_text()
 

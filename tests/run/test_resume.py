@@ -102,7 +102,8 @@ def test_a_damaged_record_is_measured_again_beside_a_fresh_baseline_and_its_run_
     fresh = statistics.median(json.loads(damaged.read_text())["timing"]["baseline_ms"])
     assert fresh != table.latency_ms["eager", 3] and table.speedup["fused", 3] == fresh / table.latency_ms["fused", 3]
     (run,) = (run for run in runs_in(home)[1] if run.data.tags["row"].endswith("3x5x6/fused"))
-    assert run.data.metrics["latency_ms"] == table.latency_ms["fused", 3] and len(runs_in(home)[1]) == 9
+    assert run.data.metrics["latency_ms"] == float(f"{table.latency_ms['fused', 3]:.4g}")
+    assert len(runs_in(home)[1]) == 9
 
 
 @pytest.mark.slow

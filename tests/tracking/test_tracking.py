@@ -127,6 +127,11 @@ def test_the_link_shows_the_results_on_a_laptop_and_they_stay_once_the_view_is_a
             })""",
             arg=["Run Name", "status", "latency_ms", "speedup", "rel_error", "precision"],
         )
+        page.locator("label:has(input[value=CHART])").click()
+        chart = page.get_by_test_id("experiment-view-compare-runs-card").filter(has_text="Latency (ms) against batch")
+        chart.locator(".scatterlayer .point").nth(1).wait_for(state="attached")
+        assert chart.locator(".xtitle").text_content() == "batch"
+        assert page.locator(".barlayer .point").count() == 0
 
 
 def test_a_variant_keeps_its_colour_and_a_summary_says_what_was_run():
@@ -137,7 +142,7 @@ def test_a_variant_keeps_its_colour_and_a_summary_says_what_was_run():
     ]
     assert colours[0] == colours[1][::-1] and len(set(colours[0])) == len(sweep.rows)
     check = made_up.with_manifest(sweep, command="check", files=("model.py",))
-    assert entries.of_sweep(check, "a").tags["mlflow.note.content"].startswith("A check of ` sigmoid_residual `")
+    assert entries.of_sweep(check, "a").description.startswith("A check of ` sigmoid_residual `")
     scores = entries.of_sweep(made_up.bench(**{"t=1": {1: [2]}, "t:1": {1: ["wrong"]}}), "a").metrics
     assert [value for name, value in scores.items() if name.endswith(".fast_0")] == [1, 0]
 
@@ -208,7 +213,7 @@ def test_four_writers_on_a_servers_new_experiment(tmp_path, server):
 
 
 def test_past_one_page_of_a_search_nothing_is_logged_twice(tmp_path, monkeypatch):
-    monkeypatch.setattr("fuselab.tracking.runs.PAGE", 4)
+    monkeypatch.setattr("fuselab.tracking.contents.PAGE", 4)
     sweep = SweepFolder(folder_of(tmp_path, 11)).read()
     tracking = config.load([f"tracking.uri='sqlite:///{tmp_path}/mlflow.db'"]).tracking
     first, second = Logger(tracking, sweep.manifest), Logger(tracking, sweep.manifest)

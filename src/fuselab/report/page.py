@@ -9,9 +9,10 @@ import pandas as pd
 from fuselab.analysis import kernels
 from fuselab.report import bench, canvas, check, markup
 from fuselab.report import sweep as sweep_report
+from fuselab.report.links import start_of_links
 from fuselab.report.wording import on_kernels
 from fuselab.spec.terms import Command
-from fuselab.store.records import Manifest, MlflowRuns, Sweep
+from fuselab.store.records import Manifest, Sweep
 
 # Each gives the variables of the command's own template. Among them are `question`, `answer` and `main`.
 CONTENTS: dict[Command, Callable[[Sweep, pd.DataFrame], dict[str, Any]]] = {
@@ -39,11 +40,6 @@ def _command_line(manifest: Manifest) -> str:
     return shlex.join(["fuselab", manifest.command, *paths, *manifest.overrides])
 
 
-def _start_of_links(runs: MlflowRuns) -> str:
-    """The address of an MLflow run, less its id. It is empty unless that is a web address."""
-    return f"{runs.address}/#/experiments/{runs.experiment}/runs/" if runs.address.startswith("http") else ""
-
-
 def render(sweep: Sweep, table: pd.DataFrame) -> Page:
     """Renders the report of any command, given its records and their flat table."""
     command = sweep.manifest.command
@@ -58,7 +54,7 @@ def render(sweep: Sweep, table: pd.DataFrame) -> Page:
         "command": _command_line(sweep.manifest),
         "unexpected": [*own.get("unexpected", []), *(f"{key}: {text}" for key, text in warnings.items())],
         "lines": [line | {"row": row, "warning": warnings.get(row.key, "")} for row, line in lines],
-        "mlflow_runs_at": _start_of_links(sweep.mlflow_runs),
+        "mlflow_runs_at": start_of_links(sweep.mlflow_runs),
         "throttled": int((table.throttled.notna() & (table.throttled != "no")).sum()),
         "disturbed": int(table.disturbed.count()),
         "skips": skipped.groupby("cause", sort=False).variant.unique().to_dict(),

@@ -143,7 +143,7 @@ class Tracking(_Group):
 
     uri: Annotated[str, BeforeValidator(lambda uri: uri or LOCAL_STORE)]  # MLflow says which others it can use
     experiment: str = Field(min_length=1)
-    port: int = Field(ge=1, le=65535)
+    port: Annotated[int, Field(ge=1, le=65535)] | None
 
 
 class Config(_Group):

@@ -7,9 +7,9 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -20,11 +20,11 @@ from fuselab.store.records import Manifest, Row, Sweep
 from fuselab.variants import registry
 
 SUMMARY = "summary"
-DESCRIPTION = "mlflow.note.content"
 COLOUR = "mlflow.runColor"
 LONGEST_VALUE = 5000  # MLflow's limits on a parameter and a tag are a little above this
 LONGEST_CAUSE = LONGEST_VALUE // 4  # in a description, where the backticks around it may be as long again, twice
-LONGEST_RUN_NAME = 200  # within the name of a metric
+LONGEST_NAME = 250  # of an MLflow run. SQLite takes a longer one, and other databases refuse it
+LONGEST_RUN_NAME = 200  # of a bench's run, within the name of a metric
 MOST_LISTED = 5
 TAGS = (
     "status",
@@ -41,10 +41,17 @@ TAGS = (
     "their_status",
 )
 PARAMETERS = ("workload", "variant", "family", "precision", "device", "shape", "backward")
-ROUNDED = ("rel_error", "max_abs_error")  # or the table would cut off their exponents
+# The significant digits of these metrics. MLflow's table shows all that it is given, and cuts off the exponent.
+DIGITS = {
+    **dict.fromkeys(("rel_error", "max_abs_error", "speedup", "own_kernel_share"), 3),
+    **dict.fromkeys(("latency_ms", "latency_low_ms", "latency_high_ms", "launch_ms", *results.SUSTAINED), 4),
+}
 GOLDEN_ANGLE = 0.382  # of a turn; hues this far apart come close again as late as is possible
 LIGHTNESSES = (0.5, 0.32, 0.68)
 SATURATION = 0.8
+
+# Only FINISHED gets MLflow's green tick. KILLED is for what has not failed, and has no result to rely on either.
+RunStatus = Literal["FINISHED", "FAILED", "KILLED"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +61,19 @@ class Entry:
     key: str  # a row's, or SUMMARY
     digest: str  # it changes when the entry must be logged again
     name: str
+    description: str
     tags: dict[str, str]
     params: dict[str, str]
     metrics: dict[str, float]
-    failed: bool = False
+    status: RunStatus
+
+
+def fitted(name: str) -> str:
+    """Cuts the middle out of a name that is too long for an MLflow run."""
+    if len(name) <= LONGEST_NAME:
+        return name
+    kept = (LONGEST_NAME - len("...")) // 2
+    return f"{name[:kept]}...{name[-kept:]}"
 
 
 def _texts(values: Mapping[str, Any]) -> dict[str, str]:
@@ -67,7 +83,7 @@ def _texts(values: Mapping[str, Any]) -> dict[str, str]:
 def _numbers(values: Mapping[str, float]) -> dict[str, float]:
     """Keeps the finite values. MLflow would store infinity as 1.8e308, and NaN matches no filter."""
     finite = {key: value for key, value in values.items() if math.isfinite(value)}
-    rounded = {key: float(f"{finite[key]:.3g}") for key in ROUNDED if key in finite}
+    rounded = {key: float(f"{finite[key]:.{digits}g}") for key, digits in DIGITS.items() if key in finite}
     return finite | rounded
 
 
@@ -102,30 +118,62 @@ def _digest(rows: Sequence[Row]) -> str:
     return hashlib.sha256(repr(measured).encode()).hexdigest()[:16]
 
 
-def _of_row(row: Row, line: Mapping[Any, Any]) -> Entry:
+def _disturbance(row: Row) -> str:
+    return row.timing.disturbed if row.timing else ""
+
+
+def _status_of(row: Row) -> RunStatus:
+    if overview.has_failed(row):
+        return "FAILED"
+    return "FINISHED" if row.verdict.status == "correct" and not _disturbance(row) else "KILLED"
+
+
+def _name_of(row: Row, manifest: Manifest) -> str:
+    """Names a row. What tells it from its neighbours comes first, since the table shows some twenty characters."""
+    who = row.variant
+    if bench := manifest.bench:
+        level, problem = bench.problems[row.workload]
+        if attempt := bench.attempts.get(row.variant):
+            who = f"S{attempt.sample} {attempt.run} {attempt.file}".rstrip()
+        who = f"L{level} P{problem} {who}"
+    mark = "disturbed: " if _disturbance(row) else ""
+    return fitted(f"{mark}{who} {row.workload} {row.shape}")
+
+
+def _description_of(row: Row) -> str:
+    reasons = {row.verdict.status: row.verdict.cause, "disturbed": _disturbance(row)}
+    return "\n\n".join(f"{word}: {_as_text(why[:LONGEST_CAUSE])}" for word, why in reasons.items() if why)
+
+
+def _of_row(row: Row, line: Mapping[Any, Any], manifest: Manifest) -> Entry:
     tags = {key: line[key] for key in TAGS if pd.notna(line[key]) and line[key] != ""}
     tags["kind"] = "measurement"
     tags[COLOUR] = _colour(tags.get("run", row.variant))  # in a bench, all of a run's attempts have one colour
-    if row.verdict.cause:
-        tags[DESCRIPTION] = f"{row.verdict.status}: {_as_text(row.verdict.cause[:LONGEST_CAUSE])}"
     # Sizes are metrics, because parameters sort as text.
     metrics = {key: line[key] for key in results.NUMERIC}
     metrics |= {f"sizes.{name}": size for name, size in row.shape.chosen or () if isinstance(size, int)}
+    if _disturbance(row):
+        del metrics["speedup"]
+    status = _status_of(row)
+    digest = _digest([row])
+    if status == "KILLED":  # earlier releases logged such a row as FINISHED, so it has to be logged again
+        digest += " killed"
     return Entry(
         key=row.key,
-        digest=_digest([row]),
-        name=f"{row.variant} {row.workload} {row.shape}",
+        digest=digest,
+        name=_name_of(row, manifest),
+        description=_description_of(row),
         tags=_texts(tags),
         params=_texts({key: line[key] for key in PARAMETERS}),
         metrics=_numbers(metrics),
-        failed=overview.has_failed(row),
+        status=status,
     )
 
 
 def of_rows(manifest: Manifest, rows: Sequence[Row]) -> Iterator[Entry]:
     """Makes an entry for each of those rows."""
     lines = results.table(Sweep(manifest=manifest, rows=list(rows))).to_dict("records")
-    return (_of_row(row, line) for row, line in zip(rows, lines, strict=True))
+    return (_of_row(row, line, manifest) for row, line in zip(rows, lines, strict=True))
 
 
 def _metric_prefixes(runs: Iterable[str]) -> dict[str, str]:
@@ -174,17 +222,32 @@ def of_sweep(sweep: Sweep, label: str) -> Entry:
     if manifest.command == "bench":
         metrics |= _scores(sweep)
     counts = ", ".join(f"{count:,} {status}" for status, count in statuses) or "none"
+    if disturbed := sum(bool(_disturbance(row)) for row in sweep.rows):
+        counts += f"; {disturbed:,} with a disturbed timing"
     description = (
         f"A {manifest.command} of {_what_was_measured(manifest)}, on {_as_text(manifest.machine.name)} at "
         f"{manifest.started:%Y-%m-%d %H:%M %Z}. Its rows: {counts}. Open report.html under Artifacts."
     )
-    return Entry(
+    name = f"summary of {manifest.command} {label}, {manifest.started:%Y-%m-%d %H:%M:%S}, {manifest.machine.name}"
+    whole = Entry(
         key=SUMMARY,
         digest=_digest(sweep.rows),
-        name=f"summary of {manifest.command} {label}, {manifest.started:%Y-%m-%d %H:%M:%S}, {manifest.machine.name}",
-        tags=_texts({"kind": SUMMARY, "command": manifest.command, DESCRIPTION: description}),
+        name=fitted(name),
+        description=description,
+        tags={"kind": SUMMARY, "command": manifest.command},
         params=_texts(params),
         metrics=_numbers(metrics),
+        status="FINISHED",
+    )
+    if len(sweep.rows) >= manifest.planned_rows:
+        return whole
+    extent = f"{len(sweep.rows):,} of {manifest.planned_rows:,} rows"
+    return replace(
+        whole,
+        digest=f"{whole.digest} {extent}",
+        name=fitted(f"{extent}: {name}"),
+        description=f"Unfinished, with {extent}. {description}",
+        status="KILLED",
     )
 
 

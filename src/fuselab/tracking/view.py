@@ -1,4 +1,4 @@
-"""The saved view of MLflow's table of runs. Without one the table shows no metric."""
+"""The saved view of MLflow's runs. Without one the table shows no metric, and the chart tab a bar chart of each."""
 
 import json
 
@@ -24,15 +24,51 @@ WIDTHS = {
     "params.`workload`": 150,
     "params.`shape`": 150,
     "tags.`cause`": 600,
+    "tags.`disturbed`": 300,
     "tags.`machine`": 150,
-    **{f"metrics.`{name}`": 120 for name in ("batch", "in_features", "out_features")},
+    **{f"metrics.`{name}`": 120 for name in ("batch", "in_features", "out_features", "level", "problem", "sample")},
+    "tags.`run`": 150,
 }
+CHARTED = {"latency_ms": "Latency (ms) against batch", "speedup": "Speed-up over eager against batch"}
+CHARTS_SECTION = {"uuid": NAME, "name": "Speed", "display": True, "isReordered": True, "columns": 1}
+# MLflow puts its bar charts into the section of this name, which starts folded.
+BARS_SECTION = {"uuid": "bars", "name": "Model metrics", "display": False, "isReordered": False}
+
+
+def _chart(metric: str, title: str) -> dict[str, object]:
+    """Describes a chart with a point for each run. It is a line chart, since MLflow's scatter has no log scale."""
+    return {
+        "uuid": metric,
+        "type": "LINE",
+        "displayName": title,
+        "metricSectionId": CHARTS_SECTION["uuid"],
+        "metricKey": metric,
+        "selectedMetricKeys": [metric],
+        "yAxisKey": "metric",
+        "scaleType": "log",
+        "xAxisKey": "metric",
+        "selectedXAxisMetricKey": "batch",
+        "useGlobalXaxisKey": False,
+        "displayPoints": True,
+        "lineSmoothness": 0,
+    }
+
+
+def _state() -> dict[str, object]:
+    return {
+        "selectedColumns": list(WIDTHS),
+        "columnOrder": list(WIDTHS),
+        "columnWidths": WIDTHS,
+        "runsHiddenMode": "SHOW_ALL",  # or only the first ten are drawn
+        "compareRunCharts": [_chart(metric, title) for metric, title in CHARTED.items()],
+        "compareRunSections": [CHARTS_SECTION, BARS_SECTION],
+        "isAccordionReordered": True,
+    }
 
 
 def save(client: MlflowClient, experiment: str) -> None:
     """Saves the view as a tag of the MLflow experiment, and gives that a kind if it has none."""
-    state = {"selectedColumns": list(WIDTHS), "columnOrder": list(WIDTHS), "columnWidths": WIDTHS}
-    view = json.dumps({"name": NAME, "createdAt": 0, "state": json.dumps(state)})
+    view = json.dumps({"name": NAME, "createdAt": 0, "state": json.dumps(_state())})
     tags = client.get_experiment(experiment).tags
     if tags.get(VIEW_TAG) != view:
         client.set_experiment_tag(experiment, VIEW_TAG, view)
@@ -44,5 +80,6 @@ def link(tracking: Tracking) -> str:
     """Saves the view, and returns the address of the table of MLflow runs with that view."""
     with store.opened(tracking) as (client, experiment):
         save(client, experiment)
-    runs = f"{store.web_address(tracking)}/#/experiments/{experiment}/runs"
+        address = store.web_address(tracking, client, experiment)
+    runs = f"{address}/#/experiments/{experiment}/runs"
     return f"{runs}?workflowType=machine_learning&viewStateShareKey={NAME}"
