@@ -90,6 +90,7 @@ class Check(Request):
     @classmethod
     def of_paths(cls, reference: str, candidates: Sequence[str]) -> "Check":
         """Reads a reference, and the candidates in those files and folders."""
+        files.refuse_swapped(reference, candidates)
         model = files.read_reference(reference)
         return cls(model, files.read_candidates(candidates, model))
 

@@ -13,13 +13,20 @@ class UsageError(Exception):
     """Bad usage or configuration. The command prints its message, without a traceback, and exits 2."""
 
 
+def nearest(name: str, choices: Iterable[str], least_likeness: float = 0) -> str | None:
+    """Finds the choice that is most like a name, whatever the case of its letters. Likeness goes from 0 to 1."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    found = get_close_matches(name.casefold(), by_folded, n=1, cutoff=least_likeness)
+    return by_folded[found[0]] if found else None
+
+
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
     """Makes the error for a name that is none of the choices, with the nearest of them as a hint."""
     choices = list(choices)
     if not choices:
         return UsageError(f"unknown {kind} '{name}'; there is none to choose from")
-    nearest = get_close_matches(name, choices, n=1, cutoff=0)[0]
-    return UsageError(f"unknown {kind} '{name}'; did you mean '{nearest}'? The choices are {', '.join(choices)}")
+    hint = nearest(name, choices)
+    return UsageError(f"unknown {kind} '{name}'; did you mean '{hint}'? The choices are {', '.join(choices)}")
 
 
 def without_password(text: str) -> str:

@@ -5,6 +5,7 @@ import hashlib
 import io
 import os
 import re
+import shlex
 import stat
 import tokenize
 import warnings
@@ -27,6 +28,7 @@ NO_TEXT = hashlib.sha256().hexdigest()  # the checksum of a file that could not 
 CODE = re.compile(r"^[ \t]*+(class|def|import|from|return)\s|[=(]", re.M)
 PLAIN_ASCII = "# x.xn--bcher-kva\n"  # an encoding for source files leaves this alone, unlike hex, UTF-16 or idna
 MARKDOWN = (".md", ".markdown")
+MODEL_CLASS = re.compile(r"^class (Model|ModelNew)\b", re.M)
 DOCUMENT = re.compile(  # a word in the name of a file that lies among replies, and is none
     r"(?<![a-z])(readme|notes?|todo|changelog|licen[sc]e|contributing|prompts?)(?![a-z])", re.I
 )
@@ -185,6 +187,23 @@ def read_reference(name: str) -> File:
     if not os.path.isfile(name):  # noqa: PTH113
         raise UsageError(f"{name} is not a file")
     return _read_model(Path(name), "reference")
+
+
+def refuse_swapped(first: str, others: Sequence[str]) -> None:
+    """Refuses a check whose first argument holds candidates, where a later one is a reference."""
+
+    def classes_in(name: str) -> set[str]:
+        texts = (read_file(Path(name), wanted).source.text for wanted in ("Model", "ModelNew"))
+        return {found for text in texts for found in MODEL_CLASS.findall(text)}
+
+    if not (os.path.isdir(first) or classes_in(first) == {"ModelNew"}):  # noqa: PTH112
+        return
+    for name in others:
+        if classes_in(name) == {"Model"}:
+            order = shlex.join([name, first, *(other for other in others if other != name)])
+            raise UsageError(
+                printable(f"the arguments are swapped, for the reference comes first: fuselab check {order}")
+            )
 
 
 def read_candidates(names: Sequence[str], reference: File) -> tuple[File, ...]:
