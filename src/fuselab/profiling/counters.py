@@ -1,6 +1,7 @@
 """Collects hardware counters with Nsight Compute, for the kernels inside the NVTX range `profile`."""
 
 import csv
+import os
 import re
 import shutil
 import subprocess
@@ -58,8 +59,11 @@ def _run_ncu(ncu: str, metrics: Sequence[str], program: Sequence[str], timeout_s
         ncu, "--clock-control", "none", "--nvtx", "--nvtx-include", "profile/", "--metrics", ",".join(metrics),
         "--csv", "--page", "raw", "--print-units", "base", *program,
     ]  # fmt: skip
+    environment = os.environ | {"LC_ALL": "C"}  # ncu writes numbers as the locale does, such as 1.234,5
     try:
-        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=timeout_s)
+        return subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=timeout_s, env=environment
+        )
     except subprocess.TimeoutExpired:
         raise UsageError(f"ncu took longer than build_timeout_s={timeout_s:g}; choose fewer variants") from None
 

@@ -33,11 +33,11 @@ MOST_DESCRIPTORS = 8
 MOST_REQUEST_BYTES = 2**13
 NUMBER_BYTES = 16  # of a message on a line
 WAKE_UP_BYTES = 4096  # that are read at once. Each stands for a signal
-# The server and its workers leave Ctrl-C and SIGTERM to the main process. A scheduler sends them to every process, and
-# a worker that died of one would be recorded as a crash.
+# The server and its workers leave Ctrl-C, SIGTERM and submitit's warning, SIGUSR2, to the main process. A scheduler
+# sends them to every process, and a worker that died of one would be recorded as a crash.
 BOOTSTRAP = f"""
 import json, signal, sys
-for number in (signal.SIGINT, signal.SIGTERM):
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
     signal.signal(number, signal.SIG_IGN)
 control, sys.path[:], preload = json.loads(sys.argv[1])
 from {__name__} import _Server
