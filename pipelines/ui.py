@@ -38,7 +38,7 @@ def _redirect_reports(tracking: config.Tracking) -> None:
         except (OSError, UsageError) as error:
             print(printable(f"The report in {folder.path} still links to another port: {error}"))
     if redirected:
-        print(f"The links in {counted(redirected, 'report')} now lead to {address}.")
+        print(f"The links in {counted(redirected, 'sweep folder')} now lead to {address}.")
 
 
 def _announce(tracking: config.Tracking) -> None:

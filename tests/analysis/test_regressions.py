@@ -148,6 +148,12 @@ def test_the_gate_passes_only_where_no_regression_is_possible(tmp_path, capsys, 
     assert ("Could not tell" in printed.err) == (status == 3)
 
 
+def test_a_pass_without_times_says_so(tmp_path, capsys):
+    untimed = sweep(row("eager"), row("fused"))
+    assert compared(tmp_path, untimed, untimed) == 0
+    assert capsys.readouterr().out.endswith("No regression. Only verdicts were compared.\n")
+
+
 def test_a_regression_prevails_over_a_row_that_is_undecided(tmp_path):
     old = sweep(*BEFORE, row("tuned", 1))
     assert compared(tmp_path, old, sweep(EAGER, row("fused", 1.3), row("tuned", 1, noise=0.3))) == 1

@@ -21,10 +21,7 @@ from fuselab.variants import registry
 
 def folder_of(path, count, identity="0"):
     sweep = made_up.sweep(*(made_up.row("eager", 1, shape=Shape.of_gemm(batch + 1, 1, 1)) for batch in range(count)))
-    folder = SweepFolder(path)
-    folder.save(sweep.manifest.model_copy(update={"id": identity * 32}))
-    for row in sweep.rows:
-        folder.add(row)
+    made_up.saved(made_up.with_manifest(sweep, id=identity * 32), path)
     return str(path)
 
 
@@ -70,10 +67,7 @@ def remote(tmp_path_factory, server):
     """A folder that was logged to the server, which holds the artifacts too."""
     wrong = made_up.row("faulty_no_residual", status="wrong", cause="It is `off`: ![a](http://b) <i>.", error=0.5)
     sweep = made_up.sweep(made_up.row("eager", 2, error=7.2134567e-7), made_up.row("fused", 1), wrong)
-    folder = SweepFolder(tmp_path_factory.mktemp("remote") / "before")
-    folder.save(sweep.manifest)
-    for row in sweep.rows:
-        folder.add(row)
+    folder = made_up.saved(sweep, tmp_path_factory.mktemp("remote") / "before")
     store = [f"tracking.uri={server}", "tracking.experiment=remote"]
     assert cli.main(["report", str(folder.path)]) == cli.main(["log", str(folder.path), *store]) == 0
     return folder, store, MlflowClient(server)
@@ -128,7 +122,7 @@ def test_the_link_shows_the_results_on_a_laptop_and_they_stay_once_the_view_is_a
             arg=["Run Name", "status", "latency_ms", "speedup", "rel_error", "precision"],
         )
         page.locator("label:has(input[value=CHART])").click()
-        chart = page.get_by_test_id("experiment-view-compare-runs-card").filter(has_text="Latency (ms) against batch")
+        chart = page.get_by_test_id("experiment-view-compare-runs-card").filter(has_text="latency_ms")
         chart.locator(".scatterlayer .point").nth(1).wait_for(state="attached")
         assert chart.locator(".xtitle").text_content() == "batch"
         assert page.locator(".barlayer .point").count() == 0

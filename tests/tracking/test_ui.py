@@ -43,7 +43,8 @@ def test_the_reports_of_earlier_and_later_sweeps_link_to_the_port_that_is_served
 
     port = free_port()
     address = f"http://127.0.0.1:{port}"
-    assert f"The links in 1 report now lead to {address}." in fuselab(tmp_path, "ui", f"tracking.port={port}").stdout
+    said = fuselab(tmp_path, "ui", f"tracking.port={port}").stdout
+    assert f"The links in 1 sweep folder now lead to {address}." in said
     page = earlier.report.read_text()
     assert f"{address}/#/experiments/1/runs/" in page and ":5000/" not in page
     assert elsewhere.read().mlflow_runs.address == "http://127.0.0.1:5000"

@@ -29,18 +29,17 @@ WIDTHS = {
     **{f"metrics.`{name}`": 120 for name in ("batch", "in_features", "out_features", "level", "problem", "sample")},
     "tags.`run`": 150,
 }
-CHARTED = {"latency_ms": "Latency (ms) against batch", "speedup": "Speed-up over eager against batch"}
-CHARTS_SECTION = {"uuid": NAME, "name": "Speed", "display": True, "isReordered": True, "columns": 1}
+CHARTED = ("latency_ms", "speedup")  # each against batch
+CHARTS_SECTION = {"uuid": NAME, "name": "Against batch", "display": True, "isReordered": True, "columns": 1}
 # MLflow puts its bar charts into the section of this name, which starts folded.
 BARS_SECTION = {"uuid": "bars", "name": "Model metrics", "display": False, "isReordered": False}
 
 
-def _chart(metric: str, title: str) -> dict[str, object]:
+def _chart(metric: str) -> dict[str, object]:
     """Describes a chart with a point for each run. It is a line chart, since MLflow's scatter has no log scale."""
     return {
         "uuid": metric,
         "type": "LINE",
-        "displayName": title,
         "metricSectionId": CHARTS_SECTION["uuid"],
         "metricKey": metric,
         "selectedMetricKeys": [metric],
@@ -60,7 +59,7 @@ def _state() -> dict[str, object]:
         "columnOrder": list(WIDTHS),
         "columnWidths": WIDTHS,
         "runsHiddenMode": "SHOW_ALL",  # or only the first ten are drawn
-        "compareRunCharts": [_chart(metric, title) for metric, title in CHARTED.items()],
+        "compareRunCharts": [_chart(metric) for metric in CHARTED],
         "compareRunSections": [CHARTS_SECTION, BARS_SECTION],
         "isAccordionReordered": True,
     }

@@ -71,6 +71,7 @@ def conclusion(found: Changes) -> str:
         lines = [f"Could not tell: a regression is possible in {counted(len(found.undecided), 'row')}."]
         lines += [f"  In {counted(count, 'row')}, {REMEDIES[reason]}" for reason, count in reasons.most_common()]
         return "\n".join(lines)
-    if any(change.outcome == "gone" for change in found.rows):
-        return "No regression in the rows that both folders have."
-    return "No regression."
+    has_lost_rows = any(change.outcome == "gone" for change in found.rows)
+    text = "No regression in the rows that both folders have." if has_lost_rows else "No regression."
+    has_times = any(isinstance(change.basis, RelativeTime | SameSamples) for change in found.rows)
+    return text if has_times else f"{text} Only verdicts were compared."
