@@ -1,16 +1,18 @@
 // The kernels' binding to torch: it checks tensors, describes them as a Problem and calls a kernel by name.
 // Each kernel library is built with its own copy, under the operator namespace TORCH_EXTENSION_NAME.
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
 #include <map>
 
 #include "problem.h"
+#include "stacks.h"
 
 #ifdef USE_CUDA
-#include <cuda_runtime_api.h>
-#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include "cuda/common/dense_copy.h"
+#include "cuda/current_stream.h"
 #endif
 
 namespace fuselab {
@@ -53,10 +55,9 @@ void launch(const std::string& kernel, Kernel::Launcher launcher, Problem& p, co
     return scratch.emplace_back(at::empty({(bytes + 3) / 4}, x.options())).data_ptr();
   };
 #ifdef USE_CUDA
-  TORCH_CHECK(aoti_torch_get_current_cuda_stream(x.get_device(), &p.stream) == AOTI_TORCH_SUCCESS, "no CUDA stream");
+  p.stream = current_stream(x);
   launcher(p);
-  const cudaError_t error = cudaGetLastError();
-  TORCH_CHECK(error == cudaSuccess, "CUDA error in kernel '", kernel, "': ", cudaGetErrorString(error));
+  check_launch(kernel);
 #else
   launcher(p);
 #endif
@@ -71,6 +72,39 @@ void run(const std::string& kernel, Model model, Problem& p, const Tensor& x) {
 void linear(std::string kernel, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, Tensor& y) {
   Problem p = describe(x, weight, bias, y, kernel == "tuned");
   run(kernel, p.weight_transposed ? Model::kTransposedWeight : Model::kLinear, p, x);
+}
+
+// Returns a stack that the tuned GEMM can read: the same, or a row-major copy. A matrix that repeats is copied once.
+Tensor readable_stack(const Tensor& stack) {
+  if (layout_of_stack(stack) != Lies::kOtherwise) return stack;
+  const Tensor distinct = stack.stride(0) ? stack : stack.slice(0, 0, 1);
+#ifdef USE_CUDA
+  const c10::DeviceGuard guard(stack.device());
+  const int64_t matrix_stride = (stack.size(1) * stack.size(2) + 3) / 4 * 4;
+  const Tensor copy = at::empty_strided(distinct.sizes(), {matrix_stride, stack.size(2), 1}, stack.options());
+  const auto axis = [&](int dim) { return Axis{copy.size(dim), distinct.stride(dim), copy.stride(dim)}; };
+  dense_copy(distinct.const_data_ptr<float>(), copy.data_ptr<float>(), axis(0), axis(1), axis(2), current_stream(copy));
+  return copy.expand(stack.sizes());
+#else
+  return distinct.contiguous().expand(stack.sizes());
+#endif
+}
+
+// y[i] = x[i] weight[i]^T on the tuned GEMM. x and the weight may have any strides. A CPU takes a matrix at a time.
+void batched(const Tensor& x, const Tensor& weight, Tensor& y) {
+  TORCH_CHECK(x.dim() == 3 && weight.dim() == 3 && weight.size(0) == x.size(0), "x and weight must be equal stacks");
+  TORCH_CHECK(x.numel() > 0 && weight.numel() > 0, "x and weight must not be empty");
+  TORCH_CHECK(weight.device() == x.device(), "weight is on ", weight.device(), ", but x is on ", x.device());
+  data("y", y, {x.size(0), x.size(1), weight.size(1)}, x);
+  const Tensor xs = readable_stack(x), weights = readable_stack(weight);
+  // A grid has at most 65,535 blocks along y, and the kernel numbers a launch's rows with an int.
+  const int64_t most = x.is_cpu() ? 1 : std::clamp<int64_t>((1 << 30) / std::max(y.size(1), y.size(2)), 1, 65535);
+  for (int64_t first = 0; first < x.size(0); first += most) {
+    Problem p = describe(xs[first], weights[first], std::nullopt, y[first], true);
+    const int matrices = std::min(most, x.size(0) - first);
+    if (matrices > 1) p.stack = {matrices, xs.stride(0), weights.stride(0)};
+    run("tuned", p.weight_transposed ? Model::kTransposedWeight : Model::kLinear, p, x);
+  }
 }
 
 void sigmoid_residual(std::string kernel, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
@@ -134,6 +168,7 @@ Kernel::Kernel(const char* name, Model model, Launcher launcher) { launchers()[{
 
 DECLARE_OPERATORS(TORCH_EXTENSION_NAME) {
   m.def("linear(" LINEAR_ARGUMENTS ") -> ()");
+  m.def("batched(Tensor x, Tensor weight, Tensor(a!) y) -> ()");
   m.def("sigmoid_residual(" LINEAR_ARGUMENTS ", float factor) -> ()");
   m.def("scale_batchnorm(" LINEAR_ARGUMENTS
         ", Tensor scale, Tensor gamma, Tensor beta, Tensor(b!) running_mean, Tensor(c!) running_var"
@@ -148,6 +183,7 @@ DEFINE_OPERATORS(TORCH_EXTENSION_NAME, CUDA) {
 DEFINE_OPERATORS(TORCH_EXTENSION_NAME, CPU) {
 #endif
   m.impl("linear", &linear);
+  m.impl("batched", &batched);
   m.impl("sigmoid_residual", &sigmoid_residual);
   m.impl("scale_batchnorm", &scale_batchnorm);
   m.impl("traced_gemm", &traced_gemm);

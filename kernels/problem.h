@@ -32,6 +32,13 @@ struct BatchNorm {
   bool training;
 };
 
+// A batched product: that many pairs of x and weight, each a multiple of four values after the last. A stride may be 0.
+// The outputs follow each other without a gap.
+struct Stack {
+  int matrices = 1;
+  int64_t x_stride = 0, weight_stride = 0;
+};
+
 // One call. Arrays are dense, row-major and aligned to a float, no more. No size is below 1.
 // A GEMM writes y from x, weight and bias. An epilogue finds the Linear layer's output in y and works in place.
 struct Problem {
@@ -41,6 +48,7 @@ struct Problem {
   const float* bias;                       // [out], or null
   float* y;                                // [batch, out]
   bool x_transposed, weight_transposed;    // stored [in, batch] or [in, out]; for the tuned Linear only
+  Stack stack;                             // for the tuned Linear on a GPU only, without a bias
   float factor;                            // sigmoid_residual only
   BatchNorm norm;                          // scale_batchnorm only
   void *const *operands, *const *results;  // a traced epilogue's further tensors; see traced/epilogue.h

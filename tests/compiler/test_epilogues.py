@@ -19,6 +19,7 @@ from fuselab.compiler.export import export
 from fuselab.testing import assert_correct
 from fuselab.variants import traced
 from fuselab.variants.registry import VARIANTS, for_users_models
+from profiled import launches
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 SPECIAL = [0.0, 1e-30, 0.3, 0.5, 1.0, 1.5, 2.5, 3.0, 20.0, 88.0, 100.0, 1e4, 1e19, 3e38, math.inf]
@@ -331,3 +332,17 @@ def test_generated_cuda_compiles(tmp_path):
 
     with ThreadPoolExecutor(2) as threads:
         assert all(threads.map(compile_for, ["tuned", None, "naive", "registers"]))
+
+
+@pytest.mark.parametrize("name", ["fused", "manual_naive", "tuned"])
+def test_a_batched_product_runs_on_the_variants_gemm(device, name):
+    class Pairs(nn.Module):
+        def forward(self, left, right):
+            return torch.einsum("ikc,jkc->ijc", left, right).relu()
+
+    inputs = torch.randn(24, 28, 3, device=device), torch.randn(20, 28, 3, device=device)
+    assert_variant_is_correct(name, Pairs(), *inputs)
+    assert [gemm.flops for gemm in traced.outline(Pairs(), inputs).gemms] == [2 * 3 * 24 * 28 * 20]
+    forward = made(name, Pairs(), inputs[0].device)
+    forward(*inputs)
+    assert launches(lambda: forward(*inputs)) == {"fused": 0, "manual_naive": 3, "tuned": 1}[name]

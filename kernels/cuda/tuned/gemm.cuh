@@ -8,6 +8,8 @@
 // Where the batch is much larger than the features, the launcher swaps the operands, so that the smaller is the one
 // split beforehand. Only the epilogue knows: everywhere else "x" is then the weight, and a "row" is a feature.
 //
+// A batched product is one launch, whose work items run through the matrices.
+//
 // The kernel is persistent and warp-specialised: one block per SM loops over the tiles of schedule.cuh.
 //   warps 0-7   two consumer warpgroups, 64 features each. They run mainloop.cuh and the epilogue.
 //   warp 8      a producer: one thread loads the weight by TMA.
@@ -33,6 +35,21 @@ struct Arguments {
   Schedule schedule;
   SplitKWorkspace workspace;
   const float* swapped_bias;  // if the schedule is swapped: a value for each of what the kernel takes for rows
+  Stack stack;
+
+  __device__ Operands operands_of(int matrix) const {
+    Operands a = operands;
+    a.y += matrix * a.batch * a.out;
+    return a;
+  }
+  __device__ Fallback fallback_of(int matrix, int tile_rows) const {
+    Fallback own = fallback;
+    own.x.data += matrix * stack.x_stride;
+    own.weight.data += matrix * stack.weight_stride;
+    own.scales = own.scales.from(int64_t{matrix} * schedule.down * tile_rows);
+    if (own.small_in_feature) own.small_in_feature += matrix * operands.out;
+    return own;
+  }
 };
 
 // Calls `step(work, column)` for each step of each of this block's work items.
@@ -49,7 +66,8 @@ template <class L, class Weight>
 __device__ __forceinline__ void produce_weight(const Arguments<Weight>& args, typename L::WeightPipeline pipeline) {
   for_each_step(args.schedule, [&](const Work& work, int column) {
     pipeline.wait_empty();
-    args.weight.fetch(pipeline.buffer(), work.feature, column, pipeline.full());
+    args.weight.fetch(pipeline.buffer(), args.stack.weight_stride ? work.matrix : 0, work.feature, column,
+                      pipeline.full());
     pipeline.advance();
   });
 }
@@ -60,15 +78,16 @@ __device__ __forceinline__ void produce_x(const Arguments<Weight>& args, typenam
   ptx::prefetch_tensor_map(args.x_hi), ptx::prefetch_tensor_map(args.x_lo);
   wait_for_prior_grid();
   for_each_step(args.schedule, [&](const Work& work, int column) {
+    const int top = work.matrix * int(args.operands.batch) + work.row;
     for (int row = 0; row < kRows; row += L::kStageRows) {
       pipeline.wait_empty();
       pipeline.full().arrive_expecting(2 * L::kHalfBytes);
       if (args.schedule.cluster == 2) {
         ptx::tma_load_multicast(pipeline.buffer() + rank * L::kHalfBytes, rank ? args.x_lo : args.x_hi, column,
-                                work.row + row, pipeline.full());
+                                top + row, pipeline.full());
       } else {
-        ptx::tma_load(pipeline.buffer(), args.x_hi, column, work.row + row, pipeline.full());
-        ptx::tma_load(pipeline.buffer() + L::kHalfBytes, args.x_lo, column, work.row + row, pipeline.full());
+        ptx::tma_load(pipeline.buffer(), args.x_hi, column, top + row, pipeline.full());
+        ptx::tma_load(pipeline.buffer() + L::kHalfBytes, args.x_lo, column, top + row, pipeline.full());
       }
       pipeline.advance();
     }
@@ -78,14 +97,15 @@ __device__ __forceinline__ void produce_x(const Arguments<Weight>& args, typenam
 template <int kRows, class Epilogue, class Weight, class Loop>
 __device__ __forceinline__ void consume(const Arguments<Weight>& args, const Epilogue& epilogue, Loop loop,
                                         Staging staging) {
-  const Operands& a = args.operands;
   loop.begin();
   for (int item = blockIdx.x; item < args.schedule.work_items(); item += gridDim.x) {
     Fragment<kRows> f{};
     loop.accumulate(f, args.schedule[item].steps);
     wait_for_prior_grid();  // for the row scales and the counters
     const Work work = args.schedule[opaque(item, 0)];
-    const auto finish_sums = [&] { return finish_z(f, a, args.fallback, args.workspace, work); };
+    const int matrix = std::is_same_v<Epilogue, Identity> ? work.matrix : 0;  // no other epilogue is batched
+    const Operands a = args.operands_of(matrix);
+    const auto finish_sums = [&] { return finish_z(f, a, args.fallback_of(matrix, kRows), args.workspace, work); };
     if constexpr (std::is_same_v<Epilogue, WholeBatchNorm>) {
       apply_whole_batch(f, a, epilogue, work, finish_sums);
     } else if constexpr (Epilogue::kStatistics) {

@@ -13,7 +13,8 @@ cudaError_t launch_tiles(const Problem& p, const Schedule& schedule, Epilogue ep
   using L = LayoutFor<kRows, Epilogue>;
   const bool splits = schedule.k_splits > 1;
   // Split-K's counters, or else a list for each feature; then any slots for BatchNorm's statistics.
-  const int64_t slots_at = ceil_div(splits ? ceil_div(schedule.tiles() * kConsumerWarps, 4) : p.out, 8) * 8;
+  const int64_t slots_at =
+      ceil_div(splits ? ceil_div(schedule.tiles() * kConsumerWarps, 4) : p.stack.matrices * p.out, 8) * 8;
   const int64_t cleared = slots_at + StatisticsExchange::slots_for(schedule);
   const ToClear clear{p.scratch<int4>(cleared), cleared};
   if constexpr (std::is_same_v<Epilogue, WholeBatchNorm>)
@@ -25,10 +26,10 @@ cudaError_t launch_tiles(const Problem& p, const Schedule& schedule, Epilogue ep
                           Matrix(p.weight, p.out, p.in, p.weight_transposed), x.scales,
                           splits ? nullptr : reinterpret_cast<SmallList*>(clear.memory)};
   const auto map_half = [&](const __half* half) {
-    return map_of(half, p.batch, x.pitch, x.pitch, L::kStageRows, kDepth);
+    return map_of(half, p.stack.matrices * p.batch, x.pitch, x.pitch, L::kStageRows, kDepth);
   };
-  const Arguments<Weight> args{Weight(p), map_half(x.hi), map_half(x.lo), Operands(p),
-                               fallback,  schedule,       workspace,      swapped_bias};
+  const Arguments<Weight> args{Weight(p), map_half(x.hi), map_half(x.lo), Operands(p), fallback,
+                               schedule,  workspace,      swapped_bias,   p.stack};
 
   // A programmatic dependent launch, so that the weight starts to load while x is being split.
   // Blocks that wait for each other need a cooperative one, which has them all resident whatever else the GPU runs.

@@ -37,6 +37,9 @@ struct Barrier {
 __device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// Finishes this thread's ordinary accesses to shared memory before TMA may touch it. An mbarrier's arrival does not.
+__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // A named barrier for two warpgroups: one waits at it until the other has arrived.
 __device__ inline void wait_at(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier)); }
 __device__ inline void arrive_at(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier)); }
@@ -73,6 +76,22 @@ __device__ inline void tma_load_multicast(uint32_t to, const CUtensorMap& map, i
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
       "l"(&map), "r"(column), "r"(row), "r"(barrier.at), "h"(uint16_t{3})
       : "memory");
+}
+
+// The same for one matrix of a stack, which the map describes in three dimensions.
+__device__ inline void tma_load(uint32_t to, const CUtensorMap& map, int column, int row, int matrix, Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+          "r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier.at)
+      : "memory");
+}
+
+// TMA copies bytes as they lie, from and to 16-byte boundaries, and counts them at `barrier`.
+__device__ inline void bulk_load(uint32_t to, const void* from, int bytes, Barrier barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier.at)
+               : "memory");
 }
 
 __device__ inline float load_shared_float(uint32_t from) {
@@ -146,20 +165,22 @@ __device__ __forceinline__ void wgmma_wait(float (&d)[kCount]) {
   FUSELAB_R32                                                        \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define FUSELAB_WGMMA(shape, count, inputs, constraint, add)                                                 \
-  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" FUSELAB_R##count "}, " inputs ", " add \
-                                                                                       ", 1, 1, 0;"          \
-               : FUSELAB_D##count(constraint, 0)                                                             \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
-#define FUSELAB_MMA(shape, count, inputs)             \
-  if constexpr (kCount == count) {                    \
-    if (output == Output::kAdded)                     \
-      FUSELAB_WGMMA(shape, count, inputs, "+f", "1"); \
-    else if (output == Output::kOverwritten)          \
-      FUSELAB_WGMMA(shape, count, inputs, "+f", "0"); \
-    else                                              \
-      FUSELAB_WGMMA(shape, count, inputs, "=f", "0"); \
+#define FUSELAB_WGMMA(shape, count, inputs, layouts, constraint, add, ...)                                    \
+  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" FUSELAB_R##count "}, " inputs ", " add  \
+                                                                                       ", 1, 1, " layouts ";" \
+               : FUSELAB_D##count(constraint, 0)                                                              \
+               : __VA_ARGS__)
+// `layouts` has a 1 for each operand in shared memory whose rows run along the sum.
+#define FUSELAB_MMA(shape, count, inputs, layouts, ...)                     \
+  if constexpr (kCount == count) {                                          \
+    if (output == Output::kAdded)                                           \
+      FUSELAB_WGMMA(shape, count, inputs, layouts, "+f", "1", __VA_ARGS__); \
+    else if (output == Output::kOverwritten)                                \
+      FUSELAB_WGMMA(shape, count, inputs, layouts, "+f", "0", __VA_ARGS__); \
+    else                                                                    \
+      FUSELAB_WGMMA(shape, count, inputs, layouts, "=f", "0", __VA_ARGS__); \
   }
+#define FUSELAB_A "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
 
 // Both of the last two give d = a b^T. With kOverwritten it stays in the registers that it was in: the compiler could
 // otherwise start the product in further ones while the old values are still being read, and spill for it.
@@ -168,17 +189,33 @@ enum class Output { kAdded, kOverwritten, kNew };
 // The low word of wgmma's descriptor for an operand in shared memory. Adding 1 moves it 16 bytes on.
 __device__ inline uint32_t descriptor_of(uint32_t address) { return (address & 0x3FFFF) >> 4 | 1 << 16; }
 
-// d += a b^T, or d = a b^T, for a warpgroup. a is 64 x 16 in registers; b is 2 kCount x 16 in shared memory,
-// within rows of 128 bytes that TMA has swizzled.
+// The whole descriptor, for rows of 128 bytes that are swizzled.
+__device__ inline uint64_t swizzled(uint32_t low_word) {
+  constexpr uint64_t kEightRows = 1024 / 16, kSwizzle128 = 1;
+  return low_word | kEightRows << 32 | kSwizzle128 << 62;
+}
+
+// d += a b^T, or d = a b^T, for a warpgroup. a is 64 x 16 in registers; b is 2 kCount x 16 in shared memory.
 template <int kCount>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint32_t b,
                                       Output output = Output::kAdded) {
   static_assert(kCount == 16 || kCount == 32 || kCount == 64, "no wgmma is spelled out for this width");
-  constexpr uint64_t kEightRows = 1024 / 16, kSwizzle128 = 1;
-  const uint64_t descriptor = b | kEightRows << 32 | kSwizzle128 << 62;
-  FUSELAB_MMA("m64n32k16", 16, "{%16,%17,%18,%19}, %20")
-  FUSELAB_MMA("m64n64k16", 32, "{%32,%33,%34,%35}, %36")
-  FUSELAB_MMA("m64n128k16", 64, "{%64,%65,%66,%67}, %68")
+  FUSELAB_MMA("m64n32k16", 16, "{%16,%17,%18,%19}, %20", "0", FUSELAB_A, "l"(swizzled(b)))
+  FUSELAB_MMA("m64n64k16", 32, "{%32,%33,%34,%35}, %36", "0", FUSELAB_A, "l"(swizzled(b)))
+  FUSELAB_MMA("m64n128k16", 64, "{%64,%65,%66,%67}, %68", "0", FUSELAB_A, "l"(swizzled(b)))
+}
+
+// The same with a in shared memory too, and a b of 64 x 16.
+__device__ __forceinline__ void wgmma_from_shared(float (&d)[32], uint32_t a, uint32_t b, Output output) {
+  constexpr int kCount = 32;
+  FUSELAB_MMA("m64n64k16", 32, "%32, %33", "0, 0", "l"(swizzled(a)), "l"(swizzled(b)))
+}
+
+// d += a b, or d = a b. a is 64 x 16 in registers, and b is 16 x 64 in shared memory.
+__device__ __forceinline__ void wgmma_untransposed(float (&d)[32], const uint32_t (&a)[4], uint32_t b,
+                                                   Output output = Output::kAdded) {
+  constexpr int kCount = 32;
+  FUSELAB_MMA("m64n64k16", 32, "{%32,%33,%34,%35}, %36", "1", FUSELAB_A, "l"(swizzled(b)))
 }
 
 }  // namespace fuselab::ptx

@@ -9,6 +9,7 @@ Schedule make_schedule(const Problem& p, int multiprocessors, int tile_rows, int
   Schedule s{tile_rows, k_splits, cluster};
   s.down = ceil_div(p.batch, tile_rows), s.across = ceil_div(p.out, kFeatures * cluster),
   s.steps = ceil_div(p.in, kDepth);
+  s.matrices = p.stack.matrices;
   s.blocks = std::min(s.work_items(), multiprocessors / cluster * cluster);
   s.band = 1024 / tile_rows;
   return s;
@@ -40,7 +41,9 @@ void for_each_schedule(const Problem& p, Visit visit) {
 }
 
 // Splitting x reads and writes it, and reads it once more if it is transposed.
-int64_t cost_of_splitting(const Problem& p) { return p.batch * p.in * (p.x_transposed ? 12 : 8) / kBytesEachNs; }
+int64_t cost_of_splitting(const Problem& p) {
+  return p.stack.matrices * p.batch * p.in * (p.x_transposed ? 12 : 8) / kBytesEachNs;
+}
 
 struct Cheapest {
   int64_t cost = INT64_MAX;

@@ -16,6 +16,7 @@ constexpr int kMostTilesDown = 64;     // that exchange their statistics: a thre
 
 struct Work {
   int tile, k_split;  // `tile` numbers the tiles in any fixed order
+  int matrix;         // of a batched product
   int row, feature;   // where the tile starts
   int first_step, steps;
 };
@@ -25,22 +26,25 @@ struct Schedule {
   int k_splits;             // ranges that split-K cuts a tile's columns into; 1 unless tiles alone would leave SMs idle
   int cluster;              // blocks that take neighbouring features of the same rows, and load x together: 1 or 2
   int down, across, steps;  // tiles down the batch, clusters across the features, steps along `in`
+  int matrices;
   int blocks;
   int band;          // tiles down the batch that the rasterisation takes together
   bool swapped;      // it is for the transposed product, with the weight as x and x as the weight
   bool whole_batch;  // all tiles of the same features run at the same time, so an epilogue can see the whole batch
 
-  __host__ __device__ int tiles() const { return down * across * cluster; }
+  __host__ __device__ int tiles() const { return matrices * down * across * cluster; }
   __host__ __device__ int work_items() const { return tiles() * k_splits; }
   bool waits() const { return whole_batch && down > 1; }  // whether blocks wait for each other
 
   // Rasterisation: items that run at the same time fill a band of rows, so both operands are mostly found in L2.
   __device__ Work operator[](unsigned item) const {
-    const unsigned rank = item & (cluster - 1), k_split = item / cluster % k_splits, place = item / cluster / k_splits;
+    const unsigned rank = item & (cluster - 1), k_split = item / cluster % k_splits, number = item / cluster / k_splits;
+    const unsigned matrix = number / (down * across), place = number - matrix * down * across;
     const unsigned top = place / (band * across) * band, within = place - top * across;
     const unsigned height = min(unsigned(band), down - top), first = k_split * steps / k_splits;
     Work work;
-    work.tile = place * cluster + rank, work.k_split = k_split;
+    work.tile = number * cluster + rank, work.k_split = k_split;
+    work.matrix = matrix;
     work.row = (top + within % height) * tile_rows, work.feature = (within / height * cluster + rank) * kFeatures;
     work.first_step = first, work.steps = (k_split + 1) * steps / k_splits - first;
     return work;
@@ -79,6 +83,7 @@ std::optional<Schedule> choose_whole_batch_schedule(const Problem& p);
 // y^T = W x^T, without the bias.
 inline Problem swap_operands(Problem p) {
   std::swap(p.batch, p.out), std::swap(p.x, p.weight), std::swap(p.x_transposed, p.weight_transposed);
+  std::swap(p.stack.x_stride, p.stack.weight_stride);
   p.bias = nullptr;
   return p;
 }

@@ -88,7 +88,7 @@ struct SmallGemm {
     // At least the four warps that finish, and no more than lets every block start at once.
     shares = std::max<int64_t>(ceil_div(4, groups), at_most(steps, (blocks > 128 ? 16 : 32) / groups));
     // Every block reads all of x, so past this much work the tensor cores win in spite of their two launches.
-    is_faster = !p.x_transposed && p.batch <= kSmallBatch && ceil_div(steps, shares) <= 4 &&
+    is_faster = p.stack.matrices == 1 && !p.x_transposed && p.batch <= kSmallBatch && ceil_div(steps, shares) <= 4 &&
                 groups * shares * blocks * ceil_div(steps, shares) <= 12000;
   }
 

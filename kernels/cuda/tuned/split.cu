@@ -37,6 +37,7 @@ __device__ void store_in_mma_order(__half* row, int quad, uint32_t first, uint32
 template <bool kAligned, bool kPermuted>
 __global__ __launch_bounds__(1024) void split_rows(Operands a, SplitX split, ToClear clear) {
   ptx::launch_dependents();
+  split.go_to_own_matrix(a);
   __shared__ int small_counts[4];
   if (threadIdx.x == 0) small_counts[threadIdx.y] = 0;
 
@@ -70,7 +71,7 @@ __global__ __launch_bounds__(1024) void split_rows(Operands a, SplitX split, ToC
     const bool inside = row < a.batch && quad < quads;
     for (int half = 0; half < 2; ++half) {
       __half* to = (half ? split.lo : split.hi) + row * split.pitch;
-      const uint32_t(&pairs)[2] = half ? lo : hi;
+      const uint32_t (&pairs)[2] = half ? lo : hi;
       if constexpr (kPermuted)
         store_in_mma_order(to, quad, pairs[0], pairs[1], inside);
       else if (inside)
@@ -91,20 +92,22 @@ __global__ __launch_bounds__(1024) void split_rows(Operands a, SplitX split, ToC
 
 SplitX split_x(const Problem& p, int tile_rows, ToClear clear) {
   const int64_t pitch = ceil_div(p.in, 32) * 32, padded_rows = ceil_div(p.batch, tile_rows) * tile_rows;
+  const int64_t values = p.stack.matrices * p.batch * pitch, rows = p.stack.matrices * padded_rows;
   // One allocation, since each costs the host about a microsecond.
-  __half* hi = p.scratch<__half>(2 * p.batch * pitch + padded_rows * (2 * sizeof(float) + sizeof(SmallList)) / 2);
-  float* rest = reinterpret_cast<float*>(hi + 2 * p.batch * pitch);
-  const RowScales scales{rest, rest + padded_rows, reinterpret_cast<SmallList*>(rest + 2 * padded_rows)};
-  const SplitX split{hi, hi + p.batch * pitch, scales, pitch, padded_rows, !p.weight_transposed};
+  __half* hi = p.scratch<__half>(2 * values + rows * (2 * sizeof(float) + sizeof(SmallList)) / 2);
+  float* rest = reinterpret_cast<float*>(hi + 2 * values);
+  const RowScales scales{rest, rest + rows, reinterpret_cast<SmallList*>(rest + 2 * rows)};
+  const SplitX split{hi, hi + values, scales, pitch, padded_rows, !p.weight_transposed, p.stack.x_stride};
   if (p.x_transposed) return split_transposed(p, split, clear), split;
 
   // With few rows the time is all latency, so each row is spread over more threads.
-  const int quads_each = p.batch >= 512 ? kHeld : 2;
+  const int quads_each = p.stack.matrices * p.batch >= 512 ? kHeld : 2;
   const int across = at_most(1024, ceil_div(pitch / 4, 32 * quads_each) * 32), down = ceil_div(128, across);
   const bool aligned = rows_aligned(p.x, p.in);
   const auto kernel = split.permuted ? (aligned ? split_rows<true, true> : split_rows<false, true>)
                                      : (aligned ? split_rows<true, false> : split_rows<false, false>);
-  const unsigned blocks = std::max(ceil_div(p.batch, down), ceil_div(clear.count, 8 * across * down));
+  const int64_t to_clear = ceil_div(clear.count, 8 * across * down * p.stack.matrices);
+  const dim3 blocks(std::max(ceil_div(p.batch, down), to_clear), p.stack.matrices);
   kernel<<<blocks, dim3(across, down), 0, stream_of(p)>>>(Operands(p), split, clear);
   return split;
 }

@@ -61,6 +61,8 @@ struct RowScales {
   float* error_bound;
   SmallList* small;  // written only for the rows that have any
 
+  __device__ RowScales from(int64_t row) const { return {down + row, error_bound + row, small + row}; }
+
   __device__ void write(int64_t row, float largest, float squares, int small_count) const {
     const float scale = Scale(largest).down, bound = fmaxf(kTrustedShare * sqrtf(squares) * scale, 0x1p-149f);
     down[row] = scale, error_bound[row] = isnan(squares) ? squares : largest == 0 ? 0.f : small_count ? -bound : bound;
@@ -70,10 +72,19 @@ struct RowScales {
 
 // x, split with one scale a row. Rows are padded with zeros to whole groups of 32 columns.
 struct SplitX {
-  __half *hi, *lo;  // [batch, pitch]
-  RowScales scales;
+  __half *hi, *lo;   // [matrices, batch, pitch]
+  RowScales scales;  // [matrices, padded_rows]
   int64_t pitch, padded_rows;
   bool permuted;  // each group is in the order of quad_for
+  int64_t x_stride;
+
+  // Moves this and `a` on to the block's matrix. The kernels that split have a matrix for each blockIdx.y.
+  __device__ void go_to_own_matrix(Operands& a) {
+    a.x += blockIdx.y * x_stride;
+    hi += blockIdx.y * a.batch * pitch;
+    lo += blockIdx.y * a.batch * pitch;
+    scales = scales.from(blockIdx.y * padded_rows);
+  }
 };
 
 // Memory that the GEMM needs cleared. The kernel that splits x does it, which saves a launch.
@@ -83,9 +94,9 @@ struct ToClear {
 
   __device__ void operator()(const SplitX& split, int64_t batch) const {
     const unsigned threads = blockDim.x * blockDim.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
+    const int64_t block = int64_t{blockIdx.y} * gridDim.x + blockIdx.x, blocks = int64_t{gridDim.y} * gridDim.x;
 #pragma unroll 1
-    for (int64_t i = int64_t{blockIdx.x} * threads + thread; i < count; i += int64_t{gridDim.x} * threads)
-      memory[i] = {};
+    for (int64_t i = block * threads + thread; i < count; i += blocks * threads) memory[i] = {};
     if (blockIdx.x == 0)
 #pragma unroll 1
       for (int64_t i = batch + thread; i < split.padded_rows; i += threads)

@@ -22,6 +22,12 @@ struct Strips {
   int* arrived;    // blocks, for each strip of 32 rows
   int chunks;      // blocks that share a strip
 
+  __device__ void go_to_own_matrix(int64_t batch) {
+    largest += blockIdx.y * batch * chunks;
+    totals += blockIdx.y * batch;
+    arrived += blockIdx.y * ceil_div(batch, 32);
+  }
+
   __device__ int strip() const { return blockIdx.x / chunks; }
   __device__ int chunk() const { return blockIdx.x % chunks; }
   __device__ int row() const { return strip() * 32 + threadIdx.x; }
@@ -49,9 +55,11 @@ __device__ float max_over_warps(float value) {
 
 __global__ __launch_bounds__(32 * kWarps) void split_columns_largest(Operands a, SplitX split, Strips s,
                                                                      ToClear clear) {
+  split.go_to_own_matrix(a);
+  s.go_to_own_matrix(a.batch);
   clear(split, a.batch);
   float largest = 0;
-  s.for_each_group(a, [&](int, const float(&values)[32]) {
+  s.for_each_group(a, [&](int, const float (&values)[32]) {
 #pragma unroll
     for (const float value : values) largest = fmaxf(largest, fabsf(value));
   });
@@ -78,6 +86,8 @@ __device__ void store_group(__half* to, int64_t pitch, int rows, const uint32_t 
 template <bool kPermuted>
 __global__ __launch_bounds__(32 * kWarps) void split_columns(Operands a, SplitX split, Strips s) {
   ptx::launch_dependents();
+  split.go_to_own_matrix(a);
+  s.go_to_own_matrix(a.batch);
   const int row = s.row();
   float largest = 0;
   for (int chunk = threadIdx.y; chunk < s.chunks && row < a.batch; chunk += kWarps)
@@ -86,7 +96,7 @@ __global__ __launch_bounds__(32 * kWarps) void split_columns(Operands a, SplitX 
   const Scale scale(largest);
 
   RowSummary mine;
-  s.for_each_group(a, [&](int first, const float(&values)[32]) {
+  s.for_each_group(a, [&](int first, const float (&values)[32]) {
 #pragma unroll
     for (int i = 0; i < 32; ++i) mine.add(values[i], scale, first + i);
     uint32_t hi[16], lo[16];
@@ -120,12 +130,14 @@ __global__ __launch_bounds__(32 * kWarps) void split_columns(Operands a, SplitX 
 
 void split_transposed(const Problem& p, const SplitX& split, ToClear clear) {
   const int64_t strips = ceil_div(p.batch, 32);
-  const int chunks = at_most(ceil_div(kEnoughBlocks, strips), ceil_div(p.in, 32 * kWarps));
-  const Strips s{p.scratch<float>(chunks * p.batch), p.scratch<Totals>(p.batch), p.scratch<int>(strips), chunks};
-  const dim3 threads(32, kWarps);
-  split_columns_largest<<<strips * chunks, threads, 0, stream_of(p)>>>(Operands(p), split, s, clear);
+  const int matrices = p.stack.matrices;
+  const int chunks = at_most(ceil_div(kEnoughBlocks, matrices * strips), ceil_div(p.in, 32 * kWarps));
+  const int64_t rows = matrices * p.batch;
+  const Strips s{p.scratch<float>(chunks * rows), p.scratch<Totals>(rows), p.scratch<int>(matrices * strips), chunks};
+  const dim3 blocks(strips * chunks, matrices), threads(32, kWarps);
+  split_columns_largest<<<blocks, threads, 0, stream_of(p)>>>(Operands(p), split, s, clear);
   const auto kernel = split.permuted ? split_columns<true> : split_columns<false>;
-  kernel<<<strips * chunks, threads, 0, stream_of(p)>>>(Operands(p), split, s);
+  kernel<<<blocks, threads, 0, stream_of(p)>>>(Operands(p), split, s);
 }
 
 }  // namespace fuselab::tuned

@@ -12,6 +12,8 @@
 
 namespace fuselab::tuned {
 
+inline Repeats repeats_of_weight(const Problem& p) { return {p.stack.matrices, p.stack.weight_stride}; }
+
 struct RowMajorWeight {
   static constexpr int kBoxBytes = kFeatures * kRowBytes;
   static constexpr int kClassColumns = kDepth + 4, kClassBytes = kFeatures / 4 * kClassColumns * 4;
@@ -24,23 +26,23 @@ struct RowMajorWeight {
   bool aligned;
 
   explicit RowMajorWeight(const Problem& p) : maps{}, shifts{}, aligned(rows_aligned(p.weight, p.in)) {
-    if (aligned) maps[0] = map_of(p.weight, p.out, p.in, p.in, kFeatures, 32);
+    if (aligned) maps[0] = map_of(p.weight, p.out, p.in, p.in, kFeatures, 32, repeats_of_weight(p));
     for (int c = 0; c < 4 && !aligned; ++c) {
       const int64_t first = at_most(c, p.out - 1);  // a map cannot be empty; these outputs are never stored
       const float* row = p.weight + first * p.in;
       shifts[c] = reinterpret_cast<uintptr_t>(row) % 16 / 4;
-      maps[c] =
-          map_of(row - shifts[c], ceil_div(p.out - first, 4), shifts[c] + p.in, 4 * p.in, kFeatures / 4, kClassColumns);
+      maps[c] = map_of(row - shifts[c], ceil_div(p.out - first, 4), shifts[c] + p.in, 4 * p.in, kFeatures / 4,
+                       kClassColumns, repeats_of_weight(p));
     }
   }
 
-  __device__ void fetch(uint32_t stage, int feature, int column, ptx::Barrier full) const {
+  __device__ void fetch(uint32_t stage, int matrix, int feature, int column, ptx::Barrier full) const {
     full.arrive_expecting(aligned ? 2 * kBoxBytes : kStageBytes);
     if (aligned)
       for (int box = 0; box < 2; ++box)
-        ptx::tma_load(stage + box * kBoxBytes, maps[0], column + 32 * box, feature, full);
+        ptx::tma_load(stage + box * kBoxBytes, maps[0], column + 32 * box, feature, matrix, full);
     else
-      for (int c = 0; c < 4; ++c) ptx::tma_load(stage + c * kClassBytes, maps[c], column, feature / 4, full);
+      for (int c = 0; c < 4; ++c) ptx::tma_load(stage + c * kClassBytes, maps[c], column, feature / 4, matrix, full);
   }
 
   // Where within a stage this thread's first quad of its first or second feature lies.
@@ -78,11 +80,13 @@ struct TransposedWeight {
   static_assert(4 * kBoxBytes <= RowMajorWeight::kStageBytes, "the stages are sized for the other form");
   CUtensorMap map;
 
-  explicit TransposedWeight(const Problem& p) : map(map_of(p.weight, p.in, p.out, p.out, kDepth, 32)) {}
+  explicit TransposedWeight(const Problem& p)
+      : map(map_of(p.weight, p.in, p.out, p.out, kDepth, 32, repeats_of_weight(p))) {}
 
-  __device__ void fetch(uint32_t stage, int feature, int column, ptx::Barrier full) const {
+  __device__ void fetch(uint32_t stage, int matrix, int feature, int column, ptx::Barrier full) const {
     full.arrive_expecting(4 * kBoxBytes);
-    for (int box = 0; box < 4; ++box) ptx::tma_load(stage + box * kBoxBytes, map, feature + 32 * box, column, full);
+    for (int box = 0; box < 4; ++box)
+      ptx::tma_load(stage + box * kBoxBytes, map, feature + 32 * box, column, matrix, full);
   }
 
   // Where within a stage this thread's first even or odd column lies.

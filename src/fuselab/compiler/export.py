@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fuselab.compiler import nodes
-from fuselab.compiler.rewrite import Fusion, rewrite
+from fuselab.compiler.rewrite import Batched, Fusion, rewrite, rewrite_batched
 from fuselab.pytorch import private
 
 
@@ -51,7 +51,7 @@ class Exported:
 
     program: torch.export.ExportedProgram
     placeholders: list[Node]
-    stages: list[Fusion | Subgraph]
+    stages: list[Fusion | Batched | Subgraph]
     results: list[Any]
     structure: private.TreeSpec  # of the model's output
 
@@ -59,6 +59,11 @@ class Exported:
     def fusions(self) -> list[Fusion]:
         """The stages that are our GEMMs."""
         return [stage for stage in self.stages if isinstance(stage, Fusion)]
+
+    @property
+    def batched(self) -> list[Batched]:
+        """The stages that are batched products."""
+        return [stage for stage in self.stages if isinstance(stage, Batched)]
 
     def state_getters(self, model: nn.Module) -> list[Callable[[], Any]]:
         """Makes a function that reads the model's tensor for each placeholder that is not an input.
@@ -135,9 +140,11 @@ def export(model: nn.Module, inputs: tuple[Any, ...]) -> Exported:
     _inline_numbers(program, model)
     # A size that depends on the data cannot pass from one subgraph to the next, so all that follows is Inductor's.
     static = set(itertools.takewhile(lambda node: not free_symbols(node.meta.get("val")), graph.nodes))
-    ours = {fusion.call: fusion for fusion in rewrite(graph, static.__contains__)}
+    products: list[Fusion | Batched] = [*rewrite_batched(graph, static.__contains__)]
+    products += rewrite(graph, static.__contains__)
+    ours = {product.call: product for product in products}
     body = [node for node in graph.nodes if node.op not in ("placeholder", "output") and not _picks_from(node, ours)]
-    stages: list[Fusion | Subgraph] = []
+    stages: list[Fusion | Batched | Subgraph] = []
     for is_ours, group in itertools.groupby(body, key=ours.__contains__):
         if is_ours:
             stages += [ours[node] for node in group]
@@ -148,6 +155,6 @@ def export(model: nn.Module, inputs: tuple[Any, ...]) -> Exported:
     return Exported(program, placeholders, stages, results, program.call_spec.out_spec)
 
 
-def _picks_from(node: Node, calls: dict[Node, Fusion]) -> bool:
+def _picks_from(node: Node, calls: dict[Node, Fusion | Batched]) -> bool:
     """True if the node takes one result of one of those calls."""
     return node.target is operator.getitem and node.args[0] in calls

@@ -112,3 +112,21 @@ def after(
         functools.partial(run, program, [(part, launchers[part]) for part in plan])
         for program, plan in zip(programs, plans, strict=True)
     ]
+
+
+def batched(gemm: str | None, library: str, device: torch.device) -> Launch:
+    """Makes a batched product of that GEMM, or of PyTorch's. Only the tuned library takes a whole stack at once."""
+    operators = libraries.operators(library, device)
+
+    def run(left: Tensor, right: Tensor) -> list[Tensor]:
+        if not gemm:
+            return [torch.bmm(left, right)]
+        ys = left.new_empty(*left.shape[:2], right.shape[2])
+        if library == "tuned":
+            operators.batched(left, right.mT, ys)
+        else:
+            for x, weight, y in zip(left.contiguous(), right.mT.contiguous(), ys, strict=True):
+                operators.linear(gemm, x, weight, None, y)
+        return [ys]
+
+    return run

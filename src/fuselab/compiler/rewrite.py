@@ -25,7 +25,14 @@ library = torch.library.Library("fuselab_traced", "DEF")
 _ARGUMENTS = "str program, Tensor x, Tensor weight, Tensor? bias, Tensor[] operands"
 library.define(f"gemm({_ARGUMENTS}) -> Tensor")
 library.define(f"gemm.several({_ARGUMENTS}) -> Tensor[]")
+library.define("bmm(Tensor left, Tensor right) -> Tensor")
 GEMM = torch.ops.fuselab_traced.gemm
+BMM = torch.ops.fuselab_traced.bmm.default
+
+
+@torch.library.register_fake(BMM, lib=library)
+def _fake_stack(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_empty(*left.shape[:2], right.shape[2])
 
 
 @torch.library.register_fake(GEMM.default, lib=library)
@@ -64,9 +71,25 @@ class Fusion(NamedTuple):
         return value_of(self.inputs[1])
 
 
-def _is_product(node: Node) -> bool:
-    """True for an fp32 `mm` or `addmm` that one of our GEMMs can compute."""
-    if node.target not in (aten.mm.default, aten.addmm.default) or not all(map(nodes.is_tensor, (node, *node.args))):
+class Batched(NamedTuple):
+    """A batched product, as one call in the graph. It has no epilogue."""
+
+    call: Node
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The nodes of the two stacks of matrices."""
+        return list(self.call.args)
+
+    @property
+    def outputs(self) -> list[Node]:
+        """The node of the result."""
+        return [self.call]
+
+
+def _is_product(node: Node, targets: tuple[Any, ...]) -> bool:
+    """True for a call of one of those products that our GEMMs can compute."""
+    if node.target not in targets or not all(map(nodes.is_tensor, (node, *node.args))):
         return False
     tensors = [value_of(given) for given in (node, *node.all_input_nodes)]
     plain = all(
@@ -78,17 +101,18 @@ def _is_product(node: Node) -> bool:
 
 
 def _with_a_plain_bias(node: Node) -> Node:
-    """Splits an addmm that is no Linear layer into an `mm` and elementwise steps. Returns the product's node."""
-    if node.target is aten.mm.default:
+    """Splits an addmm or a baddbmm that is no Linear layer into elementwise steps and a product, which it returns."""
+    if len(node.args) == 2:
         return node
+    is_batched = node.target is aten.baddbmm.default
     addend: Any = node.args[0]
     alpha = node.kwargs.get("alpha", 1)
     beta = node.kwargs.get("beta", 1)
-    if alpha == beta == 1 and nodes.same_shape(value_of(addend).shape, value_of(node).shape[1:]):
+    if not is_batched and alpha == beta == 1 and nodes.same_shape(value_of(addend).shape, value_of(node).shape[1:]):
         return node
     call = partial(insert, node, like=node)
     added = addend if beta == 1 else call(aten.mul.Tensor, addend, beta)
-    product = call(aten.mm.default, *node.args[1:])
+    product = call(aten.bmm.default if is_batched else aten.mm.default, *node.args[1:])
     scaled = product if alpha == 1 else call(aten.mul.Tensor, product, alpha)
     node.replace_all_uses_with(call(aten.add.Tensor, scaled, added))
     node.graph.erase_node(node)
@@ -163,14 +187,25 @@ def _fuse(product: Node, scopes: Scopes, ties: Ties, *, with_epilogue: bool) -> 
 
 
 def operands_of(product: Node) -> tuple[Tensor, Tensor]:
-    """Returns the fake x, and the fake weight as [out, in]."""
+    """Returns the fake x, and the fake weight as [out, in]. Those of a batched product are stacks."""
     x, right = map(value_of, product.args[-2:])  # type: ignore[arg-type]
-    return x, right.t()
+    return x, right.mT
+
+
+def rewrite_batched(graph: Graph, is_wanted: Callable[[Node], bool]) -> list[Batched]:
+    """Replaces each batched product that `is_wanted` with a call of `BMM`, in place, and returns those calls."""
+    targets = aten.bmm.default, aten.baddbmm.default
+    wanted = [node for node in graph.nodes if _is_product(node, targets) and is_wanted(node)]
+    products = list(map(_with_a_plain_bias, wanted))
+    for product in products:
+        product.target = BMM
+    return list(map(Batched, products))
 
 
 def rewrite(graph: Graph, is_wanted: Callable[[Node], bool], *, with_epilogues: bool = True) -> list[Fusion]:
-    """Rewrites the graph in place at each product that `is_wanted`, and returns the calls that replace them."""
-    wanted = [node for node in graph.nodes if _is_product(node) and is_wanted(node)]
+    """Rewrites the graph in place at each product that `is_wanted`, and returns their calls in the same order."""
+    targets = aten.mm.default, aten.addmm.default
+    wanted = [node for node in graph.nodes if _is_product(node, targets) and is_wanted(node)]
     if not wanted:
         return []
     constants.cast(graph)

@@ -23,7 +23,9 @@ from fuselab.variants import Variant
 
 Event = dict[str, Any]
 DEVICE_TYPES = {"cpu": 0, "cuda": 1}  # c10::DeviceType, as the trace gives it
-GEMM_OPERATOR = re.compile(r"::(linear|addmm|b?mm|baddbmm|matmul|einsum|conv\w+|_linear_pointwise|traced_gemm)$")
+GEMM_OPERATOR = re.compile(
+    r"::(linear|addmm|b?mm|baddbmm|matmul|einsum|conv\w+|_linear_pointwise|traced_gemm|batched)$"
+)
 # The names of GEMM kernels: ours, Triton's, and the library's, for where an extension calls it and no operator does.
 GEMM_KERNEL = re.compile(
     r"_gemm<|^gemm$|split_rows|split_columns|^triton_tem|^nvjet|xmma_gemm|cutlass::Kernel|_sgemm_\d"

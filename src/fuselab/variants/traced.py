@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from fuselab.compiler import launch, nodes, source
 from fuselab.compiler.export import Exported, Subgraph, export
 from fuselab.compiler.program import Program
-from fuselab.compiler.rewrite import Fusion
+from fuselab.compiler.rewrite import Fusion, operands_of
 from fuselab.compiler.unfused import passes_of
 from fuselab.pytorch import private
 from fuselab.pytorch.flags import Flags
@@ -103,7 +103,7 @@ def _assembled(model: nn.Module, traced: _Traced, launches: dict[Node, launch.La
     getters = exported.state_getters(model)
     steps: list[tuple[Callable[..., Any], Sequence[Node], Sequence[Node]]] = []
     for stage in exported.stages:
-        if isinstance(stage, Fusion):
+        if not isinstance(stage, Subgraph):
             steps.append((launches[stage.call], stage.inputs, stage.outputs))
         else:
             if stage not in traced.compiled:
@@ -136,6 +136,8 @@ def compose(model: nn.Module, library: str, gemm: str | None, placement: Epilogu
             with Flags({"deterministic": 0}).applied():  # the judge's NaN fill would change what Inductor writes
                 traced = _traced(model, inputs)
                 launches = _launches(traced.exported.fusions, library, gemm, placement)
+                for stage in traced.exported.batched:
+                    launches[stage.call] = launch.batched(gemm, library, nodes.value_of(stage.call).device)
                 assembled = _assembled(model, traced, launches)
         return assembled(*inputs)
 
@@ -173,6 +175,11 @@ def outline(model: nn.Module, inputs: tuple[Any, ...]) -> Outline:
         moved["inside"] += fusion.program.values_moved(batch, out)
         moved["fused"] += _moved(passes_of(fusion.program, fused=True), batch, out)
         moved["separate"] += _moved(passes_of(fusion.program, fused=False), batch, out)
+    for stage in exported.batched:  # it counts as one tall product, and its further weights as values moved
+        x, weight = operands_of(stage.call)
+        gemms.append(Gemm(len(x) * x.shape[1], x.shape[2], weight.shape[1]))
+        for placement in moved:
+            moved[placement] += nodes.value_of(stage.call).numel() + (len(weight) - 1) * weight.shape[1:].numel()
     left = (node for subgraph in subgraphs for node in subgraph.work if not _is_bookkeeping(node))
     programs = dict.fromkeys(fusion.program for fusion in fusions)
     return Outline(
