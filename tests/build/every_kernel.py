@@ -3,6 +3,7 @@
 import itertools
 import sys
 
+import test_batched
 import torch
 from test_tuned import MORE_SHAPES, SHAPES, sparse
 
@@ -30,6 +31,29 @@ def sparse_and_transposed(device):
         for pair in itertools.product((x, x.T.contiguous().T), (weight, weight.T.contiguous().T)):
             library.linear("tuned", *pair, None, x.new_empty(batch, out))
             calls += 1
+    return calls
+
+
+def batched_products(device):
+    library, calls = libraries.operators("tuned", torch.device(device)), 0
+    for (matrices, rows, width, out), lay in itertools.product(test_batched.SHAPES, test_batched.LAYOUTS.values()):
+        x, weight = (lay(torch.randn(min(matrices, 5), side, width, device=device)) for side in (rows, out))
+        library.batched(x, weight, x.new_empty(len(x), rows, out))
+        calls += 1
+    return calls
+
+
+def attention(device):
+    """Both passes at both depths, with each kind of mask. The last head is too wide for fp16 halves."""
+    library, calls = libraries.attention(), 0
+    for depth, masking in itertools.product((40, 128), ("none", "causal", "given")):
+        query, key, value = (torch.randn(1, 2, length, depth, device=device) for length in (330, 270, 270))
+        value[0, 1, :, 0] *= 1e-9
+        mask = torch.full((330, 270), -torch.inf, device=device).triu(9).expand(1, 2, -1, -1)
+        given = query, key, value, mask if masking == "given" else None, masking == "causal", 0.1, depth == 40
+        output, logsumexp, *_ = library.forward(*given, True)
+        library.backward(*given, output, logsumexp, query)
+        calls += 2
     return calls
 
 
@@ -66,6 +90,10 @@ def main(families):
                         calls += 1
     if "tuned" in families and here.capability == 90:
         calls += sparse_and_transposed(here.device) + traced_epilogues(here.device)
+    if "batched" in families:
+        calls += batched_products(here.device)
+    if "attention" in families:
+        calls += attention(here.device)
     print(f"{calls} calls")
 
 

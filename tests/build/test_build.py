@@ -21,7 +21,9 @@ needs_nvcc = pytest.mark.needs("nvcc")
 @pytest.mark.parametrize("capability", [75, 90])
 @pytest.mark.slow
 def test_every_cuda_file_compiles_without_a_warning(capability):
-    files = [file for file in KERNELS.rglob("*.cu") if capability == 90 or file.parent.name != "tuned"]
+    files = [
+        file for file in KERNELS.rglob("*.cu") if capability == 90 or file.parent.name not in ("tuned", "attention")
+    ]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         log = "".join(threads.map(lambda file: ptxas.ptxas_log(NVCC, file, capability), files))
     assert "warning" not in log.lower() and "serialized" not in log  # the second: wgmma that no longer overlap
@@ -30,10 +32,11 @@ def test_every_cuda_file_compiles_without_a_warning(capability):
 
 @needs_nvcc
 @pytest.mark.slow
-def test_the_binding_compiles_for_cuda(tmp_path):
+@pytest.mark.parametrize("binding", ["binding.cpp", "cuda/attention/binding.cpp"])
+def test_the_binding_compiles_for_cuda(binding, tmp_path):
     flags = ["-std=c++20", "-DUSE_CUDA", "-DTORCH_EXTENSION_NAME=test", *(f"-I{path}" for path in include_paths())]
     done = subprocess.run(
-        [NVCC, *flags, "-c", KERNELS / "binding.cpp", "-o", tmp_path / "o"], capture_output=True, text=True
+        [NVCC, *flags, f"-I{KERNELS}", "-c", KERNELS / binding, "-o", tmp_path / "o"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
 
@@ -71,3 +74,11 @@ sys.exit(pytest.main([sys.argv[1], "-q", "-x", "-m", "not gpu", "-p", "no:cachep
     arguments = [__file__.replace("test_build", "test_tuned"), tmp_path / "kernels", target]
     done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout[-2000:]
+
+
+@needs_nvcc
+def test_a_generated_kernel_is_built_with_the_host_compiler_that_cc_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", str(tmp_path / "absent-gcc"))
+    (tmp_path / "epilogue.cu").touch()
+    with pytest.raises(RuntimeError, match="absent-gcc"):
+        libraries.compile_generated(tmp_path / "epilogue.cu", tmp_path / "epilogue.so", None, 90)

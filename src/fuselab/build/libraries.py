@@ -3,12 +3,15 @@
 A library is a folder of kernels, the `common` folder of its back end, and the binding.
 """
 
+import ctypes
 import functools
 import hashlib
+import logging
 import os
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
@@ -29,7 +32,9 @@ HOST_FLAGS = ["-O3", "-fvisibility=hidden"]
 CPU_FLAGS = ["-march=native", "-fopenmp", "-fno-trapping-math", "-fno-math-errno"]
 # Redundancy elimination would move a call such as expf under a branch, and its loop would not vectorise.
 GENERATED_FLAGS = ["-fno-tree-pre"]
+DISPATCHER_FLAGS = ["-O2", "-fvisibility=hidden"]
 _binaries: dict[str, Path] = {}  # of the libraries that this process has loaded
+_log = logging.getLogger("fuselab")
 
 
 def sources(library: str, back_end: str) -> list[Path]:
@@ -115,7 +120,8 @@ def folder_of(library: str, capability: int | None) -> Path:
     flags = _flags(capability)
     # The macros tell what -march=native means on this machine.
     target = nvcc_version() if capability else _cxx(*flags[0], "-dM", "-E", "-xc++", os.devnull)
-    return _folder(f"{'cuda' if capability else 'cpu'}_{library}", _units(library, capability), (flags, target))
+    files = [*_units(library, capability), KERNELS / "cuda/current_stream.h"]
+    return _folder(f"{'cuda' if capability else 'cpu'}_{library}", files, (flags, target))
 
 
 def _build(folder: Path, units: list[Path], **options: Any) -> None:
@@ -130,26 +136,45 @@ def _build(folder: Path, units: list[Path], **options: Any) -> None:
     cpp_extension.load(folder.name, files, extra_include_paths=[str(KERNELS)], build_directory=str(folder), **options)
 
 
-def _built(folder: Path, units: list[Path], **options: Any) -> Path:
+def _announce(what: str) -> None:
+    """Says that a long build begins. As a warning, it is shown even where a program has not set up logging."""
+    _log.warning("fuselab is building %s. That can take a minute, and is kept in %s.", what, cache_folder())
+
+
+def _built(what: str, folder: Path, units: list[Path], **options: Any) -> Path:
     """Returns the shared object, and builds it if need be. Otherwise it writes nothing: the cache may be read-only."""
     done = folder / "built"
     if not done.exists():
         with FileLock(folder / "building"):
             if not done.exists():
+                _announce(what)
                 _build(folder, units, **options)
                 done.touch()
     return folder / f"{folder.name}.so"
 
 
-@functools.cache
-def _load(library: str, capability: int | None) -> Any:
-    folder = folder_of(library, capability)
+def _loaded(what: str, folder: Path, units: list[Path], capability: int | None) -> Any:
+    """Builds and loads a library of operators, and returns their namespace."""
     host_flags, device_flags = _flags(capability)
     options = {"extra_cflags": host_flags, "extra_cuda_cflags": device_flags, "is_python_module": False}
     linking = [] if capability else ["-fopenmp"]
-    _binaries[folder.name] = _built(folder, _units(library, capability), extra_ldflags=linking, **options)
+    _binaries[folder.name] = _built(what, folder, units, extra_ldflags=linking, **options)
     torch.ops.load_library(str(_binaries[folder.name]))
     return getattr(torch.ops, folder.name)
+
+
+@functools.cache
+def _load(library: str, capability: int | None) -> Any:
+    what = f"its {library} kernels for the {'GPU' if capability else 'CPU'}"
+    return _loaded(what, folder_of(library, capability), _units(library, capability), capability)
+
+
+@functools.cache
+def attention() -> Any:
+    """Builds and loads attention for Hopper, and returns the namespace of its operators."""
+    units = sorted(file for file in (KERNELS / "cuda/attention").iterdir() if file.suffix in (".cu", ".cpp"))
+    folder = _folder("cuda_attention", units, (_flags(90), nvcc_version(), _headers_digest()))
+    return _loaded("its attention kernels", folder, units, 90)
 
 
 @functools.cache
@@ -157,20 +182,37 @@ def _headers_digest() -> bytes:
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(KERNELS.rglob("*.*h")))).digest()
 
 
+def _compile(command: list[str], source: Path, binary: Path, linked_to: Path | None = None) -> None:
+    """Compiles one source into a shared object. It includes no torch header, so one short call does it."""
+    command = [*command, "-std=c++17", "-shared", f"-I{KERNELS}", str(source)]
+    if linked_to:
+        command.append(str(linked_to))
+    done = subprocess.run([*command, "-o", binary], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{source} does not compile:\n{done.stderr}")
+
+
+def _made_once(binary: Path, make: Callable[[Path], None]) -> Path:
+    """Returns that file. If it is missing, `make` writes it under another name first, in one process only."""
+    if not binary.exists():
+        with FileLock(binary.with_name("building")):
+            if not binary.exists():
+                make(binary.with_name("unfinished"))
+                binary.with_name("unfinished").replace(binary)
+    return binary
+
+
 def compile_generated(source: Path, binary: Path, linked_to: Path | None, capability: int | None) -> None:
-    """Compiles a generated source into a shared object. It includes no torch header, so one short call does it."""
+    """Compiles a generated source into a shared object."""
     if capability is None:
         command = [*os.environ.get("CXX", "c++").split(), *HOST_FLAGS, *CPU_FLAGS, *GENERATED_FLAGS, "-fPIC"]
     else:
         make_tools_findable()
         # The binding reads a launch's error from the CUDA runtime, so the two must share theirs.
         command = [nvcc() or "nvcc", *cuda_flags(capability), "-Xcompiler=-fPIC", "-cudart=shared"]
-    command += ["-std=c++17", "-shared", f"-I{KERNELS}", str(source)]
-    if linked_to:
-        command.append(str(linked_to))
-    done = subprocess.run([*command, "-o", binary], capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"{source} does not compile:\n{done.stderr}")
+        if host_compiler := os.environ.get("CC"):  # as torch's builder does
+            command += ["-ccbin", host_compiler]
+    _compile(command, source, binary, linked_to)
 
 
 def generated(text: str, library: str, device: torch.device) -> Path:
@@ -180,26 +222,40 @@ def generated(text: str, library: str, device: torch.device) -> Path:
     key = hashlib.sha256(_headers_digest() + repr((_binaries[base], GENERATED_FLAGS, text)).encode()).hexdigest()[:16]
     folder = cache_folder() / "epilogues" / key
     source = folder / ("epilogue.cu" if capability else "epilogue.cpp")
-    binary = folder / "epilogue.so"
-    if not binary.exists():
-        with FileLock(folder / "building"):
-            if not binary.exists():
-                source.write_text(text)
-                compile_generated(source, folder / "unfinished", _binaries[base], capability)
-                (folder / "unfinished").replace(binary)
-    return binary
+
+    def make(binary: Path) -> None:
+        _announce("a kernel with a model's epilogue")
+        source.write_text(text)
+        compile_generated(source, binary, _binaries[base], capability)
+
+    return _made_once(folder / "epilogue.so", make)
+
+
+def rule() -> ctypes.CDLL:
+    """Builds and loads the dispatch heuristic by itself, which takes under a second."""
+    source = KERNELS / "nn/rule.cpp"
+    folder = _folder("rule", [source, KERNELS / "cpu/tuned/partition.h"], None)
+    command = [*os.environ.get("CXX", "c++").split(), "-O1", "-fPIC"]
+    return ctypes.CDLL(str(_made_once(folder / "rule.so", functools.partial(_compile, command, source))))
 
 
 def dispatcher_sources() -> list[Path]:
     """Lists the files that the dispatcher is built from."""
-    return [*KERNELS.glob("nn/*.*"), KERNELS / "cpu/tuned/partition.h"]
+    return [*KERNELS.glob("nn/*.*"), KERNELS / "stacks.h", KERNELS / "cpu/tuned/partition.h"]
+
+
+def _dispatcher_folder() -> Path:
+    return _folder("dispatch", dispatcher_sources(), (DISPATCHER_FLAGS, sys.version))
+
+
+def has_dispatcher() -> bool:
+    """True if the dispatcher is in the cache, so that loading it builds nothing."""
+    return (_dispatcher_folder() / "built").exists()
 
 
 def dispatcher() -> ModuleType:
     """Builds and imports the Python extension of kernels/nn."""
-    flags = ["-O2", "-fvisibility=hidden"]
-    folder = _folder("dispatch", dispatcher_sources(), (flags, sys.version))
-    file = _built(folder, [KERNELS / "nn/dispatch.cpp"], extra_cflags=flags)
+    file = _built("its dispatcher", _dispatcher_folder(), [KERNELS / "nn/dispatch.cpp"], extra_cflags=DISPATCHER_FLAGS)
     loader = ExtensionFileLoader(file.stem, str(file))
     module = module_from_spec(ModuleSpec(file.stem, loader, origin=str(file)))
     loader.exec_module(module)
