@@ -1,4 +1,5 @@
-// The Linear layer on our kernels, with its derivatives.
+// The Linear layer on our kernels, with its derivatives. It has its own, and not PyTorch's over products.h, because
+// `accelerate` changes single layers: PyTorch's backward pass would not say which layer a product belongs to.
 #pragma once
 
 #include <ATen/ops/empty.h>
@@ -18,10 +19,10 @@ inline at::DimVector output_sizes(const Tensor& x, const Tensor& weight) {
   return sizes;
 }
 
-// Returns the tensor that `work` makes, or an undefined one if it runs out of memory. Our kernels need a workspace and
-// may copy an operand, so PyTorch's can still fit. They allocate all that before they change a buffer.
+// Returns what `work` makes, or an empty result if it runs out of memory. Our kernels need a workspace and may copy an
+// operand, so PyTorch's can still fit. They allocate all that before they change a buffer.
 template <class Work>
-Tensor if_it_fits(Work work) {
+auto if_it_fits(Work work) -> decltype(work()) {
   try {
     return work();
   } catch (const c10::OutOfMemoryError&) {
@@ -33,25 +34,29 @@ Tensor if_it_fits(Work work) {
   }
 }
 
-// Calls an operator of binding.cpp, and returns its output with those sizes. The output is no view.
-template <class... Rest>
-Tensor call(const c10::OperatorHandle& op, at::IntArrayRef sizes, const Tensor& x, const Tensor& weight,
-            const Tensor& bias, const Rest&... rest) {
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+// Calls an operator of a kernel library, and returns its results.
+inline c10::Stack call_kernel(const c10::OperatorHandle& op, c10::Stack arguments) {
   at::internal::lazy_init_num_threads();  // or a new thread would ignore torch.set_num_threads
-  const Tensor y = at::empty(sizes, x.options());
-  c10::Stack stack{"tuned",      x,      weight, bias.defined() ? c10::IValue(bias.contiguous()) : c10::IValue(),
-                   as_matrix(y), rest...};
-  op.callBoxed(stack);
+  op.callBoxed(arguments);
+  return arguments;
+}
+
+// Calls one of the layers of binding.cpp, and returns `y`, which it has written.
+template <class... Rest>
+Tensor call(const c10::OperatorHandle& op, const Tensor& y, const Tensor& x, const Tensor& weight, const Tensor& bias,
+            const Rest&... rest) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const c10::IValue dense_bias = bias.defined() ? c10::IValue(bias.contiguous()) : c10::IValue();
+  const c10::Stack results = call_kernel(op, {"tuned", x, weight, dense_bias, as_matrix(y), rest...});
   // Triton's operators are Python functions, which return false in place of raising this.
-  TORCH_CHECK_WITH(OutOfMemoryError, stack.empty() || stack.front().toBool(), "no memory for the workspace");
+  TORCH_CHECK_WITH(OutOfMemoryError, results.empty() || results.front().toBool(), "no memory for the workspace");
   return y;
 }
 
-inline Tensor compute(const Library& library, at::IntArrayRef sizes, const Tensor& x, const Tensor& weight,
+inline Tensor compute(const Library& library, const Tensor& y, const Tensor& x, const Tensor& weight,
                       const Tensor& bias) {
   RECORD_FUNCTION("fuselab::linear", std::vector<c10::IValue>({x, weight}));
-  return call(library.linear, sizes, is_transposed(x) ? x : x.contiguous(),
+  return call(library.linear, y, is_transposed(x) ? x : x.contiguous(),
               is_transposed_weight(weight) ? weight : weight.contiguous(), bias);
 }
 
@@ -83,7 +88,7 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     Tensors saved{w.requires_grad() ? x : Tensor(), x.requires_grad() ? w : Tensor()};
     context->save_for_backward(as_addmm ? saved : Tensors{saved[1], saved[0]});
     context->saved_data["as_addmm"] = as_addmm, context->saved_data["has_bias"] = bias.has_value();
-    return compute(*library, sizes, x, w.t(), bias.value_or(Tensor()));
+    return compute(*library, at::empty(sizes, x.options()), x, w.t(), bias.value_or(Tensor()));
   }
 
   static Tensors backward(Context* context, const Tensors& outputs) {
@@ -102,7 +107,7 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
 
 inline Tensor linear(const Library& library, const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const at::DimVector sizes = output_sizes(x, weight);
-  if (!is_recorded(x, weight, bias)) return compute(library, sizes, as_matrix(x), weight, bias);
+  if (!is_recorded(x, weight, bias)) return compute(library, at::empty(sizes, x.options()), as_matrix(x), weight, bias);
   const bool as_addmm = bias.defined() && (x.dim() == 2 || x.is_contiguous());
   return LinearFunction::apply(as_matrix(x), weight.t(), bias.defined() ? std::optional(bias) : std::nullopt, &library,
                                at::IntArrayRef(sizes), as_addmm);

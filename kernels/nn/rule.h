@@ -1,6 +1,6 @@
-// The dispatch heuristic: predicts whether our kernel is faster than PyTorch's for a product, by the wall clock.
+// The dispatch heuristic: predicts whether our kernel is faster than PyTorch's, by the wall clock, and if not says why.
 // The limits come from random shapes, and leave out every region in which some shape lost. docs/results.md has the
-// worst case on other random shapes.
+// worst case on other random shapes. It is free of torch, so that Python can ask it before anything else is built.
 #pragma once
 
 #include <algorithm>
@@ -10,56 +10,112 @@
 
 namespace fuselab::nn {
 
+// Why PyTorch's kernel is to run, or null if ours is.
+using Objection = const char*;
+
+enum class Kernels { kCpu, kHopper, kTriton };
+
+// fuselab/nn/rule.py has these two as well.
 struct Product {
   double batch, in, out;
-  bool x_transposed, weight_transposed;
-  double copied;  // values of operands that we must copy first, because they lie in neither layout
-  bool indirect;  // it goes through autograd or a Python operator, which costs the host more
+  double matrices = 1;
+  double copied = 0;  // values that we must copy or pass over, and PyTorch need not
+  bool x_transposed = false, weight_transposed = false;
+  bool indirect = false;      // it goes through autograd or a Python operator, which costs the host more
+  bool has_epilogue = false;  // we fuse steps that would otherwise be a pass over the output
 
-  double flops() const { return 2 * batch * in * out; }
+  double flops() const { return 2 * matrices * batch * in * out; }
   double shortest_side() const { return std::min({batch, in, out}); }
+  bool is_transposed() const { return x_transposed || weight_transposed; }
 };
 
-// Copying one value takes about as long as we save on 1,000 operations.
-inline bool repays_its_copies(const Product& p) { return p.flops() >= 2000 * p.copied; }
+struct Attention {
+  double heads;  // of the whole batch
+  double queries, keys, key_depth, value_depth;
+  bool has_dropout, mask_wants_gradient;
+};
+
+constexpr double kLeastFlopsOnCpu = 4e6, kLeastFlopsOnGpu = 1e9;  // of any product that is ours
+constexpr Objection kTooSmall = "too small to repay our start";
+constexpr Objection kTooThin = "one of its sides is too short";
 
 // Fitted on an H100 and an H200. Splitting x is a pass of its own, which few features do not repay, and a shallow
 // product is mostly epilogue. A transposed x takes two passes.
-inline bool hopper_is_faster(const Product& p) {
-  const bool transposed = p.x_transposed || p.weight_transposed;
-  return p.flops() >= (p.indirect   ? 5e9
-                       : transposed ? 3e9
-                                    : 1e9) &&
-         p.in >= 192 && p.out >= (p.x_transposed ? 256 : 192) &&
-         p.batch >= (p.x_transposed ? 256
-                     : transposed   ? 64
-                                    : 1) &&
-         repays_its_copies(p);
+inline Objection objection_on_hopper(const Product& p) {
+  if (p.flops() < (p.indirect ? 5e9 : p.is_transposed() || p.matrices > 1 ? 3e9 : kLeastFlopsOnGpu)) return kTooSmall;
+  if (p.shortest_side() >= 128) {  // a side of 128 will do beside long ones
+    if (p.matrices > 1 && 1 / p.batch + 1 / p.in + 1 / p.out <= 1. / 75) return nullptr;
+    if (p.batch >= 65536 && !p.x_transposed) return nullptr;
+  }
+  const double fewest_rows = p.x_transposed ? 256 : p.matrices > 1 ? 192 : p.weight_transposed ? 64 : 1;
+  return p.in < 192 || p.out < (p.x_transposed ? 256 : 192) || p.batch < fewest_rows ? kTooThin : nullptr;
 }
 
 // It splits the whole weight on every call, which a smaller or flatter product does not repay.
-inline bool triton_is_faster(const Product& p) {
-  return p.flops() >= 10e9 && p.shortest_side() >= (p.x_transposed || p.weight_transposed ? 1024 : 256);
+inline Objection objection_with_triton(const Product& p) {
+  if (p.flops() < 10e9) return kTooSmall;
+  return p.shortest_side() < (p.is_transposed() ? 1024 : 256) ? kTooThin : nullptr;
 }
 
-// Measured on AMD's Zen 4 and Zen 5. On Intel's processors MKL wins at most shapes, and with AVX2 alone at too many.
-inline bool cpu_can_be_faster() {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
+inline bool has_avx512() { return __builtin_cpu_supports("avx512f"); }
+inline bool is_amd() { return __builtin_cpu_is("amd"); }
 #else
-  return false;
+inline bool has_avx512() { return false; }
+inline bool is_amd() { return false; }
 #endif
-}
 
 // A thread needs 128 features to repay reading x. Uneven shares, packing the same weight in several threads, and
 // padding to a register tile of 6 rows and a vector of features must together waste under a tenth of the time.
-inline bool cpu_is_faster(const Product& p, int threads) {
-  if (!cpu_can_be_faster() || p.flops() < 1e7 * threads || p.in < 128 || p.batch < 24 || !repays_its_copies(p))
-    return false;
+inline bool is_shared_evenly(const Product& p, int threads) {
   const Share each = share_of_each(p.batch, p.out, threads);
   const double least = (p.batch + Share::kPackingRows) * p.out / threads;
   const double spent = (std::ceil(each.rows / 6.) * 6 + Share::kPackingRows) * each.features;
   return each.features >= 128 && least >= 0.9 * spent;
+}
+
+// Measured on AMD's Zen 4 and Zen 5, where our bare product wins, and on Intel's Xeons. There it only ties with MKL's,
+// so all our gain is the pass that an epilogue saves, and that counts for less the deeper the product is.
+inline Objection objection_on_cpu(const Product& p, int threads, bool is_amd) {
+  if (!is_amd && !p.has_epilogue) return "on this processor we win only with an epilogue to fuse";
+  if (p.flops() / p.matrices < (p.has_epilogue ? kLeastFlopsOnCpu : 1e7) * threads) return kTooSmall;
+  if (p.in < (p.has_epilogue ? 32 : 128) || p.batch < (is_amd ? 24 : 96)) return kTooThin;
+  // A compiler's one pass is all that there is to save in a graph, where a call also costs us more.
+  const bool saves_enough = p.indirect ? p.in <= 256 && p.batch * p.out >= 5e5 * threads : p.in <= 1024;
+  if (!is_amd && (!saves_enough || p.x_transposed)) return "on this processor its epilogue would save too little";
+  return is_shared_evenly(p, threads) ? nullptr : "the threads could not share it evenly";
+}
+
+// What holds even under FUSELAB_KERNELS=always.
+inline Objection obstacle(const Product& p, Kernels kernels) {
+  if (p.matrices < 1 || p.shortest_side() < 1) return "it is empty";
+  if (std::max({p.batch, p.in, p.out}) > 1 << 30) return "one of its sides is over 2^30";
+  return kernels == Kernels::kTriton && p.matrices > 1 ? "our Triton kernel takes no batches" : nullptr;
+}
+
+inline Objection objection(const Product& p, Kernels kernels, int threads) {
+  if (kernels == Kernels::kCpu && !has_avx512()) return "without AVX-512, PyTorch's is faster at too many shapes";
+  const Objection found = kernels == Kernels::kCpu ? objection_on_cpu(p, threads, is_amd()) : objection_on_hopper(p);
+  if (found) return found;
+  // Copying one value takes about as long as we save on 1,000 operations.
+  if (p.flops() < 2000 * p.copied) return "copying its operands would cost more than we save";
+  return kernels == Kernels::kTriton ? objection_with_triton(p) : nullptr;
+}
+
+inline Objection obstacle(const Attention& a, Kernels kernels) {
+  if (kernels != Kernels::kHopper) return "our attention needs a Hopper GPU and nvcc";
+  if (a.has_dropout) return "it has dropout";
+  if (a.mask_wants_gradient) return "its mask wants a gradient";
+  for (const double depth : {a.key_depth, a.value_depth})
+    if (depth < 32 || depth > 128 || std::fmod(depth, 4)) return "its head size is not a multiple of 4 from 32 to 128";
+  if (std::min({a.heads, a.queries, a.keys}) < 1) return "it is empty";
+  return a.heads * (std::max(a.queries, a.keys) + 128) > 1 << 30 ? "it has over 2^30 rows" : nullptr;
+}
+
+// Splitting reads and writes every operand, which only a long enough other side repays.
+inline Objection objection(const Attention& a) {
+  if (std::min(a.queries, a.keys) < 128 || 1 / a.queries + 1 / a.keys > 1. / 96) return "its sequences are too short";
+  return 2 * a.heads * a.queries * a.keys * (a.key_depth + a.value_depth) < 1e9 ? kTooSmall : nullptr;
 }
 
 }  // namespace fuselab::nn

@@ -1,5 +1,6 @@
 """Which of CUDA, Triton, C++ and PyTorch computes a product, and what happens where ours cannot be had."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -13,31 +14,31 @@ import torch
 import fuselab.nn
 from fuselab.build import libraries
 from fuselab.build.cache import cache_folder
-from fuselab.nn import dispatch
+from fuselab.nn import dispatch, rule
 from profiled import launches
 
 
 @pytest.mark.parametrize(
     ("capability", "nvcc", "triton", "expected"),
     [
-        (90, "cuda_13.0", True, "tuned"),
-        (90, "cuda_12.5", False, "tuned"),
-        (90, "cuda_12.4", True, "triton"),
-        (90, None, True, "triton"),
+        (90, "cuda_13.0", True, "HOPPER"),
+        (90, "cuda_12.5", False, "HOPPER"),
+        (90, "cuda_12.4", True, "TRITON"),
+        (90, None, True, "TRITON"),
         (90, None, False, None),
-        (80, "cuda_13.0", True, "triton"),
-        (100, "cuda_13.0", True, "triton"),
+        (80, "cuda_13.0", True, "TRITON"),
+        (100, "cuda_13.0", True, "TRITON"),
         (80, None, False, None),
         (86, "cuda_13.0", True, None),
         (120, "cuda_13.0", True, None),
     ],
 )
 def test_the_library_for_a_gpu(monkeypatch, capability, nvcc, triton, expected):
-    monkeypatch.setattr(dispatch, "capability_of", lambda _: capability)
-    monkeypatch.setattr(dispatch, "find_spec", lambda _: triton)
+    monkeypatch.setattr(rule, "capability_of", lambda _: capability)
+    monkeypatch.setattr(rule, "find_spec", lambda _: triton)
     monkeypatch.setattr(libraries, "nvcc_version", lambda: nvcc)
-    with pytest.warns(match="no nvcc 12.5") if capability == 90 and expected != "tuned" else nullcontext():
-        assert dispatch._choose(torch.device("cuda")) == expected
+    with pytest.warns(match="no nvcc 12.5") if capability == 90 and expected != "HOPPER" else nullcontext():
+        assert rule.kernels_of.__wrapped__(torch.device("cuda")) == (expected and rule.Kernels[expected])
 
 
 @pytest.mark.parametrize("shape", [(1, 768, 768), (4096, 16, 16), (1000, 256, 1), (1000, 3, 256)], ids=str)
@@ -65,7 +66,23 @@ def cpu_is_one_of_ours():
 )
 def test_a_shape_is_ours_on_the_cpu_if_the_threads_can_share_it_evenly(threads, count, shape, even):
     threads(count)
-    assert dispatch.load().is_faster(torch.device("cpu"), *shape, False, False) == (even and cpu_is_one_of_ours())
+    objection = rule.objection(rule.Product(*shape, matrices=1), torch.device("cpu"))
+    assert (objection is None) == (even and cpu_is_one_of_ours())
+
+
+@pytest.mark.parametrize(
+    ("shape", "fused_is_ours"),
+    [((512, 1024, 1024), True), ((4096, 64, 2048), True), ((128, 256, 256), True), ((512, 8192, 1024), False)],
+    ids=str,
+)
+def test_on_intels_processors_only_a_product_with_an_epilogue_is_ours(shape, fused_is_ours):
+    def is_ours(**more):
+        product = rule.Product(*shape, matrices=1, **more)
+        return not rule.library().objection_to_product_on_cpu(ctypes.byref(product), 2, ctypes.c_bool(False))
+
+    assert not is_ours()
+    assert is_ours(has_epilogue=True) == fused_is_ours
+    assert is_ours(has_epilogue=True, indirect=True) == (shape == (4096, 64, 2048))
 
 
 def test_a_large_shape_is_ours_on_the_devices_where_we_are_faster(device, no_grad):
@@ -80,6 +97,7 @@ def test_a_large_shape_is_ours_on_the_devices_where_we_are_faster(device, no_gra
 
 def test_the_setting_is_read_at_each_call(pair, x, monkeypatch):
     plain, ours = pair
+    ours(x)  # a process's first product also tries the library
     for value, count in (("always", 3), ("never", 0), ("auto", 0), ("", 0), ("always", 3)):
         monkeypatch.setenv("FUSELAB_KERNELS", value)
         assert launches(lambda: ours(x.requires_grad_()).sum().backward()) == count
@@ -89,14 +107,15 @@ def test_the_setting_is_read_at_each_call(pair, x, monkeypatch):
 
 def test_never_leaves_even_the_largest_product_to_pytorch(device, monkeypatch):
     monkeypatch.setenv("FUSELAB_KERNELS", "never")
-    assert not dispatch.load().is_faster(torch.device(device), *[2**16] * 3, False, False)
+    x = torch.empty(4096, 4096, device=device)
+    assert not rule.takes_large_products(x.device) and not dispatch.load().takes_fused(x, x)
 
 
 @pytest.mark.parametrize("value", ["Always", "1", "never "])
 def test_any_other_setting_is_an_error(pair, x, value, monkeypatch):
     pair[1](x)
     monkeypatch.setenv("FUSELAB_KERNELS", value)
-    for call in (lambda: pair[1](x), dispatch.setting):  # C++ reads it in the first, and Python in the second
+    for call in (lambda: pair[1](x), rule.setting):  # C++ reads it in the first, and Python in the second
         with pytest.raises(ValueError, match=f"FUSELAB_KERNELS must be auto, always or never, not '{value}'"):
             call()
 
@@ -107,7 +126,7 @@ def test_a_toolkit_that_is_newer_than_the_driver_is_named(monkeypatch):
 
     monkeypatch.setattr(libraries, "operators", lambda *_: SimpleNamespace(linear=launch))
     with pytest.warns(match="driver version is insufficient.*Set CUDA_HOME to a toolkit no newer"):
-        assert dispatch.library_for(torch.device("cpu")) is None
+        assert dispatch.library_for.__wrapped__(torch.device("cpu")) is None
 
 
 TRAINS = """
@@ -145,6 +164,25 @@ def test_without_a_compiler_it_says_so_once_and_uses_pytorch(tmp_path):
 def test_never_builds_nothing_and_so_needs_no_compiler(tmp_path):
     assert trains(CXX=str(tmp_path / "g++"), XDG_CACHE_HOME=str(tmp_path), FUSELAB_KERNELS="never") == (0, [])
     assert not (tmp_path / "fuselab").exists()
+
+
+@pytest.mark.slow
+def test_a_model_that_is_too_small_for_our_kernels_builds_none_of_them(tmp_path):
+    everything = """
+layer, x = fuselab.nn.Linear(24, 16), torch.randn(20, 24)
+fuselab.nn.explain(layer, x)
+torch.compile(lambda x: torch.relu(layer(x)), backend="fuselab")(x)
+"""
+    assert trains(first=everything, XDG_CACHE_HOME=str(tmp_path), FUSELAB_KERNELS="auto") == (0, [])
+    assert [file.name for file in (tmp_path / "fuselab").rglob("*.so")] == ["rule.so"]
+
+
+def test_a_build_is_announced_once(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(libraries, "_build", lambda *_: None)
+    for _ in range(2):
+        libraries._built("its dispatcher", tmp_path, [])
+    (line,) = caplog.messages
+    assert line.startswith("fuselab is building its dispatcher.")
 
 
 @pytest.mark.slow

@@ -16,9 +16,9 @@ from torch.nn import functional as F
 
 import fuselab.nn
 from fuselab.build import libraries
-from fuselab.nn import compiler
+from fuselab.nn import compiler, rule
 from fuselab.testing import assert_correct
-from profiled import assert_same
+from profiled import assert_same, operators_used
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +61,32 @@ def test_a_training_step_runs_every_product_on_ours_and_is_correct(device, our_k
     results_of(model, ours, x)  # it may compile
     # GELU, the residual, and the derivative of each. The two products for the weights' gradients are plain.
     assert calls_in(lambda: results_of(model, ours, x)) == (4, True, 0)
+
+
+def test_batched_products_run_on_ours(device, our_kernels):
+    class Pairs(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.right = nn.Parameter(torch.randn(2, 20, 28, 3) / 16)  # the cosine of a large output is all noise
+
+        def forward(self, x):
+            pairs = torch.einsum("bikc,bjkc->bijc", x, self.right)[0]
+            return torch.baddbmm(pairs[0, 0], pairs.mT, pairs, alpha=0.5)
+
+    model, x = Pairs().to(device), torch.randn(2, 24, 28, 3, device=device)
+    ours = torch.compile(model, backend=compiler.backend, fullgraph=True)
+    assert_same(results_of(model, ours, x), results_of(model, model, x))
+    used = [name.partition("::")[2] for name in operators_used(lambda: results_of(model, ours, x))]
+    assert used.count("batched") == 6 and "baddbmm" not in used
+
+
+def test_where_only_fusion_wins_a_bare_product_stays_pytorchs(our_kernels, no_grad, monkeypatch):
+    """As on Intel's processors."""
+    monkeypatch.setattr(rule, "objection", lambda product, _: None if product.has_epilogue else "it only ties")
+    first, second, x = nn.Linear(48, 80), nn.Linear(80, 24), torch.randn(50, 48)
+    ours = torch.compile(lambda x: second(first(x).relu()), backend=compiler.backend)
+    assert_same(ours(x), second(first(x).relu()))
+    assert calls_in(lambda: ours(x)) == (1, False, 1)
 
 
 def test_dynamic_shapes_graph_breaks_and_inductor_beside_it(device, our_kernels, no_grad):

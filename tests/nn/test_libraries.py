@@ -25,7 +25,8 @@ def test_ddp_fsdp2_and_dtensor_on_two_processes(tmp_path):
         for rank in "01"
     ]
     try:
-        assert [rank.communicate(timeout=200)[0] for rank in ranks] == ["DDP 5\nFSDP2 5\nDTensor 0\n"] * 2
+        expected = "DDP 5\nFSDP2 5\nDTensor 0\nDTensor, enabled 5\n"
+        assert [rank.communicate(timeout=200)[0] for rank in ranks] == [expected] * 2
         assert [rank.returncode for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
@@ -50,6 +51,14 @@ def test_transformers_train_and_generate_alike(kind, device):
     assert_same(step(ours, tokens), step(plain, tokens))
     assert launches(lambda: step(ours, tokens)) == 3 * sum(type(layer) is nn.Linear for layer in plain.modules())
     assert torch.equal(*(model.generate(tokens, max_new_tokens=4, do_sample=False) for model in (ours, plain)))
+
+
+def test_enable_reaches_gpt2s_conv1d(device):
+    model, tokens = causal_model("gpt2", device), torch.randint(3, 99, (3, 11), device=device)
+    expected = step(model, tokens)
+    with fuselab.nn.enable():
+        assert_same(step(model, tokens), expected)
+        assert launches(lambda: step(model, tokens)) >= 3 * (4 * model.config.n_layer + 1)
 
 
 @pytest.mark.parametrize("accelerated_first", [True, False])

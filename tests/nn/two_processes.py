@@ -65,6 +65,8 @@ def main(rank, store):
         ours = wrap(fuselab.nn.accelerate(copy.deepcopy(plain)), mesh)
         assert_same(step(ours, x), step(wrap(plain, mesh), x))
         print(name, launches(lambda: step(ours, x)))  # noqa: B023
+    with fuselab.nn.enable():  # it is below the subclass
+        print("DTensor, enabled", launches(lambda: step(plain, x)))
     assert unused_head_stays(x)
     distributed.destroy_process_group()
 

@@ -261,3 +261,29 @@ def test_a_ninja_file_has_torchs_flags_and_the_given_ones(tmp_path):
     text = (tmp_path / "build.ninja").read_text()
     assert "build one.o: compile" in text and "-DMINE" in text and "-DTORCH_API_INCLUDE_EXTENSION_H" in text
     assert "TORCH_EXTENSION_NAME" not in text
+
+
+def test_attentions_operators_are_those_behind_the_public_function():
+    query = torch.randn(1, 2, 5, 8)
+    expected = nn.functional.scaled_dot_product_attention(query, query, query)
+    torch.testing.assert_close(private.unfused_attention(query, query, query)[0], expected)
+    # The back end passes these to the dispatcher by their places.
+    names = [
+        " ".join(argument.name for argument in private.schema_of(operator).arguments)
+        for operator in (private.aten_efficient_attention, private.aten_efficient_attention_backward)
+    ]
+    assert names == [
+        "query key value attn_bias compute_log_sumexp dropout_p is_causal scale",
+        "grad_out_ query key value attn_bias out logsumexp philox_seed philox_offset dropout_p grad_input_mask "
+        "is_causal scale",
+    ]
+
+
+def test_a_profile_gives_each_operators_tensors():
+    x = torch.ones(3, 5).T
+    with torch.autograd.profiler.profile(record_shapes=True, use_kineto=True) as profiler:
+        x.neg()
+    (event,) = (event for event in profiler.function_events if event.name == "aten::neg")
+    (given,) = private.profiled_arguments(profiler)[event.id]
+    assert isinstance(given, private.ProfiledTensor)
+    assert (given.sizes, given.strides, given.dtype, given.device) == ([5, 3], [1, 5], x.dtype, x.device)

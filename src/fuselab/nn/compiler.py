@@ -1,75 +1,29 @@
-"""The back end of `torch.compile(model, backend="fuselab")`: Inductor, with its fp32 products on the tuned GEMM."""
+"""The back end of `torch.compile(model, backend="fuselab")`: Inductor, with our fp32 products and attention."""
 
-import copy
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
 from fuselab.build import libraries
-from fuselab.compiler import nodes, rewrite
-from fuselab.compiler.program import Program
+from fuselab.compiler import rewrite
 from fuselab.compiler.ties import Ties
-from fuselab.nn import dispatch, fused_gemm, ops, traced
+from fuselab.nn import passes, rule, traced
 from fuselab.pytorch import private
 
 HOOK = "post_grad_custom_pre_pass"
 _PlainPass, _InferenceAwarePass = private.graph_pass_classes()
 _Pass: Any = _InferenceAwarePass or _PlainPass
 
-for _operator in (rewrite.GEMM.default, rewrite.GEMM.several, ops.linear_fp32):
+for _operator in passes.OPERATORS:
     # As Inductor would by itself, unless its option implicit_fallbacks is off.
     private.register_with_inductor(_operator)
-
-
-def _is_faster(product: Node) -> bool:
-    """True if the dispatch heuristic gives this product to our GEMM."""
-    x, weight = rewrite.operands_of(product)
-    sizes = [size if isinstance(size, int) else traced.ANY_BATCH for size in (*x.shape, weight.shape[0])]
-    transposed = (nodes.is_transposed(x), nodes.is_transposed(weight))
-    return x.device.type in ("cpu", "cuda") and traced.is_faster(x.device, sizes, transposed)
-
-
-def _eagers_rounding_is_asked_for() -> bool:
-    """True if one of Inductor's options wants elementwise steps to round as eager's do. An epilogue's do not."""
-    config = private.inductor_config()
-    numerics = ("division_rounding", "disable_ftz", "use_pytorch_libdevice")
-    chosen = [getattr(config.eager_numerics, name, False) for name in numerics]
-    return config.emulate_precision_casts or config.fallback_by_default or any(chosen)
-
-
-def _build_epilogues(fusions: Sequence[rewrite.Fusion]) -> bool:
-    """Builds the epilogues side by side. Returns False if that fails, or if the GEMM takes none, as Triton's."""
-    with_epilogues = [fusion for fusion in fusions if fusion.program != Program()]
-    wanted = {(fusion.program, fused_gemm.kernel_for(fusion.weight), fusion.weight.device) for fusion in with_epilogues}
-    if not all(dispatch.takes_epilogues(device) for _, _, device in wanted):
-        return False
-    try:
-        with ThreadPoolExecutor() as threads:
-            list(threads.map(lambda arguments: fused_gemm.built(*arguments), wanted))
-    except (RuntimeError, OSError) as error:
-        dispatch.warn("its epilogues could not be built", error, instead="Inductor's epilogues")
-        return False
-    return True
-
-
-def _move_products(graph: Graph) -> None:
-    """Puts each product that we are faster at on the tuned GEMM, with its epilogue where that can be built."""
-    with_epilogues = not _eagers_rounding_is_asked_for()
-    if with_epilogues:  # a copy is rewritten first, since a rewrite cannot be undone if a build fails
-        rehearsal = rewrite.rewrite(copy.deepcopy(graph), _is_faster)
-        with_epilogues = _build_epilogues(rehearsal)
-    for fusion in rewrite.rewrite(graph, _is_faster, with_epilogues=with_epilogues):
-        if fusion.program == Program():  # a plain product needs no build
-            fusion.call.target = ops.linear_fp32
-            fusion.call.args = fusion.call.args[1:4]
 
 
 @functools.cache
@@ -81,7 +35,13 @@ def _digest_of_sources() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
-class _OntoTheTunedGemm(_Pass):
+@functools.cache
+def _toolchain() -> tuple[object, ...]:
+    """Describes what decides whether our kernels can be built, without building them."""
+    return rule.library() is not None, libraries.cxx_version(), libraries.nvcc_version()
+
+
+class _OntoOurKernels(_Pass):
     """Runs the user's own passes, and then ours.
 
     It sees the forward and the backward graph, after the decompositions and before Inductor's own patterns.
@@ -100,7 +60,8 @@ class _OntoTheTunedGemm(_Pass):
                 theirs(graph, is_inference=is_inference)
             else:
                 theirs(graph)
-        _move_products(graph)
+        passes.move_products(graph)
+        passes.move_attention(graph)
 
     def uuid(self) -> Any:
         """Returns, for Inductor's cache key, all but the graph that decides what the pass does.
@@ -110,9 +71,8 @@ class _OntoTheTunedGemm(_Pass):
         theirs = [isinstance(one, _PlainPass) and one.uuid() for one in self.users_own]
         if not all(theirs):
             return None
-        large = [traced.ANY_BATCH] * 3
-        kernels = [(str(d), traced.is_faster(d, large), dispatch.takes_epilogues(d)) for d in self.devices]
-        return repr((_digest_of_sources(), dispatch.setting(), kernels, torch.get_num_threads())), *theirs
+        kernels = [(str(one), rule.kernels_of(one), rule.takes_large_products(one)) for one in self.devices]
+        return repr((_digest_of_sources(), _toolchain(), rule.setting(), kernels, torch.get_num_threads())), *theirs
 
 
 def _pads_in_vain(graph: GraphModule, devices: set[torch.device]) -> bool:
@@ -122,7 +82,7 @@ def _pads_in_vain(graph: GraphModule, devices: set[torch.device]) -> bool:
     """
     values = private.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
     has_halves = any(isinstance(v, Tensor) and v.dtype in (torch.float16, torch.bfloat16) for v in values)
-    return not has_halves and any(traced.is_faster(device, [traced.ANY_BATCH] * 3) for device in devices)
+    return not has_halves and any(map(rule.takes_large_products, devices))
 
 
 def _compile_one_pass(graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -131,7 +91,7 @@ def _compile_one_pass(graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
     A backward graph is compiled at its first call. Inside autocast, its fp32 products would pass for half ones.
     On a GPU, one copy of `a * b + c` may be contracted into an FMA and another not, so that the two differ.
     """
-    has_ties = dispatch.setting() != "never" and Ties(graph.graph).exist
+    has_ties = rule.setting() != "never" and Ties(graph.graph).exist
     with private.without_autocast(), private.without_fma_contraction() if has_ties else nullcontext():
         return private.compile_one_pass(graph, *args, **kwargs)
 
@@ -146,7 +106,8 @@ def backend(
         devices = {device for device in devices if device.type in ("cpu", "cuda")}
         if _pads_in_vain(graph, devices):
             settings.setdefault("shape_padding", False)
-        settings[HOOK] = _OntoTheTunedGemm(devices, settings.get(HOOK, getattr(private.inductor_config(), HOOK)))
+        passes.move_grouped_attention(graph)
+        settings[HOOK] = _OntoOurKernels(devices, settings.get(HOOK, getattr(private.inductor_config(), HOOK)))
     return private.compile_dynamo_graph(graph, inputs, settings, inner=_compile_one_pass)
 
 

@@ -1,100 +1,74 @@
 """Loads the C++ dispatcher of kernels/nn, and a library of kernels for each device. What fails is left to PyTorch."""
 
 import functools
-import os
-import warnings
 from collections.abc import Callable
-from importlib.util import find_spec
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fuselab.build import builds_tuned, libraries
-from fuselab.build.cache import cache_folder
-from fuselab.pytorch.gpu import capability_of
+from fuselab.build import libraries
+from fuselab.nn import rule
+from fuselab.nn.failures import warn
 
-FUNCTIONS = ("linear", "sigmoid_residual", "scale_batchnorm")
-# Three fp16 products beat one in fp32 only where the tensor cores are several times faster: not on consumer GPUs.
-TRITON_CAPABILITIES = (80, 90, 100, 103)
-_with_epilogues: set[torch.device] = set()
+LAYERS = ("linear", "sigmoid_residual", "scale_batchnorm")
+TENSORS = (Tensor, torch.nn.Parameter)
 
 
-def setting() -> str:
-    """Returns the value of FUSELAB_KERNELS. The dispatcher reads it for itself, in kernels/nn/choice.h."""
-    value = os.environ.get("FUSELAB_KERNELS") or "auto"
-    if value not in ("auto", "always", "never"):
-        raise ValueError(f"FUSELAB_KERNELS must be auto, always or never, not {value!r}")
-    return value
+class _NoDispatcher:
+    """Stands in for a dispatcher that could not be built. Each of its functions leaves the work to PyTorch."""
 
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """True if the error is a failed allocation. The CPU's allocator has no exception of its own."""
-    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
-
-
-def warn(what: str, error: Exception, instead: str = "PyTorch's kernels") -> None:
-    """Warns that `what` went wrong, with the error's telling line, a remedy, and what runs `instead`."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    reason = next((line for line in lines if "error:" in line), lines[0])[:300]
-    if not libraries.cxx_version():
-        reason = "no C++ compiler was found"
-        remedy = "Install g++, or set CXX."
-    elif "Python.h" in reason:
-        remedy = "Install Python's headers, such as Debian's python3-dev."
-    elif any(words in reason for words in ("driver", "libcudart", "unsupported toolchain")):
-        remedy = "Set CUDA_HOME to a toolkit no newer than the CUDA version in nvidia-smi, or update the driver."
-    elif isinstance(error, OSError) and error.errno:
-        remedy = "Set XDG_CACHE_HOME to a folder that can be written."
-    else:
-        remedy = f"Check CXX and CUDA_HOME, delete {cache_folder()}, and start again."
-    warnings.warn(f"fuselab.nn uses {instead}, because {what}: {reason}. {remedy}", stacklevel=1)
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *_: None
 
 
 @functools.cache
 def load() -> Any:
     """Builds and loads the dispatcher. Its functions return None where PyTorch is to compute the result."""
     global native
+    found: Any = _NoDispatcher()
     try:
-        native = libraries.dispatcher()
+        if rule.library():  # or it has warned already
+            found = libraries.dispatcher()
     except Exception as error:
-        native = SimpleNamespace(**dict.fromkeys((*FUNCTIONS, "is_faster"), lambda *_: None))
         warn("its own could not be built", error)
-    return native
+    native = found
+    return found
 
 
-def _load_and_call(name: str, x: Any, *rest: Any) -> Tensor | None:
-    """Stands in for a function of the dispatcher, which is not built until one of our kernels might run."""
-    if setting() == "never":
+@functools.cache
+def _has_dispatcher() -> bool:
+    return libraries.has_dispatcher()
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_worth_loading(name: str, values: int, shape: torch.Size, device: torch.device, setting: str, _: int) -> bool:
+    """True if the dispatcher is built already, or that layer might be ours for an x of that many values.
+
+    The last argument is the number of threads, which the answer depends on.
+    """
+    if setting == "never" or device.type not in ("cpu", "cuda") or len(shape) != 2 or not shape[1]:
+        return False
+    product = rule.Product(values // shape[1], shape[1], shape[0], matrices=1, has_epilogue=name != "linear")
+    return _has_dispatcher() or not rule.objection(product, device)
+
+
+def _load_and_call(name: str, x: Any, weight: Any, *rest: Any) -> Tensor | None:
+    """Stands in for a layer's function of the dispatcher, which is not built until one of our kernels will run."""
+    if type(x) not in TENSORS or type(weight) not in TENSORS or x.dtype is not torch.float32:
         return None
-    if type(x) in (Tensor, torch.nn.Parameter) and x.dtype == torch.float32 and (x.is_cpu or x.is_cuda):
-        return getattr(load(), name)(x, *rest)
+    values = x.numel()  # a tensor under the JIT's tracer
+    if type(values) is int and _is_worth_loading(
+        name, values, weight.shape, x.device, rule.setting(), torch.get_num_threads()
+    ):
+        return getattr(load(), name)(x, weight, *rest)
     return None
 
 
 # What the layers call. `load` replaces it with the dispatcher itself.
-native: Any = SimpleNamespace(**{name: functools.partial(_load_and_call, name) for name in FUNCTIONS})
-
-
-def _choose(device: torch.device) -> str | None:
-    """Names the kernel library that suits a device, if any does."""
-    if device.type == "cpu":
-        return "tuned"
-    if torch.version.hip:
-        return None
-    capability = capability_of(device)
-    if capability == 90 and builds_tuned(libraries.nvcc_version()):
-        return "tuned"
-    has_triton = capability in TRITON_CAPABILITIES and find_spec("triton")
-    if capability == 90:
-        instead = "its slower Triton" if has_triton else "the plain"
-        warnings.warn(
-            f"fuselab.nn uses {instead} kernels, because it found no nvcc 12.5 or later. "
-            "Install the CUDA toolkit, or set CUDA_HOME.",
-            stacklevel=1,
-        )
-    return "triton" if has_triton else None
+native: Any = SimpleNamespace(**{name: functools.partial(_load_and_call, name) for name in LAYERS})
 
 
 def _has_run(operator: Callable[..., None], *args: Any) -> bool:
@@ -111,7 +85,7 @@ def _triton_namespace() -> str:
     """Registers the Triton kernels as operators, which is how C++ calls them."""
     from fuselab.build import triton_operators
 
-    for name in FUNCTIONS:
+    for name in LAYERS:
         operator = getattr(triton_operators, name)
         arguments, _ = torch.library.infer_schema(operator, mutates_args="unknown").split(" -> ")
         torch.library.define(f"fuselab_triton::{name}", f"{arguments} -> bool")
@@ -119,28 +93,51 @@ def _triton_namespace() -> str:
     return "fuselab_triton"
 
 
-def library_for(device: torch.device) -> str | None:
-    """Loads and tries a device's kernels, and returns the namespace of their operators, or None.
+def _tried(device: torch.device, load_and_launch: Callable[[], str]) -> str | None:
+    """Returns the namespace that `load_and_launch` does, or warns of its error.
 
-    The dispatcher calls this once for each device.
+    A toolkit that is too new for the driver shows only at a launch. That has a thread of its own, so that the caller's
+    modes, transforms and CUDA graph do not see it.
     """
-    library = _choose(device)
-    if library is None:
-        return None
-    try:
-        operators = libraries.operators(library, device)
-        for side in (16, 256):  # a toolkit that is too new for the driver shows only at a launch
-            x, y = (torch.zeros(side, side, dtype=torch.float32, device=device) for _ in range(2))
-            operators.linear("tuned", x, x, None, y)
-    except Exception as error:
-        warn(f"its own do not work on {device}", error)
-        return None
-    if library == "triton":
-        return _triton_namespace()
-    _with_epilogues.add(device)
-    return operators.name
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(load_and_launch).result()
+        except Exception as error:
+            warn(f"its own do not work on {device}", error)
+            return None
+
+
+def _zeros(device: torch.device, *shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float32, device=device)
+
+
+@functools.cache
+def library_for(device: torch.device) -> str | None:
+    """Loads and tries the products of a device that has kernels, and returns the namespace of their operators."""
+    is_triton = rule.kernels_of(device) is rule.Kernels.TRITON
+
+    def load_and_launch() -> str:
+        operators = libraries.operators("triton" if is_triton else "tuned", device)
+        for side in (16, 256):
+            x = _zeros(device, side, side)
+            operators.linear("tuned", x, x, None, torch.empty_like(x))
+        return _triton_namespace() if is_triton else operators.name
+
+    return _tried(device, load_and_launch)
+
+
+def attention_library_for(device: torch.device) -> str | None:
+    """Loads and tries attention on a Hopper GPU, and returns the namespace of its operators."""
+
+    def load_and_launch() -> str:
+        operators = libraries.attention()
+        x = _zeros(device, 1, 1, 64, 64)
+        operators.forward(x, x, x, None, False, 1.0, False, False)
+        return operators.name
+
+    return _tried(device, load_and_launch)
 
 
 def takes_epilogues(device: torch.device) -> bool:
-    """True if the dispatcher has loaded a GEMM for that device that a generated epilogue can run in."""
-    return device in _with_epilogues
+    """Loads the device's GEMM, and returns True if a generated epilogue can run in it. None can in Triton's."""
+    return rule.kernels_of(device) is not rule.Kernels.TRITON and bool(library_for(device))

@@ -1,4 +1,4 @@
-"""Computes the operator that the back end puts in a compiled graph: a product together with its epilogue."""
+"""Computes the products that the back end puts in a compiled graph: one with its epilogue, and a batched one."""
 
 import functools
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from torch import Tensor
 from fuselab.compiler import launch, rewrite
 from fuselab.compiler.program import Program, decoded
 from fuselab.nn import dispatch
+from fuselab.nn.failures import is_out_of_memory
 from fuselab.pytorch import private
 
 
@@ -32,19 +33,23 @@ def _all_results(
     program: str, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor]
 ) -> list[Tensor]:
     """Runs our GEMM, or PyTorch's where a dynamic size turns out too small for ours or its workspace does not fit."""
-    kernel = kernel_for(weight)
-    x_transposed = not x.is_contiguous()
-    weight_transposed = kernel == "transposed"
     # A backward graph may be called inside autocast, and its types were fixed when it was compiled.
     with private.without_autocast():
-        if dispatch.load().is_faster(x.device, *x.shape, len(weight), x_transposed, weight_transposed):
+        if dispatch.load().takes_fused(x, weight):
             try:
-                return built(decoded(program), kernel, x.device)(x, weight, bias, *operands)
+                return built(decoded(program), kernel_for(weight), x.device)(x, weight, bias, *operands)
             except RuntimeError as error:
-                if not dispatch.is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
         return built(decoded(program), None, x.device)(x, weight, bias, *operands)
 
 
+def _batched(left: Tensor, right: Tensor) -> Tensor:
+    y = dispatch.load().bmm(left, right)
+    with private.without_autocast():
+        return torch.bmm(left, right) if y is None else y
+
+
+rewrite.library.impl("bmm", _batched, "CompositeExplicitAutograd")
 rewrite.library.impl("gemm.several", _all_results, "CompositeExplicitAutograd")
 rewrite.library.impl("gemm", lambda *args: _all_results(*args)[0], "CompositeExplicitAutograd")

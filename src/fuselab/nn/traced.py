@@ -4,25 +4,21 @@ Like the dispatcher's functions, these return None where PyTorch is to compute t
 """
 
 import math
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fuselab.nn import dispatch, ops
+from fuselab.nn import ops, rule
 from fuselab.pytorch import private
-
-ANY_BATCH = 2**16  # stands for a size that is not known yet. The operator chooses again when it runs
 
 
 @private.runs_while_tracing
 def guarded_setting() -> str:
     """Returns the value of FUSELAB_KERNELS, and has Dynamo compile the current frame again when that changes."""
     if private.TracingContext.try_get() and not torch.compiler.is_exporting():
-        private.guard_on_result_of("fuselab.nn.dispatch.setting")
-    return dispatch.setting()
+        private.guard_on_result_of("fuselab.nn.rule.setting")
+    return rule.setting()
 
 
 @private.runs_while_tracing
@@ -32,18 +28,13 @@ def _is_exporting() -> bool:
 
 
 @private.runs_while_tracing
-def is_faster(device: torch.device, sizes: Sequence[int], transposed: Sequence[bool] = (False, False)) -> bool:
-    """True if the dispatch heuristic gives such a product to our kernels.
-
-    `sizes` are the batch, in and out. `transposed` says how x and the weight lie in memory.
-    """
-    if torch.onnx.is_in_onnx_export():
-        return False
-    with ThreadPoolExecutor(1) as thread:  # the tracer's modes are thread-local, and must not see a first launch
-        return bool(thread.submit(lambda: dispatch.load().is_faster(device, *sizes, *transposed)).result())
+def _is_faster(device: torch.device, sizes: list[int], has_epilogue: bool) -> bool:
+    """True if the dispatch heuristic gives our kernels a product with that batch, in and out."""
+    product = rule.Product(*sizes, matrices=1, indirect=True, has_epilogue=has_epilogue)
+    return not torch.onnx.is_in_onnx_export() and not rule.objection(product, device)
 
 
-def _is_ours(x: Any, weight: Any, *per_feature: Any) -> bool:
+def _is_ours(x: Any, weight: Any, *per_feature: Any, has_epilogue: bool = False) -> bool:
     """True if our kernels are faster for these operands, and nothing could tell them from PyTorch's."""
     from torch.fx.experimental.symbolic_shapes import has_static_value  # it imports sympy
 
@@ -61,14 +52,15 @@ def _is_ours(x: Any, weight: Any, *per_feature: Any) -> bool:
     modes = private.function_modes() if torch.compiler.is_dynamo_compiling() else []
     if x.device.type not in ("cpu", "cuda") or any(type(mode) is not private.DeviceContext for mode in modes):
         return False
-    sizes = [int(n) if has_static_value(n) else ANY_BATCH for n in (math.prod(x.shape[:-1]), *weight.shape[::-1])]
-    return not torch.is_autocast_enabled(x.device.type) and is_faster(x.device, sizes)
+    sizes = [int(n) if has_static_value(n) else rule.ANY_SIZE for n in (math.prod(x.shape[:-1]), *weight.shape[::-1])]
+    return not torch.is_autocast_enabled(x.device.type) and _is_faster(x.device, sizes, has_epilogue)
 
 
 def _can_fuse(x: Any, weight: Any, bias: Any, *per_feature: Any) -> bool:
     """True if the product is ours and no gradient is wanted. A fused epilogue does not store what that needs."""
     tensors = [x, weight, *per_feature] if bias is None else [x, weight, bias, *per_feature]
-    return _is_ours(*tensors) and not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+    is_ours = _is_ours(*tensors, has_epilogue=True)
+    return is_ours and not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
 
 
 def _on_rows(operator: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:

@@ -73,6 +73,7 @@ without_dispatch_modes = _disable_current_modes
 without_autocast = torch._C._DisableAutocast
 below_autograd = torch._C._AutoDispatchBelowAutograd  # within it, an operator's call skips its Autograd kernel
 any_requires_grad = torch._C._any_requires_grad
+ProfiledTensor = torch._C._profiler._TensorMetadata
 profiled_as_operator = torch._C._profiler._RecordFunctionFast  # within it, the profiler sees an operator of that name
 
 
@@ -94,6 +95,21 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def profiled_arguments(profiler: torch.autograd.profiler.profile) -> dict[int, list[Any]]:
+    """Returns the arguments of each operator in a profile that recorded shapes, by its event's id.
+
+    A tensor comes as a `ProfiledTensor`, which has its `sizes`, `strides`, `dtype` and `device`.
+    """
+    found = {}
+    pending = list(profiler.kineto_results.experimental_event_tree())  # type: ignore[union-attr]
+    while pending:
+        event = pending.pop()
+        pending += event.children
+        if isinstance(event.extra_fields, torch._C._profiler._ExtraFields_TorchOp):
+            found[event.correlation_id] = event.extra_fields.inputs
+    return found
+
+
 def spin_gpu(cycles: int) -> None:
     """Launches a kernel that keeps the current stream busy for that many clock cycles."""
     torch.cuda._sleep(cycles)
@@ -108,6 +124,9 @@ def elementwise_kernel(source: str) -> Callable[[Tensor], Tensor]:
 
 OpOverload = torch._ops.OpOverload
 aten_softmax = torch.ops.aten._softmax.default
+aten_efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
+aten_efficient_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
+unfused_attention = torch.ops.aten._scaled_dot_product_attention_math.default
 aten_assert_metadata = torch.ops.aten._assert_tensor_metadata.default
 
 
