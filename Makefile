@@ -30,7 +30,7 @@ report: setup  ## Rebuild the report of the newest sweep, or of DIR=...
 profile: setup  ## Add Nsight Compute's counters to the newest sweep, or to DIR=... (ARGS='variants=[tuned]')
 	@set -f; exec env $(RUN) fuselab profile $(DIR) $(ARGS)
 
-benchmark: setup  ## Time fuselab.nn against the plain layers and models (ARGS='--only layers data')
+benchmark: setup  ## Time fuselab.nn against plain PyTorch (ARGS='--only attention compiled')
 	@$(PY) benchmarks/drop_in.py $(ARGS)
 
 quick: setup  ## Run the quick tests, which cover every layer

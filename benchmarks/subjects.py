@@ -127,13 +127,49 @@ def models(*, gpu: bool) -> Iterator[Subject]:
     yield Subject(f"Llama, {count} x 2048, two tokens", llama, tokens[:1, :2])
 
 
-def language_models(*, gpu: bool) -> Iterator[Subject]:
-    """Yields language models of a few layers each, since compiling takes longer with every layer."""
-    batch, length, depth = (16, 512, 4) if gpu else (2, 64, 1)
-    tokens = torch.randint(1000, (batch, length))
-    size = f"{batch} x {length} tokens"
-    yield Subject(f"GPT-2, {depth} x 768, {size}", _LastHiddenState("gpt2", n_layer=depth), tokens)
-    yield Subject(f"BERT, {depth} x 768, {size}", _LastHiddenState("bert", num_hidden_layers=depth), tokens)
-    width, count = (2048, 2) if gpu else (512, 1)
-    llama = _LastHiddenState("llama", hidden_size=width, intermediate_size=width * 11 // 4, num_hidden_layers=count)
-    yield Subject(f"Llama, {count} x {width}, {size}", llama, tokens)
+class _Logits(nn.Module):
+    """One of transformers' language models with random weights, as a function from tokens to logits."""
+
+    def __init__(self, kind: str, **config: Any) -> None:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        super().__init__()
+        self.model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, use_cache=False, **config))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x).logits
+
+
+class _TriangleUpdate(nn.Module):
+    """The update of each pair by its outgoing edges, as in protein structure models."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm_in, self.norm_out = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.left, self.left_gate, self.right, self.right_gate, self.out, self.out_gate = (
+            nn.Linear(width, width) for _ in range(6)
+        )
+
+    def forward(self, pairs: Tensor) -> Tensor:
+        z = self.norm_in(pairs)
+        left = self.left(z) * self.left_gate(z).sigmoid()
+        right = self.right(z) * self.right_gate(z).sigmoid()
+        update = torch.einsum("bikc,bjkc->bijc", left, right)
+        return self.out(self.norm_out(update)) * self.out_gate(z).sigmoid()
+
+
+def models_to_compile(*, gpu: bool) -> Iterator[Subject]:
+    """Yields models of a few layers each, since compiling takes longer with every layer. None has dropout."""
+    shorter = 1 if gpu else 32
+    tokens = torch.randint(1000, (8, 1024 // shorter))
+    gpt2 = _Logits("gpt2", n_layer=4, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
+    yield Subject("GPT-2, 4 x 768, {} x {} tokens".format(*tokens.shape), gpt2, tokens)
+    tokens = torch.randint(1000, (2, 4096 // shorter))
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
+    llama = _Logits("llama", num_hidden_layers=2, **sizes)
+    yield Subject("Llama, 2 x 2048, {} x {} tokens".format(*tokens.shape), llama, tokens)
+    x = torch.randn(8, 2048 // shorter, 512)
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, 2048, dropout=0.0, batch_first=True), 2)
+    yield Subject("nn.TransformerEncoder, 2 x 512, {} x {} tokens".format(*x.shape), encoder, x)
+    x = torch.randn(1, 768 // shorter, 768 // shorter, 128, requires_grad=True)
+    yield Subject("a triangle update, {} x {} x {}".format(*x.shape[1:]), _TriangleUpdate(128), x)

@@ -3,22 +3,32 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 
 ROUNDS = 9
 
 
-def _seconds_each(call: Callable[[], object], count: int, device: str) -> float:
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / count
+class Timed(NamedTuple):
+    """A call, and what must be in force while it runs. That is entered outside the timing."""
+
+    call: Callable[[], object]
+    within: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
-def median_seconds(calls: Sequence[Callable[[], object]], device: str, burst_s: float) -> list[float]:
+def _seconds_each(timed: Timed, count: int, device: str) -> float:
+    with timed.within():
+        start = time.perf_counter()
+        for _ in range(count):
+            timed.call()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / count
+
+
+def median_seconds(calls: Sequence[Timed], device: str, burst_s: float) -> list[float]:
     """Returns the median time of each call.
 
     Each runs in bursts of about `burst_s`. The bursts alternate, and their order reverses each round.
