@@ -15,6 +15,7 @@ dependencies:
   - cuda-version=13.0  # as torch's own
   - cuda-nvcc
   - cuda-cudart-dev
+  - cuda-nvdisasm  # for the tests
   - pip:
       - --constraint constraints.txt
       - --editable .[dev]

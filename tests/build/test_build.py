@@ -1,33 +1,17 @@
-import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.utils.cpp_extension import include_paths
 
 from fuselab.build import KERNELS, libraries
-from fuselab.profiling import ptxas
 
 NVCC = shutil.which("nvcc")
 needs_nvcc = pytest.mark.needs("nvcc")
-
-
-@needs_nvcc
-@pytest.mark.parametrize("capability", [75, 90])
-@pytest.mark.slow
-def test_every_cuda_file_compiles_without_a_warning(capability):
-    files = [
-        file for file in KERNELS.rglob("*.cu") if capability == 90 or file.parent.name not in ("tuned", "attention")
-    ]
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        log = "".join(threads.map(lambda file: ptxas.ptxas_log(NVCC, file, capability), files))
-    assert "warning" not in log.lower() and "serialized" not in log  # the second: wgmma that no longer overlap
-    assert len(ptxas.parse(log)) > len(files)
 
 
 @needs_nvcc

@@ -74,7 +74,9 @@ def test_each_model_gets_rows_that_say_what_ran_where_or_why_not(swept):
 def test_the_report_of_many_models_has_one_figure_and_the_generated_source(swept):
     page = (swept[0] / "sweep/report.html").read_text()
     assert page.count("<img") == 1 and page.index("<img") < page.index("<h2")
-    assert "tanhf(z)" in page and "no fp32 matrix product, so only the baselines ran" in page and "all zeros" in page
+    assert (
+        "tanhf(z)" in page and "no fp32 matrix product, so there is no epilogue to fuse" in page and "all zeros" in page
+    )
 
 
 @pytest.mark.slow

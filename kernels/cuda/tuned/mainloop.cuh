@@ -4,7 +4,7 @@
 // Reading shared memory is slow while wgmma runs, so the next step's weights are requested before this step has ended.
 // A tile of 256 rows is multiplied in chunks of 64, which are double-buffered: one is added while the next is
 // multiplied. There the two warpgroups also take turns, and together they leave the tensor cores almost no gap.
-// That loop fills the registers. After a change to it or to an epilogue, look for LDL and STL in its disassembly.
+// That loop fills the registers. tests/build/test_disassembly.py fails if a change makes it spill.
 #pragma once
 
 #include "cuda/tuned/pipeline.cuh"

@@ -104,8 +104,7 @@ class ModelSweep(Sweep):
         _refuse_keys_for_candidates(config)
         settings = {"training": config.mode == "train", "own_sizes": config.own_sizes}
         models = {file.stem: workloads.workload_of(SweptModel, file.stem, file, **settings) for file in self.models}
-        offered = {name: registry.for_users_models(variant) for name, variant in registry.swept().items()}
-        selection = _choose(config, models, offered)
+        selection = _choose(config, models, registry.swept_for_users_models())
         if not selection.variants:
             raise _none_computes(config, selection)
         return replace(

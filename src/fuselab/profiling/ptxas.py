@@ -34,9 +34,9 @@ def parse(log: str) -> dict[str, Resources]:
     }
 
 
-def ptxas_log(nvcc: str, source: Path, capability: int) -> str:
-    """Compiles one file's device code, and returns what ptxas says of it."""
-    flags = [*libraries.cuda_flags(capability), "-std=c++17", f"-I{KERNELS}", "-Xptxas=-v", "-cubin", "-o", os.devnull]
+def ptxas_log(nvcc: str, source: Path, capability: int, cubin: Path = Path(os.devnull)) -> str:
+    """Compiles one file's device code into `cubin`, and returns what ptxas says of it."""
+    flags = [*libraries.cuda_flags(capability), "-std=c++17", f"-I{KERNELS}", "-Xptxas=-v", "-cubin", "-o", str(cubin)]
     done = subprocess.run([nvcc, *flags, source], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)

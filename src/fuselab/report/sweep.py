@@ -6,12 +6,21 @@ from typing import Any
 
 import pandas as pd
 
-from fuselab.analysis import claims, fusion, gaps, models, overview, steps, sustained, timings, tuned, winners
+from fuselab.analysis import advice, claims, fusion, gaps, models, overview, steps, sustained, timings, tuned, winners
 from fuselab.analysis.timings import CaseTimings
 from fuselab.report import failures, figures, glossary, sizes, tables
 from fuselab.report import steps as steps_figure
 from fuselab.report.canvas import Picture
-from fuselab.report.wording import on_claims, on_fusion, on_gaps, on_models, on_overview, on_tuned, on_winners
+from fuselab.report.wording import (
+    on_advice,
+    on_claims,
+    on_fusion,
+    on_gaps,
+    on_models,
+    on_overview,
+    on_tuned,
+    on_winners,
+)
 from fuselab.report.wording.on_gaps import Opening
 from fuselab.spec.shapes import Shape
 from fuselab.store.records import Row, Sweep
@@ -26,6 +35,7 @@ class _WorkloadPart:
 
     name: str
     focus: CaseTimings  # the case that is explained
+    recommendation: on_advice.Recommendation | None  # for a user's model
     # At that case:
     headline: list[str]
     by_speed: list[tuple[Row, Effect | None]]  # each row with its speed-up
@@ -61,6 +71,10 @@ def _with_gemm(cases: Sequence[CaseTimings]) -> list[CaseTimings]:
     return [case for case in cases if case.has_gemm]
 
 
+def _is_built_in(sweep: Sweep, workload: str) -> bool:
+    return workload not in sweep.manifest.workload_paths
+
+
 def _predictions(sweep: Sweep, cases: Sequence[CaseTimings]) -> list[fusion.Prediction]:
     on_gpu = sweep.manifest.machine.is_gpu
     found = (fusion.prediction(case, sweep.evidence.ceilings, on_gpu=on_gpu) for case in cases)
@@ -75,9 +89,11 @@ def _part_of(sweep: Sweep, cases: Sequence[CaseTimings], table: pd.DataFrame) ->
     assert focus is not None
     predictions = _predictions(sweep, with_gemm)
     sustained_lines = {case.shape: sustained.lines(case) for case in with_gemm}
+    found = None if _is_built_in(sweep, focus.workload) else advice.advice(sweep, cases)
     return _WorkloadPart(
         name=focus.workload,
         focus=focus,
+        recommendation=on_advice.recommendation(found) if found else None,
         headline=on_winners.headline(winners.winner_of(focus)),
         by_speed=[(row, speedup(row, focus.eager)) for row in _by_speed(focus)],
         breakdowns=gaps.breakdowns(focus),
@@ -155,6 +171,9 @@ def _first_screen(
     if not parts:
         return opening(sweep, None), None
     first = parts[0]
+    if first.recommendation:
+        advised = Opening(f"How should {first.name} run?", first.recommendation.use)
+        return advised, figures.latencies(_by_speed(first.focus), first.focus, machine)
     if first.breakdowns and first.steps:
         return opening(sweep, first.focus), first.steps
     return opening(sweep, first.focus), figures.latencies(_by_speed(first.focus), first.focus, machine)
@@ -171,6 +190,10 @@ def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
     (question, answer), main = _first_screen(sweep, parts, standings)
     constants = {name: outline.constant for name, outline in outlines.items() if outline.constant is not None}
     failed = failures.shown(sweep)
+    # The claims are about fusing a whole epilogue, which only the built-in models are sure to have had.
+    has_built_in = any(_is_built_in(sweep, name) for name in manifest.workloads)
+    of_built_in = [case for case in _with_gemm(cases) if _is_built_in(sweep, case.workload)]
+    tested = claims.claims(sweep, of_built_in) if has_built_in else []
     return {
         "question": question,
         "answer": answer,
@@ -188,5 +211,5 @@ def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
         "verdicts": {
             name: tables.verdicts([row for row in sweep.rows if row.workload == name]) for name in manifest.workloads
         },
-        "claims": [on_claims.worded(found, manifest.machine) for found in claims.claims(sweep, _with_gemm(cases))],
+        "claims": [on_claims.worded(found, manifest.machine) for found in tested],
     }

@@ -17,7 +17,7 @@ from fuselab.variants import Variant
 from fuselab.verdicts import wording
 from fuselab.verdicts.endings import Ending, Skipped
 
-NO_GEMM = "The model has no fp32 matrix product, so only the baselines run."
+NO_GEMM = "The model has no fp32 matrix product, so there is no epilogue to fuse."
 
 
 def _rests_on_outline(case: Case, variant: Variant) -> bool:

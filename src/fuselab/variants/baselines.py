@@ -39,6 +39,13 @@ def compiled(model: nn.Module, *, fullgraph: bool = True) -> Forward:
     return _compile(model, fullgraph=fullgraph, options=dict(INDUCTOR_OPTIONS))
 
 
+def on_our_back_end(model: nn.Module) -> Forward:
+    """Compiles a model with fuselab's back end, which chooses its kernels as it would for a user."""
+    from fuselab.nn.compiler import backend
+
+    return _compile(model, backend=backend, options=dict(INDUCTOR_OPTIONS))
+
+
 def autotuned(model: nn.Module, *, fullgraph: bool = True) -> Forward:
     """Compiles a model, and lets Inductor choose its kernels by timing them."""
     # Timing hides launch overhead already; CUDA graphs would only add a copy of x.

@@ -101,6 +101,9 @@ _ALL = (
 
     Variant("accelerated", "tuned", "fuselab.nn.accelerate: every Linear on the tuned GEMM", baselines.accelerated,
             workloads=(), general=True),
+    Variant("compiled_fuselab", "tuned", 'torch.compile(backend="fuselab"): our kernels where its heuristic takes them',
+            baselines.on_our_back_end, builds_on="compiled", workloads=(), general=True,
+            epilogue="inside", splits=("x",), compiles=True),
 )
 # fmt: on
 
@@ -124,6 +127,12 @@ def for_users_models(variant: Variant) -> Variant:
         return replace(variant, make=make, compiles=True, general=True)
     compiler: Any = variant.make
     return replace(variant, make=compiler and partial(compiler, fullgraph=False), general=True)
+
+
+def swept_for_users_models() -> dict[str, Variant]:
+    """The variants that a sweep of users' models offers. The back end is among them, since a user can call it."""
+    adapted = {name: for_users_models(variant) for name, variant in swept().items()}
+    return adapted | {"compiled_fuselab": VARIANTS["compiled_fuselab"]}
 
 
 def baselines_of_a_check(precision: Precision) -> list[Variant]:

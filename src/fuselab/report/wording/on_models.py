@@ -20,7 +20,7 @@ def steps(outline: Outline) -> str:
     if outline.untraceable:
         return outline.untraceable
     if not outline.gemms:
-        return "The model has no fp32 matrix product, so only the baselines ran."
+        return "The model has no fp32 matrix product, so there is no epilogue to fuse."
     fused = FusedSteps(inside=outline.inside, gathered=outline.gathered, left=outline.left)
     products = "one matrix product" if len(outline.gemms) == 1 else f"{len(outline.gemms)} matrix products"
     return " ".join([f"Tracing found {products}.", *wording.of_note(fused)])

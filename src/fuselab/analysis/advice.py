@@ -1,0 +1,142 @@
+"""What the owner of a model should use, what is worth fusing in it, and what the sweep left untried."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fuselab.analysis import timings
+from fuselab.analysis.kernels import own_times, time_in, trace_conflict
+from fuselab.analysis.timings import CaseTimings, gain
+from fuselab.spec.shapes import Shape
+from fuselab.spec.workloads import Outline
+from fuselab.store.records import Row, Sweep
+from fuselab.store.speedups import Effect
+
+# The variants that anyone can have by one call, from the least trouble up.
+USABLE = ("eager", "compiled", "compiled_autotuned", "compiled_fuselab")
+WORTHWHILE = 1.05  # a smaller gain repays neither a compiler nor a kernel
+OUR_PASS = re.compile(r"fuselab::|::traced_pass$")  # a generated epilogue in a trace, on a GPU and on a CPU
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """What to use in one case."""
+
+    row: Row
+    rival: Row | None  # the fastest of the other usable variants
+    over_rival: Effect | None
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """True if the rival reads faster by a worthwhile margin, and only the noise keeps it from being chosen."""
+        return self.over_rival is not None and self.over_rival.inverse.value >= WORTHWHILE
+
+
+def choice(case: CaseTimings) -> Choice | None:
+    """Chooses the least troublesome variant that no other beats clearly, and by a worthwhile margin."""
+    usable = [case.rows[name] for name in USABLE if name in case.rows]
+    if not usable:
+        return None
+
+    def is_beaten(row: Row) -> bool:
+        effects = (gain(other, row) for other in usable if other is not row)
+        return any(effect.is_clear_gain and effect.value >= WORTHWHILE for effect in effects)
+
+    chosen = next((row for row in usable if not is_beaten(row)), min(usable, key=lambda row: row.latency.median))
+    rival = min((row for row in usable if row is not chosen), key=lambda row: row.latency.median, default=None)
+    return Choice(row=chosen, rival=rival, over_rival=gain(chosen, rival) if rival else None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Room:
+    """The most that fusion could gain in one case, with the library's GEMM."""
+
+    shape: Shape
+    baseline: Row  # the fastest
+    gemm_ms: float
+
+    @property
+    def largest_gain(self) -> float:
+        """The gain over that baseline if every step but the products cost nothing."""
+        return max(1.0, self.baseline.latency.median / self.gemm_ms)
+
+    @property
+    def is_worthwhile(self) -> bool:
+        return self.largest_gain >= WORTHWHILE
+
+
+def _believable(case: CaseTimings, name: str) -> Row | None:
+    """Returns a variant's row if it has a trace with a product, which agrees with its timing."""
+    row = case.rows.get(name)
+    return row if row and time_in(row, "gemm") and not trace_conflict(row) else None
+
+
+def room(case: CaseTimings) -> Room | None:
+    """Sets the fastest baseline against the time of the library's products alone, if a trace gives that."""
+    baseline = case.best_of("baseline")
+    traced = [row for name in ("eager", "separate", "fused") if (row := _believable(case, name))]
+    if not (baseline and traced):
+        return None
+    return Room(shape=case.shape, baseline=baseline, gemm_ms=min(time_in(row, "gemm") for row in traced))
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Some of a model's steps, and their time beside the products, where a trace gives it."""
+
+    names: tuple[str, ...]
+    ms: float | None
+
+
+def _steps(case: CaseTimings, outline: Outline) -> tuple[Steps, Steps]:
+    """Returns the steps that fuselab fuses, timed as a kernel each, and those that it leaves to Inductor."""
+    fusable = (*outline.inside, *outline.gathered)
+    separate = _believable(case, "separate")
+    if not separate:
+        return Steps(fusable, None), Steps(outline.left, None)
+    beside = [(kernel.name, ms) for kernel, ms in own_times(separate) if kernel.role == "epilogue"]
+    ours_ms = sum(ms for name, ms in beside if OUR_PASS.search(name))
+    return Steps(fusable, ours_ms), Steps(outline.left, sum(ms for _, ms in beside) - ours_ms)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advice:
+    """All that a sweep has to recommend for one model. `choice`, `room` and the steps are of `case`."""
+
+    case: CaseTimings  # the one that the report explains
+    choice: Choice
+    room: Room | None
+    fused: Steps
+    left: Steps
+    fusion_gain: Effect | None  # of `fused` over the fastest baseline
+    shapes_by_choice: dict[str | None, list[Shape]]  # from the smallest up. None is for a choice in doubt
+    rooms: list[Room]  # at each shape that has one
+    untimed: dict[str, Row | None]  # the usable variants that `case` lacks, with their rows if they have any
+    on_gpu: bool
+
+
+def advice(sweep: Sweep, of_one_workload: Sequence[CaseTimings]) -> Advice | None:
+    """Works out the advice for a model, if any usable variant of it was timed."""
+    by_size = sorted(of_one_workload, key=lambda case: case.shape.order)
+    choices = [(case, chosen) for case in by_size if (chosen := choice(case))]
+    case = timings.focus(case for case, _ in choices)
+    if not case:
+        return None
+    shapes_by_choice: dict[str | None, list[Shape]] = {}
+    for one, chosen in choices:
+        shapes_by_choice.setdefault(None if chosen.is_in_doubt else chosen.row.variant, []).append(one.shape)
+    fused, left = _steps(case, sweep.evidence.outlines.get(case.workload, Outline()))
+    baseline = case.best_of("baseline")
+    rows = {row.variant: row for row in sweep.rows if (row.workload, row.shape) == (case.workload, case.shape)}
+    return Advice(
+        case=case,
+        choice=next(chosen for one, chosen in choices if one is case),
+        room=room(case),
+        fused=fused,
+        left=left,
+        fusion_gain=gain(case.rows["fused"], baseline) if baseline and "fused" in case.rows else None,
+        shapes_by_choice=shapes_by_choice,
+        rooms=[found for one in by_size if (found := room(one))],
+        untimed={name: rows.get(name) for name in USABLE if name not in case.rows},
+        on_gpu=sweep.manifest.machine.is_gpu,
+    )

@@ -1,0 +1,120 @@
+"""Words what a sweep recommends for a user's model."""
+
+from typing import NamedTuple
+
+from fuselab.analysis.advice import WORTHWHILE, Advice, Room, Steps
+from fuselab.report.notation import comparison, digits, duration, joined, listed, with_interval
+from fuselab.store.records import Row
+
+HOW_TO_GET = {
+    "eager": "the model as it is",
+    "compiled": "torch.compile(model)",
+    "compiled_autotuned": 'torch.compile(model, mode="max-autotune-no-cudagraphs")',
+    "compiled_fuselab": 'torch.compile(model, backend="fuselab")',
+}
+
+
+class Recommendation(NamedTuple):
+    """The four things that a user wants to know of a model, each in a few sentences."""
+
+    use: list[str]
+    fuse: list[str]
+    sizes: list[str]
+    untried: list[str]
+
+
+def _use(advice: Advice) -> list[str]:
+    row, rival, effect = advice.choice.row, advice.choice.rival, advice.choice.over_rival
+    if rival and effect and advice.choice.is_in_doubt:
+        return [
+            "These timings are too noisy to tell.",
+            f"At {advice.case.shape}, {rival.variant} reads {with_interval(effect.inverse)} as fast as {row.variant}.",
+            "Sweep again on a quieter machine, or with a larger timing.budget_s.",
+        ]
+    sentences = [f"Use {HOW_TO_GET[row.variant]}."]
+    took = f"At {advice.case.shape}, {row.variant} takes {duration(row.latency.median)}"
+    if not (rival and effect):
+        return [*sentences, f"{took}, and nothing else that one call gives was timed."]
+    sentences.append(f"{took}, and is {comparison(effect)} {rival.variant}.")
+    if effect.inverse.is_clear_gain:
+        sentences.append(f"A gain under {WORTHWHILE - 1:.0%} is not worth the change.")
+    return sentences
+
+
+def _named(steps: Steps) -> str:
+    return listed(list(dict.fromkeys(steps.names)), most=6)
+
+
+def _bound(room: Room) -> str:
+    baseline = room.baseline
+    products = (
+        f"the library's products alone take {duration(room.gemm_ms)}, "
+        f"and all of {baseline.variant} {duration(baseline.latency.median)}"
+    )
+    if not room.is_worthwhile:
+        return f"Nothing: {products}."
+    return f"Fusing every step could gain at most {digits(room.largest_gain)}x over the best baseline: {products}."
+
+
+def _fuse(advice: Advice) -> list[str]:
+    room, fused, left = advice.room, advice.fused, advice.left
+    if not room:
+        return ["That is not known: no trace that agrees with its timing shows a matrix product."]
+    if not room.is_worthwhile:
+        return [_bound(room)]
+    sentences = [_bound(room)]
+    if fused.names:
+        apart = f", which take {duration(fused.ms)} as a kernel each" if fused.ms else ""
+        sentences.append(f"fuselab fuses {_named(fused)}{apart}.")
+    if fused.names and advice.fusion_gain:
+        outcome = f"{comparison(advice.fusion_gain)} {room.baseline.variant}"
+        sentences.append(f"With those in one pass after the library's GEMM, the model is {outcome}.")
+    if left.names:
+        took = f", which take {duration(left.ms)}" if left.ms else ""
+        is_larger = left.ms is not None and fused.ms is not None and left.ms > fused.ms
+        hint = ": a kernel of your own should start there" if is_larger else ""
+        sentences.append(f"It does not fuse {_named(left)}{took}{hint}.")
+    return sentences
+
+
+def _sizes(advice: Advice) -> list[str]:
+    by_choice = advice.shapes_by_choice
+    count = sum(map(len, by_choice.values()))
+    if count == 1:
+        return ["Only one size was timed."]
+    if len(by_choice) == 1 and None not in by_choice:
+        sentences = ["The choice is the same at every size that was timed."]
+    else:
+        parts = [f"{name or 'in doubt'} at {listed(list(map(str, shapes)))}" for name, shapes in by_choice.items()]
+        sentences = [f"The choice is {'; '.join(parts)}."]
+    if len(advice.rooms) > 1:
+        by_gain = sorted(advice.rooms, key=lambda room: room.largest_gain)
+        least, most = (f"{digits(room.largest_gain)}x at {room.shape}" for room in (by_gain[0], by_gain[-1]))
+        sentences.append(f"The most that fusion could gain runs from {least} to {most}.")
+    return sentences
+
+
+def _why_untimed(row: Row | None) -> str:
+    if not row:
+        return "was not in the sweep"
+    if row.verdict.status != "correct":
+        return f"has the verdict {row.verdict.status}"
+    return "had a disturbed timing" if row.timing else "was not timed"
+
+
+def _untried(advice: Advice) -> list[str]:
+    others = ["other types than fp32"]
+    if not any(row.backward for row in advice.case.rows.values()):
+        others.append("a training step")
+    if not advice.on_gpu:
+        others.append("a GPU")
+    sentences = [f"This advice does not cover {joined(others, 'or')}."]
+    if advice.untimed:
+        reasons = [f"{name} {_why_untimed(row)}" for name, row in advice.untimed.items()]
+        sentences.append(f"At {advice.case.shape}, {joined(reasons, 'and')}.")
+    return sentences
+
+
+def recommendation(advice: Advice) -> Recommendation:
+    """Words the advice for one model."""
+    return Recommendation(use=_use(advice), fuse=_fuse(advice), sizes=_sizes(advice), untried=_untried(advice))

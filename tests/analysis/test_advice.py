@@ -1,0 +1,82 @@
+"""What a sweep recommends for a user's model."""
+
+import pytest
+
+from fuselab.analysis import advice, timings
+from fuselab.report import page
+from fuselab.report.wording.on_advice import recommendation
+from fuselab.spec.workloads import Outline
+from fuselab.store import results
+from made_up import row, sweep, with_manifest
+
+NAME = "sigmoid_residual"
+SMALL = (8, 64, 64)
+GATED = Outline(inside=("tanh", "add"), left=("silu", "mul"))
+
+
+def of_a_user(*rows, outline=GATED):
+    made = with_manifest(sweep(*rows), workload_paths={NAME: "mlp.py"})
+    return made.model_copy(update={"evidence": made.evidence.model_copy(update={"outlines": {NAME: outline}})})
+
+
+def words(*rows, **more):
+    made = of_a_user(*rows, **more)
+    found = recommendation(advice.advice(made, timings.cases(made)))
+    return found._make(map(" ".join, found))
+
+
+def separate(gemm, fusable, left):
+    kernels = [("sgemm", "gemm", gemm), ("fuselab::pass", "epilogue", fusable), ("triton_poi_0", "epilogue", left)]
+    return row("separate", gemm + fusable + left, kernels=kernels)
+
+
+@pytest.mark.parametrize(
+    ("times", "noise", "chosen"),
+    [
+        ({"eager": 2, "compiled": 1.5, "compiled_fuselab": 1}, 0.001, "compiled_fuselab"),
+        ({"eager": 2, "compiled": 1.03, "compiled_fuselab": 1}, 0.001, "compiled"),
+        ({"eager": 1.2, "compiled": 1.1, "compiled_fuselab": 1}, 0.3, "eager"),
+        ({"eager": 2, "fused": 1, "tuned": 0.5, "eager_bf16": 0.1}, 0.001, "eager"),
+    ],
+    ids=["a clear gain", "a small gain", "noise", "what no call gives"],
+)
+def test_the_choice_is_the_least_trouble_that_nothing_beats(times, noise, chosen):
+    (case,) = timings.cases(sweep(*(row(name, ms, noise=noise) for name, ms in times.items())))
+    assert advice.choice(case).row.variant == chosen
+
+
+def test_a_large_gain_within_the_noise_is_no_advice_to_stay():
+    found = words(row("eager", 3, noise=0.9), row("compiled", 1, noise=0.9))
+    assert found.use.startswith("These timings are too noisy") and "compiled reads 3.00x" in found.use
+
+
+def test_the_bound_is_over_the_best_baseline_and_the_larger_steps_are_named():
+    found = words(row("eager", 3), row("compiled", 1.5), separate(1, 0.2, 0.8), row("fused", 1.9))
+    assert found.use.startswith("Use torch.compile(model).")
+    assert "at most 1.50x over the best baseline" in found.fuse and "1.27x slower than compiled" in found.fuse
+    assert "fuses tanh and add, which take 200 µs" in found.fuse
+    assert "does not fuse silu and mul, which take 800 µs: a kernel of your own should start there" in found.fuse
+    assert "start there" not in words(row("eager", 3), separate(1, 0.8, 0.2)).fuse
+
+
+def test_nothing_is_worth_fusing_where_a_baseline_is_all_products():
+    assert words(row("eager", 2), row("compiled", 1.02), separate(1, 0.5, 0.5)).fuse.startswith("Nothing:")
+
+
+def test_a_trace_that_disagrees_with_its_timing_gives_no_bound():
+    assert "not known" in words(row("eager", 1, kernels=[("sgemm", "gemm", 5)])).fuse
+
+
+def test_it_says_where_the_choice_changes_and_what_was_not_tried():
+    large = row("eager", 4), row("compiled_fuselab", 1), row("compiled", status="crashed", checks=())
+    found = words(*large, row("eager", 0.01, shape=SMALL), row("compiled_fuselab", 0.02, shape=SMALL))
+    assert "eager at 8x64x64; compiled_fuselab at 1024x1024x1024" in found.sizes.replace(" x ", "x")
+    assert "compiled has the verdict crashed and compiled_autotuned was not in the sweep" in found.untried
+    assert "a training step" in found.untried
+
+
+def test_a_users_report_opens_with_it_and_has_no_general_claims():
+    rows = row("eager", 3), separate(1, 1, 1), row("fused", 2)
+    own, built_in = (page.render(made, results.table(made))[0] for made in (of_a_user(*rows), sweep(*rows)))
+    assert f"<h1>How should {NAME} run?" in own and "Worth fusing" in own and 'id="claims"' not in own
+    assert "Worth fusing" not in built_in and 'id="claims"' in built_in
