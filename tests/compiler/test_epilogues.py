@@ -321,7 +321,7 @@ def test_generated_cuda_compiles(tmp_path):
         return z, y, y.logsumexp(-1), y.var(-1), y.amin(-1)
 
     model = Many([everything, lambda z, model, _: model.norm(z)], 5, 32)
-    programs = [fusion.program for fusion in export(model, (torch.randn(6, 5), torch.randn(6, 32))).fusions]
+    programs = [fusion.program for fusion in export(model, (torch.randn(6, 5), torch.randn(6, 32))).stages.fusions]
     assert programs[0].saved and len(programs[0].statistics) == 5 and programs[1].statistics == ("kBatchMoments",)
 
     def compile_for(gemm):

@@ -287,3 +287,18 @@ def test_a_profile_gives_each_operators_tensors():
     (given,) = private.profiled_arguments(profiler)[event.id]
     assert isinstance(given, private.ProfiledTensor)
     assert (given.sizes, given.strides, given.dtype, given.device) == ([5, 3], [1, 5], x.dtype, x.device)
+
+
+def test_a_functions_two_graphs_are_compiled_as_they_are_needed():
+    graphs = []
+    function = private.with_compiled_derivative(
+        lambda given: given["x"].sin(),
+        lambda module, _: graphs.append(module) or module.forward,
+        private.partition_as_inductor_does,
+        {},
+    )
+    x = torch.randn(3, requires_grad=True)
+    y = function({"x": x})
+    assert len(graphs) == 1
+    y.sum().backward()
+    assert len(graphs) == 2 and torch.equal(x.grad, x.cos())

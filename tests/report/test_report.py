@@ -31,7 +31,7 @@ def render(made):
 def test_a_thin_sweep_gives_a_sensible_page(rows, words):
     page = re.sub(r"data:image[^\"]*", "", render(sweep(*rows, ceilings=None))[0])
     assert words in page and "not measured, so there is no roofline" in page
-    assert not re.search(r"\b(nan|None)\b", page) and page.count("Not tested here") >= 7
+    assert not re.search(r"\b(nan|None)\b", page) and page.count("Not tested here") >= (7 if rows else 0)
 
 
 def test_names_and_compiler_output_stay_text():

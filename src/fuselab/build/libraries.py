@@ -98,7 +98,7 @@ def make_tools_findable() -> None:
 
 def _folder(name: str, units: list[Path], target: object) -> Path:
     """Returns the folder for a build. Its name has a hash of everything that the binary depends on."""
-    digest = hashlib.sha256(repr((target, cxx_version(), torch.__version__, torch.__file__)).encode())
+    digest = hashlib.sha256(repr((target, cxx_version(), torch.__version__, os.path.realpath(torch.__file__))).encode())
     for file in sorted({*units, *(header for unit in units for header in unit.parent.glob("*.*h"))}):
         digest.update(file.read_bytes())
     return cache_folder() / f"fuselab_{name}_{digest.hexdigest()[:16]}"

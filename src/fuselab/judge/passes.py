@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from fuselab.pytorch.tensors import leaves, mapped
 from fuselab.verdicts import Result
 
+FORWARD_PASS, BACKWARD_PASS = "forward pass", "backward pass"
 Results = dict[Result, Tensor]
 Parameters = Mapping[str, Tensor]  # by the reference's names
 
@@ -89,22 +91,29 @@ class ForwardAndBackward(Forward):
 
     inputs: Mapping[int, str]  # the names of the input tensors that want a gradient, by their place among all
     parameters: tuple[str, ...]  # and those of the reference's parameters that do
+    around: Callable[[str], AbstractContextManager[object]] = nullcontext  # is held during a pass, given its name
+
+    def tracked(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
+        """Returns the arguments with those that want a gradient requiring one, and those by name."""
+        tracked = mapped(Tensor.detach, tuple(arguments))
+        tensors = leaves(tracked)
+        return tracked, {name: tensors[place].requires_grad_() for place, name in self.inputs.items()}
 
     @torch.enable_grad()
     def forward_with_graph(
         self, forward: Callable[..., Any], arguments: Sequence[Any]
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
         """Runs the forward pass alone. Returns its outputs, and by name the inputs that they were derived from."""
-        tracked = mapped(Tensor.detach, tuple(arguments))
-        tensors = leaves(tracked)
-        sources = {name: tensors[place].requires_grad_() for place, name in self.inputs.items()}
+        tracked, sources = self.tracked(arguments)
         return leaves(super().run(forward, tracked, {})), sources
 
     def run(self, forward: Callable[..., Any], inputs: Sequence[Any], parameters: Parameters) -> Backpropagated:
         *arguments, upstream = inputs
-        outputs, sources = self.forward_with_graph(forward, arguments)
+        with self.around(FORWARD_PASS):
+            outputs, sources = self.forward_with_graph(forward, arguments)
         sources |= {name: parameters[name] for name in self.parameters if name in parameters}
-        found = _gradients(outputs, upstream, sources)
+        with self.around(BACKWARD_PASS):
+            found = _gradients(outputs, upstream, sources)
         gradients = {name: found[name] if name in found else torch.zeros_like(x) for name, x in sources.items()}
         missing = frozenset(sources.keys() - found.keys())
         return Backpropagated(tuple(output.detach() for output in outputs), gradients, missing)

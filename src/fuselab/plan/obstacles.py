@@ -48,8 +48,8 @@ def _in_the_case(variant: Variant, case: Case, machine: Machine) -> str | None:
     needed = bytes_needed(case, "judge")
     if not variant.computes(workload):
         return f"Its epilogue is written by hand, for the built-in {' and '.join(variant.workloads)} only."
-    if case.backward and variant.family not in ("baseline", "candidate"):
-        return "It has no backward pass; leave out backward=true."
+    if case.backward and variant.library and not variant.generates_epilogue:
+        return "It is written by hand, and has no backward pass; leave out backward=true."
     if isinstance(workload, BuiltInWorkload) and workload.batch_statistics and case.shape.batch == 1:
         return "BatchNorm has no batch variance at batch 1, so PyTorch refuses to train it; use a batch of 2 or more."
     if needed > machine.free_bytes:

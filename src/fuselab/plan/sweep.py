@@ -40,7 +40,6 @@ def _refuse_keys_for_candidates(config: Config) -> None:
     is_set = {
         "mapping": bool(config.mapping),
         "precision": config.precision != "fp32",
-        "backward": config.backward is True,
         "probes": bool(config.probes),
         "strict": config.strict,
     }
@@ -80,7 +79,10 @@ class Sweep(Request):
 
     def select(self, config: Config, earlier: Manifest | None) -> Selection:
         _refuse_others_keys(config)
-        selection = _choose(config, workloads.BUILT_IN, registry.swept())
+        offered = registry.swept()
+        if config.backward is True:  # only a traced epilogue has a derivative
+            offered = {name: registry.for_users_models(variant) for name, variant in offered.items()}
+        selection = _choose(config, workloads.BUILT_IN, offered)
         if not any(one.computes(workload) for one in selection.variants for workload in selection.workloads):
             raise _none_computes(config, selection)
         return selection

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import math
 import re
 import tempfile
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from torch.autograd.profiler import profile
 
 from fuselab.judge.contender import Instance
+from fuselab.judge.passes import BACKWARD_PASS
 from fuselab.measure.readings import OwnKernels
 from fuselab.measure.stopwatch import stopwatch_for
 from fuselab.profiling import range_label
@@ -34,6 +36,7 @@ GEMM_KERNEL = re.compile(
 CUDA_CALLS = ("cuda_runtime", "cuda_driver")
 DEVICE_WORK = ("kernel", "gpu_memset", "gpu_memcpy")
 NO_WORK = re.compile(r"^aten::((new_)?empty|detach)")
+WRAPS_OPERATORS = re.compile(r"^(torch::)?autograd::")  # a node of the backward pass
 
 
 def _covers(span: Event, event: Event) -> bool:
@@ -41,13 +44,19 @@ def _covers(span: Event, event: Event) -> bool:
     return span["ts"] <= event["ts"] <= span["ts"] + span["dur"]
 
 
-def _kernel_time(event: Event, first: Event, *, is_gemm: bool) -> KernelTime:
+def _start_of_backward(inside: Sequence[Event]) -> float:
+    """Returns the time at which a call's backward pass begins, or infinity if it has none."""
+    return next((event["ts"] for event in inside if event["name"] == BACKWARD_PASS), math.inf)
+
+
+def _kernel_time(event: Event, first: Event, *, is_gemm: bool, is_backward: bool) -> KernelTime:
     grid = event["args"].get("grid")
     return KernelTime(
         name=printable(event["name"]),
         start_ms=round((event["ts"] - first["ts"]) / 1e3, 6),
         duration_ms=round(event["dur"] / 1e3, 6),
         role="gemm" if is_gemm else "epilogue",
+        is_backward=is_backward,
         blocks=grid and grid[0] * grid[1] * grid[2],
         registers=event["args"].get("registers per thread"),
         shared_bytes=event["args"].get("shared memory"),
@@ -67,7 +76,12 @@ def _gpu_kernels(inside: Sequence[Event], events: Sequence[Event]) -> list[Kerne
         launch = launches[event["args"]["correlation"]]
         return bool(GEMM_KERNEL.search(event["name"])) or any(_covers(gemm, launch) for gemm in gemms)
 
-    return [_kernel_time(event, work[0], is_gemm=is_gemm(event)) for event in work]
+    turn = _start_of_backward(inside)
+
+    def is_backward(event: Event) -> bool:
+        return launches[event["args"]["correlation"]]["ts"] >= turn
+
+    return [_kernel_time(event, work[0], is_gemm=is_gemm(event), is_backward=is_backward(event)) for event in work]
 
 
 def _cpu_kernels(inside: Sequence[Event], variant: Variant) -> list[KernelTime]:
@@ -75,6 +89,7 @@ def _cpu_kernels(inside: Sequence[Event], variant: Variant) -> list[KernelTime]:
     outermost: list[Event] = []
     for event in inside:
         is_operator = event.get("cat") == "cpu_op" and "::" in event["name"]
+        is_operator = is_operator and not WRAPS_OPERATORS.search(event["name"])
         if is_operator and not (outermost and _covers(outermost[-1], event)):
             outermost.append(event)
     work = [event for event in outermost if not NO_WORK.search(event["name"])]
@@ -82,7 +97,8 @@ def _cpu_kernels(inside: Sequence[Event], variant: Variant) -> list[KernelTime]:
     def is_gemm(name: str) -> bool:
         return (variant.epilogue == "inside" and name.startswith("fuselab")) or bool(GEMM_OPERATOR.search(name))
 
-    return [_kernel_time(event, work[0], is_gemm=is_gemm(event["name"])) for event in work]
+    turn = _start_of_backward(inside)
+    return [_kernel_time(one, work[0], is_gemm=is_gemm(one["name"]), is_backward=one["ts"] >= turn) for one in work]
 
 
 def _atens(events: Sequence[Event]) -> list[Event]:
@@ -128,13 +144,17 @@ def _calls_of(variant: Variant, events: Sequence[Event]) -> list[Event]:
 
 def footprint(events: Sequence[Event], variant: Variant, back_end: str) -> Footprint:
     """Finds the kernels and the peak memory of one of the variant's calls: that whose kernels took the median time."""
+    device_type = DEVICE_TYPES[back_end]
     calls = []
     for span in _calls_of(variant, events):
         inside = [event for event in events if _covers(span, event)]
-        memory = [event["args"] for event in inside if event["name"] == "[memory]"]
-        changes = [change["Bytes"] for change in memory if change["Device Type"] == DEVICE_TYPES[back_end]]
+        memory = [event for event in inside if event["name"] == "[memory]"]
+        changes = [(one["ts"], one["args"]["Bytes"]) for one in memory if one["args"]["Device Type"] == device_type]
+        peak_bytes = max(itertools.accumulate((size for _, size in changes), initial=0))
+        turn = _start_of_backward(inside)
+        saved_bytes = sum(size for time, size in changes if time < turn) if turn < math.inf else None
         kernels = _cpu_kernels(inside, variant) if back_end == "cpu" else _gpu_kernels(inside, events)
-        calls.append(Footprint(peak_bytes=max(itertools.accumulate(changes, initial=0)), kernels=tuple(kernels)))
+        calls.append(Footprint(peak_bytes=peak_bytes, saved_bytes=saved_bytes, kernels=tuple(kernels)))
     calls.sort(key=lambda call: sum(kernel.duration_ms for kernel in call.kernels))
     return calls[len(calls) // 2]
 

@@ -191,6 +191,28 @@ def guard_on_result_of(dotted_name: str) -> None:
     install_guard(CallFunctionNoArgsSource(source).make_guard(GuardBuilder.EQUALS_MATCH))
 
 
+def with_compiled_derivative(
+    function: Callable[..., Any],
+    compile_graph: Callable[..., Any],
+    partition: Callable[..., Any],
+    decompositions: dict[Any, Any],
+) -> Callable[..., Any]:
+    """Wraps a function of nested tensors in AOTAutograd.
+
+    `partition` cuts its joint graph in two. `compile_graph(module, inputs)` makes the callable for each.
+    """
+    from torch._functorch.aot_autograd import aot_function, make_boxed_compiler
+
+    return aot_function(function, make_boxed_compiler(compile_graph), None, partition, decompositions)
+
+
+def partition_as_inductor_does(*args: Any, **kwargs: Any) -> Any:
+    """Cuts a joint graph into a forward and a backward one, which computes again what is cheaper than to save."""
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    return min_cut_rematerialization_partition(*args, **kwargs)
+
+
 def has_activation_budget() -> bool:
     """True if the user limits the memory that a compiled forward pass may keep for its backward pass."""
     from torch._functorch import config

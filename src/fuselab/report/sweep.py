@@ -6,7 +6,20 @@ from typing import Any
 
 import pandas as pd
 
-from fuselab.analysis import advice, claims, fusion, gaps, models, overview, steps, sustained, timings, tuned, winners
+from fuselab.analysis import (
+    advice,
+    claims,
+    fusion,
+    gaps,
+    models,
+    overview,
+    steps,
+    sustained,
+    timings,
+    training,
+    tuned,
+    winners,
+)
 from fuselab.analysis.timings import CaseTimings
 from fuselab.report import failures, figures, glossary, sizes, tables
 from fuselab.report import steps as steps_figure
@@ -39,6 +52,7 @@ class _WorkloadPart:
     # At that case:
     headline: list[str]
     by_speed: list[tuple[Row, Effect | None]]  # each row with its speed-up
+    passes: list[training.ByPass]  # of a training step
     breakdowns: list[gaps.Breakdown]
     gemm_share: str
     kernels: list[tables.KernelLine]
@@ -96,6 +110,7 @@ def _part_of(sweep: Sweep, cases: Sequence[CaseTimings], table: pd.DataFrame) ->
         recommendation=on_advice.recommendation(found) if found else None,
         headline=on_winners.headline(winners.winner_of(focus)),
         by_speed=[(row, speedup(row, focus.eager)) for row in _by_speed(focus)],
+        passes=[split for split in map(training.by_pass, _by_speed(focus)) if split],
         breakdowns=gaps.breakdowns(focus),
         gemm_share=on_fusion.bound(fusion.bound(focus)),
         kernels=tables.kernel_lines(sweep, focus.rows.values()),
@@ -190,16 +205,19 @@ def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
     (question, answer), main = _first_screen(sweep, parts, standings)
     constants = {name: outline.constant for name, outline in outlines.items() if outline.constant is not None}
     failed = failures.shown(sweep)
-    # The claims are about fusing a whole epilogue, which only the built-in models are sure to have had.
+    # The claims are about fusing a whole epilogue,
+    # which only the built-in models' forward pass is sure to have had.
+    is_training = any(row.backward for row in sweep.rows)
     has_built_in = any(_is_built_in(sweep, name) for name in manifest.workloads)
     of_built_in = [case for case in _with_gemm(cases) if _is_built_in(sweep, case.workload)]
-    tested = claims.claims(sweep, of_built_in) if has_built_in else []
+    tested = claims.claims(sweep, of_built_in) if has_built_in and not is_training else []
     return {
         "question": question,
         "answer": answer,
         "main": main,
         "unexpected": [on_overview.surprise(surprise) for surprise in overview.surprises(sweep)],
         "library": on_claims.library(manifest.machine),
+        "is_training": is_training,
         "many": many,
         "workloads": parts,
         "standings": standings,

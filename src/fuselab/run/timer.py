@@ -194,7 +194,7 @@ class Timer:
         is_asked_for = case.shape.flops and case.shape.gemm in self.config.sustained_shapes
         if not (case.method.explains_speed and is_asked_for and chosen):
             return
-        has_ceiling = case.on_gpu and any(dossier.variant.family == "tuned" for dossier in chosen)
+        has_ceiling = case.on_gpu and not case.backward and any(dossier.variant.family == "tuned" for dossier in chosen)
         try:
             found = self.pool.call(worker, remote.timing.time_sustained, case, [dossier.variant for dossier in chosen])
             ceiling = self.pool.call(worker, remote.timing.time_three_fp16_gemms, case) if has_ceiling else None

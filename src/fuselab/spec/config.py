@@ -29,7 +29,6 @@ ONLY_FOR_CHECK = (
     "mode",
     "mapping",
     "shrink",
-    "backward",
     "probes",
     "strict",
     "confine",

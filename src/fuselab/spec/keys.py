@@ -26,6 +26,7 @@ VARIANTS = Key("variants", "[eager,tuned]", "names or globs")
 WORKLOADS = Key("workloads", "[sigmoid*]", "names or globs")
 BUILD_TIMEOUT = Key("build_timeout_s", "1800", "the longest that one build, or one run of ncu, may take")
 MODE = Key("mode", "eval", "train judges a model in both modes and times that one; eval leaves it out")
+BACKWARD = Key("backward", "true", "true judges and times a training step; auto judges a candidate's own gradients")
 FILE_SIZE = Key("NAME", "[64,128]", "a top-level size in your file; sizes.NAME= if fuselab has a key of that name")
 TRACKING = (
     Key("tracking.uri", "http://HOST:PORT", "MLflow's store; by default MLFLOW_TRACKING_URI, or ./mlflow.db"),
@@ -57,7 +58,7 @@ SHAPES = (
 JUDGING = (
     Key("shrink", "true", "makes the sizes smaller, until the reference is quick on a CPU"),
     Key("precision", "bf16", "fp32, tf32, fp16 or bf16; a half type casts the models and their inputs"),
-    Key("backward", "true", "true judges and times a training step; auto judges a candidate's own gradients"),
+    BACKWARD,
     Key("probes", "all", "other inputs to try: a list, all or none"),
     Key("strict", "true", "makes a candidate that fails a probe wrong"),
     Key("mapping", "[w:fc.weight]", "pairs a candidate's tensors with the reference's"),
@@ -71,7 +72,7 @@ EXPERIMENT = Key("experiment", "smoke", "smoke, default, headline or full: the s
 PROBLEMS = Key("problems", "[1-20,33]", "numbers and ranges; all scores over whole levels")
 BENCH_WORKLOADS = Key("workloads", "smallest", "of definitions: smallest, largest, numbers, ranges or uuids")
 
-OF_SWEEP = (EXPERIMENT, WORKLOADS, VARIANTS, *SIZES, FILE_SIZE, *SHAPES, MODE, *MEASURING)
+OF_SWEEP = (EXPERIMENT, WORKLOADS, VARIANTS, *SIZES, FILE_SIZE, *SHAPES, MODE, BACKWARD, *MEASURING)
 OF_CHECK = (FILE_SIZE, *SIZES, VARIANTS, MODE, *JUDGING, *MEASURING)
 OF_BENCH = (PROBLEMS, BENCH_WORKLOADS, *OF_CHECK)
 OF_REPEAT = (*MEASURING, WORKLOADS, VARIANTS, *SIZES, FILE_SIZE, *SHAPES, MODE, *JUDGING, PROBLEMS)

@@ -187,6 +187,7 @@ class KernelTime(Record):
     start_ms: float  # from the call's first kernel; a kernel may start while the one before it still runs
     duration_ms: float
     role: KernelRole
+    is_backward: bool = False  # it ran in the backward pass of a training step
     blocks: int | None = None  # these three on a GPU only
     registers: int | None = None
     shared_bytes: int | None = None
@@ -196,6 +197,7 @@ class Footprint(Record):
     """What one profiled call did."""
 
     peak_bytes: int
+    saved_bytes: int | None = None  # of a training step: what the forward pass leaves allocated, outputs included
     kernels: tuple[KernelTime, ...]
 
 

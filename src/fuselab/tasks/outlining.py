@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from fuselab.judge.passes import ForwardAndBackward
 from fuselab.pytorch.state import copy_of
 from fuselab.pytorch.tensors import copy_inputs, leaves
 from fuselab.spec.cases import Case
@@ -27,14 +28,19 @@ def outline(case: Case) -> Outline:
     with clean_state(case):
         try:
             setup = setup_of(case)
-            outputs = leaves(copy_of(setup.model, share=True)(*copy_inputs(setup.inputs)))
+            passes = setup.subject.passes
+            arguments = setup.inputs[:-1] if isinstance(passes, ForwardAndBackward) else setup.inputs
+            outputs = leaves(copy_of(setup.model, share=True)(*copy_inputs(arguments)))
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:
             raise Halt(Skipped(f"The model refuses these sizes: {_first_line(error)}.")) from error
         ends = {end.item() for output in outputs if output.numel() > 1 for end in (output.min(), output.max())}
         try:
-            found = traced.outline(setup.model, setup.inputs)
+            if isinstance(passes, ForwardAndBackward):
+                found = traced.outline_of_training(setup.model, passes.tracked(arguments)[0])
+            else:
+                found = traced.outline(setup.model, arguments)
         except Exception as error:
             found = Outline(untraceable=f"torch.export cannot trace the model: {_first_line(error)}.")
         return replace(found, constant=float(ends.pop()) if len(ends) == 1 else None)

@@ -33,7 +33,7 @@ def _output_passes(variant: Variant, case: Case) -> int:
 
 def _gemms_and_values(variant: Variant, case: Case) -> tuple[Sequence[Gemm], int]:
     """Returns the products, and how many values are read or written beside their operands."""
-    if not isinstance(case.workload, BuiltInWorkload):
+    if case.backward or not isinstance(case.workload, BuiltInWorkload):
         outline = case.outline or Outline()
         return outline.gemms, dict(outline.moved).get(variant.epilogue, 0)
     gemm = case.shape.gemm

@@ -1,17 +1,19 @@
 """Runs any model on one of our GEMMs, with the epilogues that tracing finds in it. The rest is Inductor's."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from fuselab.compiler import launch, nodes, source
-from fuselab.compiler.export import Exported, Subgraph, export
+from fuselab.compiler import launch, nodes, source, training
+from fuselab.compiler.export import Exported, export
 from fuselab.compiler.program import Program
 from fuselab.compiler.rewrite import Fusion, operands_of
+from fuselab.compiler.stages import Stages, Subgraph
 from fuselab.compiler.unfused import passes_of
 from fuselab.pytorch import private
 from fuselab.pytorch.flags import Flags
@@ -22,8 +24,17 @@ from fuselab.spec.workloads import Outline
 from fuselab.variants import Epilogue, Forward
 from fuselab.variants.baselines import INDUCTOR_OPTIONS
 
+T = TypeVar("T")
 MOST_KEPT = 4
-_kept: dict[object, "_Traced"] = {}
+_kept: dict[object, Any] = {}
+
+
+class _Way(NamedTuple):
+    """A variant's GEMM, and where its epilogues run."""
+
+    library: str
+    gemm: str | None
+    placement: Epilogue
 
 
 class _Traced(NamedTuple):
@@ -33,22 +44,28 @@ class _Traced(NamedTuple):
     compiled: dict[Subgraph, Forward]  # every variant runs the same code between its GEMMs
 
 
-def _traced(model: nn.Module, inputs: tuple[Any, ...]) -> _Traced:
-    """Exports a model, or finds a recent export of one like it.
+def _remembered(purpose: object, model: nn.Module, inputs: tuple[Any, ...], make: Callable[[], T]) -> T:
+    """Returns what `make` does, or what it recently did for a model and inputs like these.
 
-    A variant is set up anew for each input that it is judged on, and an export takes a second.
+    A variant is set up anew for each input that it is judged on, and tracing takes a second.
     """
 
     def looks(value: Any) -> object:
-        return (value.shape, value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else repr(value)
+        if not isinstance(value, Tensor):
+            return repr(value)
+        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
 
     settings = [value for layer in model.modules() for name, value in vars(layer).items() if not name.startswith("_")]
-    key = type(model), *map(looks, private.tree_leaves((inputs, state_of(model), settings)))
+    key = purpose, type(model), *map(looks, private.tree_leaves((inputs, state_of(model), settings)))
     if key not in _kept:
         if len(_kept) >= MOST_KEPT:
             del _kept[next(iter(_kept))]
-        _kept[key] = _Traced(export(model, inputs), {})
+        _kept[key] = make()
     return _kept[key]
+
+
+def _traced(model: nn.Module, inputs: tuple[Any, ...]) -> _Traced:
+    return _remembered("export", model, inputs, lambda: _Traced(export(model, inputs), {}))
 
 
 def _tensors(graph_nodes: Iterable[Node]) -> list[Tensor]:
@@ -77,12 +94,11 @@ def _compiled(subgraph: Subgraph) -> Forward:
     return run
 
 
-def _launches(
-    fusions: Sequence[Fusion], library: str, gemm: str | None, placement: Epilogue
-) -> dict[Node, launch.Launch]:
-    """Builds the fusions, and returns their launches by node. All that take the same GEMM are built together."""
+def _launches(stages: Stages, way: _Way) -> dict[Node, launch.Launch]:
+    """Builds the products, and returns their launches by node. All that take the same GEMM are built together."""
+    library, gemm, placement = way
     by_kernel: dict[str | None, list[Fusion]] = {}
-    for fusion in fusions:
+    for fusion in stages.fusions:
         transposed = gemm == "tuned" and launch.reads_transposed(fusion.weight)
         by_kernel.setdefault("transposed" if transposed else gemm, []).append(fusion)
     launches: dict[Node, launch.Launch] = {}
@@ -94,52 +110,69 @@ def _launches(
         else:
             built = launch.after(programs, kernel, library, device, fused=placement == "fused")
         launches.update(zip((fusion.call for fusion in own), built, strict=True))
+    for stage in stages.batched:
+        launches[stage.call] = launch.batched(gemm, library, nodes.value_of(stage.call).device)
     return launches
 
 
-def _assembled(model: nn.Module, traced: _Traced, launches: dict[Node, launch.Launch]) -> Forward:
-    """Makes the forward that runs the stages in order, and frees each value after its last use."""
-    exported = traced.exported
-    getters = exported.state_getters(model)
-    steps: list[tuple[Callable[..., Any], Sequence[Node], Sequence[Node]]] = []
-    for stage in exported.stages:
-        if not isinstance(stage, Subgraph):
-            steps.append((launches[stage.call], stage.inputs, stage.outputs))
-        else:
-            if stage not in traced.compiled:
-                traced.compiled[stage] = _compiled(stage)
-            steps.append((traced.compiled[stage], stage.inputs, stage.outputs))
+def _assembled(stages: Stages, way: _Way, compiled: dict[Subgraph, Forward] | None = None) -> training.Run:
+    """Makes the function that runs the stages in order, and frees each value after its last use.
+
+    `compiled` has the subgraphs that need no compiling again, and gets the others.
+    """
+    compiled = {} if compiled is None else compiled
+    with Flags({"deterministic": 0}).applied():  # the judge's NaN fill would change what Inductor writes
+        launches = _launches(stages, way)
+        compiled.update({stage: _compiled(stage) for stage in stages.subgraphs if stage not in compiled})
+    steps = [
+        (compiled[stage] if isinstance(stage, Subgraph) else launches[stage.call], stage.inputs, stage.outputs)
+        for stage in stages.in_order
+    ]
     last_use = {
-        node: place for place, (_, inputs, _) in enumerate(steps) for node in inputs if node not in exported.results
+        node: place for place, (_, inputs, _) in enumerate(steps) for node in inputs if node not in stages.results
     }
     dead = [[node for node, last in last_use.items() if last == place and node] for place in range(len(steps))]
 
-    def forward(*inputs: Any) -> Any:
-        given = (*(get() for get in getters), *private.tree_leaves(inputs))
-        values: dict[Node | None, Any] = {None: None, **dict(zip(exported.placeholders, given, strict=True))}
+    def run_all(*given: Any) -> list[Any]:
+        values: dict[Node | None, Any] = {None: None, **dict(zip(stages.placeholders, given, strict=True))}
         for (run, reads, writes), done in zip(steps, dead, strict=True):
             values.update(zip(writes, run(*[values[node] for node in reads]), strict=True))
             for node in done:
                 del values[node]
-        return exported.output_of([values[node] if isinstance(node, Node) else node for node in exported.results])
+        return [values[node] if isinstance(node, Node) else node for node in stages.results]
 
-    return forward
+    return run_all
+
+
+def _for_inference(model: nn.Module, inputs: tuple[Any, ...], way: _Way) -> Forward:
+    with Flags({"deterministic": 0}).applied():
+        exported, compiled = _traced(model, inputs)
+    run = _assembled(exported.stages, way, compiled)
+    getters = exported.state_getters(model)
+    return lambda *given: exported.output_of(run(*(get() for get in getters), *private.tree_leaves(given)))
+
+
+def _for_training(model: nn.Module, inputs: tuple[Any, ...], way: _Way) -> Forward:
+    purpose = way, torch.are_deterministic_algorithms_enabled()
+    step = _remembered(purpose, model, inputs, lambda: training.differentiable(model, partial(_assembled, way=way)))
+    return lambda *given: step(model, given)
 
 
 def compose(model: nn.Module, library: str, gemm: str | None, placement: Epilogue) -> Forward:
-    """Makes a model's forward from that GEMM. It exports and builds on its first call, for those inputs' shapes."""
-    assembled: Forward | None = None
+    """Makes a model's forward from that GEMM. It traces and builds on its first call, for those inputs' shapes.
+
+    Where gradients are on, its backward pass runs on that GEMM too.
+    """
+    made: dict[tuple[bool, bool], Forward] = {}
 
     def forward(*inputs: Any) -> Any:
-        nonlocal assembled
-        if assembled is None:
-            with Flags({"deterministic": 0}).applied():  # the judge's NaN fill would change what Inductor writes
-                traced = _traced(model, inputs)
-                launches = _launches(traced.exported.fusions, library, gemm, placement)
-                for stage in traced.exported.batched:
-                    launches[stage.call] = launch.batched(gemm, library, nodes.value_of(stage.call).device)
-                assembled = _assembled(model, traced, launches)
-        return assembled(*inputs)
+        is_training = torch.is_grad_enabled()
+        # The judge turns determinism on for some calls, and AOTAutograd refuses those unless it traced under it.
+        mode = is_training, is_training and torch.are_deterministic_algorithms_enabled()
+        if mode not in made:
+            make = _for_training if is_training else _for_inference
+            made[mode] = make(model, inputs, _Way(library, gemm, placement))
+        return made[mode](*inputs)
 
     return forward
 
@@ -159,13 +192,22 @@ def _is_bookkeeping(node: Node) -> bool:
 
 
 def outline(model: nn.Module, inputs: tuple[Any, ...]) -> Outline:
-    """Describes a model's GEMMs and epilogues, and counts the values that each placement of the epilogues moves.
+    """Describes the GEMMs and epilogues of a model's forward pass."""
+    return _outline_of([_traced(model, inputs).exported.stages])
+
+
+def outline_of_training(model: nn.Module, inputs: tuple[Any, ...]) -> Outline:
+    """Describes those of both passes, for the gradients that the model's parameters and those inputs require."""
+    return _outline_of(training.both_passes(model, inputs))
+
+
+def _outline_of(passes: Sequence[Stages]) -> Outline:
+    """Lists the GEMMs and their epilogues, and counts the values that each placement of the epilogues moves.
 
     A subgraph of Inductor's counts as one read of its inputs and one write of its outputs.
     """
-    exported = _traced(model, inputs).exported
-    fusions = exported.fusions
-    subgraphs = [stage for stage in exported.stages if isinstance(stage, Subgraph) and stage.work]
+    fusions = [fusion for stages in passes for fusion in stages.fusions]
+    subgraphs = [subgraph for stages in passes for subgraph in stages.subgraphs if subgraph.work]
     gemms = [Gemm(len(fusion.x), *reversed(fusion.weight.shape)) for fusion in fusions]
     ends = [node for subgraph in subgraphs for node in (*subgraph.inputs, *subgraph.outputs)]
     by_inductor = sum(tensor.numel() for tensor in _tensors(ends))
@@ -175,7 +217,8 @@ def outline(model: nn.Module, inputs: tuple[Any, ...]) -> Outline:
         moved["inside"] += fusion.program.values_moved(batch, out)
         moved["fused"] += _moved(passes_of(fusion.program, fused=True), batch, out)
         moved["separate"] += _moved(passes_of(fusion.program, fused=False), batch, out)
-    for stage in exported.batched:  # it counts as one tall product, and its further weights as values moved
+    # A batched product counts as one tall product, and its further weights as values moved.
+    for stage in (stage for stages in passes for stage in stages.batched):
         x, weight = operands_of(stage.call)
         gemms.append(Gemm(len(x) * x.shape[1], x.shape[2], weight.shape[1]))
         for placement in moved:

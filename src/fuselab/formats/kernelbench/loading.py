@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from fuselab.formats.kernelbench import dropout
 from fuselab.formats.kernelbench.executing import CALLS_DROPOUT, reference_module
+from fuselab.judge.passes import ForwardAndBackward
 from fuselab.judge.subject import Subject, seed_torch
 from fuselab.judge.training import in_training
 from fuselab.pytorch.layout import copy_with_layout
 from fuselab.pytorch.tensors import DTYPES, mapped
+from fuselab.runtime import passes
 from fuselab.spec.cases import Case
 from fuselab.verdicts.endings import Halt, Unjudged
 
@@ -110,7 +112,8 @@ class LoadedReference:
         training = in_training(self.subject, unmarked_inputs=True)
         if not training:
             raise Halt(Unjudged("No input or parameter of the reference has a gradient."))
-        return training
+        assert isinstance(training.passes, ForwardAndBackward)
+        return replace(training, passes=replace(training.passes, around=passes.marked))
 
 
 _loaded = functools.lru_cache(4)(LoadedReference)
