@@ -8,16 +8,29 @@ let sorted = null;
 
 // A word that is a whole name matches only that name. Only a word that is in no name is looked for in the notes.
 function matcher(word) {
-  if (names.has(word)) return row => keys.get(row).includes(word);
+  if (names.has(word) || /^(level|problem|sample)=\d+$/.test(word)) return row => keys.get(row).includes(word);
   if ([...names].some(name => name.includes(word))) return row => keys.get(row).some(key => key.includes(word));
   return row => row.textContent.toLowerCase().includes(word);
 }
 
+// Sizes around an x are one shape, and a number after "problem", "level" or "sample" is that one's.
+function wordsOf(text) {
+  const joined = text.toLowerCase().replace(/(\d)\s*[x×]\s*(?=\d)/g, "$1x").replace(/\b(level|problem|sample)\s+(?=\d)/g, "$1=");
+  return joined.split(/\s+/).filter(Boolean);
+}
+
 function applyFilter() {
-  const matchers = filter.value.toLowerCase().split(/\s+/).filter(Boolean).map(matcher);
+  const matchers = wordsOf(filter.value).map(matcher);
   for (const row of rows) row.hidden = !matchers.every(matches => matches(row));
   const count = rows.filter(row => !row.hidden).length;
   document.getElementById("count").textContent = `${count} row${count === 1 ? "" : "s"}`;
+  table?.parentElement.scrollTo(0, 0);
+}
+
+function setFilter(text) {
+  filter.value = text;
+  if (text) everyRow.open = true;
+  applyFilter();
 }
 
 function keyOf(cell) {
@@ -38,15 +51,27 @@ function sort(column, sign) {
   sorted = [column, sign];
 }
 
-// The history entry keeps the view, for Back and for a reload.
+// The history entry keeps the view, for Back and for a reload. The address has the filter too, for whoever is sent it.
 function remember() {
-  history.replaceState({ filter: filter.value, sorted, open: folds.flatMap((fold, n) => fold.open ? [n] : []) }, "");
+  const address = new URL(location);
+  address.search = filter.value ? new URLSearchParams({ filter: filter.value }) : "";
+  const view = { filter: filter.value, sorted, open: folds.flatMap((fold, n) => fold.open ? [n] : []) };
+  history.replaceState(view, "", inFrame ? undefined : address);
+}
+
+function restore(view) {
+  for (const n of view.open) folds[n]?.toggleAttribute("open", true);
+  if (headings[view.sorted?.[0]]) sort(...view.sorted);
+  setFilter(view.filter);
 }
 
 function reveal(target) {
+  if (target.hidden) setFilter("");
   for (let fold = target.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
   document.querySelector(".target")?.classList.remove("target");
   target.classList.add("target");
+  target.tabIndex = -1;  // so that Tab goes on from here
+  target.focus({ preventScroll: true });
   target.scrollIntoView({ block: target.matches("tr") ? "center" : "start" });
 }
 
@@ -69,11 +94,9 @@ document.addEventListener("click", event => {
   const link = event.target.closest("a[href^='#']");
   if (!link) return;
   event.preventDefault();  // MLflow shows the page from a blob in a sandbox, where a browser follows no such link
+  remember();
   if (!inFrame) history.pushState(null, "", link.hash);
-  if (link.dataset.filter) {
-    filter.value = link.dataset.filter;
-    filter.dispatchEvent(new Event("input"));
-  }
+  if (link.dataset.filter) setFilter(link.dataset.filter);
   reveal(document.getElementById(link.hash.slice(1)));
   remember();
 });
@@ -81,11 +104,17 @@ document.addEventListener("click", event => {
 // MLflow's sandbox cannot open a run, and the copy of the page in it may have been logged from another store.
 if (inFrame) for (const link of document.querySelectorAll("a[href^='http']")) link.replaceWith(link.textContent);
 
-const kept = history.state, wanted = document.getElementById(location.hash.slice(1));
-if (kept) {
-  for (const n of kept.open) folds[n]?.toggleAttribute("open", true);
-  if (headings[kept.sorted?.[0]]) sort(...kept.sorted);
-  filter.value = kept.filter;
-  applyFilter();
-} else if (wanted) reveal(wanted);
+// A number stays on one line with its unit.
+const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+for (let text; (text = texts.nextNode());) {
+  if (!text.parentElement.closest("pre, code")) text.data = text.data.replace(/(\d) (?=(µs|ms|[kMG]B|[MG]iB|TFLOP\/s)\b)/g, "$1\u00a0");
+}
+
+const wanted = document.getElementById(location.hash.slice(1)), asked = new URLSearchParams(location.search).get("filter");
+if (history.state) restore(history.state);
+else {
+  if (asked) setFilter(asked);
+  if (wanted || asked) reveal(wanted ?? document.getElementById("all"));
+}
+window.addEventListener("popstate", event => event.state && restore(event.state));
 document.addEventListener("toggle", remember, true);

@@ -105,5 +105,5 @@ def bench(**runs):
                 rows.append(made.model_copy(update=changed))
     numbers = {f"problem{problem}": (1, problem) for problems in runs.values() for problem in problems}
     record = Bench(folder="problems", runs={run: run for run in runs}, problems=numbers, attempts=attempts)
-    manifest = with_manifest(sweep(), command="bench", bench=record, config={"timed": True}).manifest
+    manifest = with_manifest(sweep(), command="bench", bench=record, config={"timed": True, "shrink": False}).manifest
     return Sweep(manifest=manifest, rows=rows)

@@ -76,6 +76,10 @@ def test_the_folder_opens_whole_and_gives_its_own_table(rebuilt):
 @pytest.mark.needs(*CHROMIUM)
 def test_in_chromium(page):
     assert_reads_well_on_a_laptop(page.evaluate(A_READING))
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.fill("#filter", "wrong")
+    cause = page.locator("#rows tbody tr:visible td.text").first.bounding_box()
+    assert cause["x"] + cause["width"] <= 1280 - 24
     parts = page.locator("tr", has_text="split_gemm").locator("td:nth-child(3)").all_text_contents()
     assert set(parts) == {"GEMM"}
 
@@ -100,7 +104,7 @@ def test_in_firefox(rebuilt, tmp_path):
 
 @pytest.mark.needs(*CHROMIUM)
 def test_the_filter_outlasts_a_visit_elsewhere_and_a_name_stays_in_sight(page, rebuilt):
-    page.fill("#filter", "fused 1024x8192x8192")
+    page.fill("#filter", "fused 1024 x 8192 x 8192")
     page.goto(rebuilt.figure.as_uri())
     page.go_back()
     assert page.inner_text("#count") == "2 rows" and page.locator("#rows tbody tr:visible").count() == 2

@@ -25,7 +25,7 @@ MEETS = found.MeetsLowerClass("bf16")
 
 def searched(*kinds, confusable=()):
     mistakes = tuple(found.Mistake(kind, f"a mistake of {kind} is made", confusable) for kind in kinds)
-    return found.Searched(check=CHECK, location=EVERYWHERE, output_location=EVERYWHERE, mistakes=mistakes)
+    return found.Searched(check=CHECK, location=EVERYWHERE, mistakes=mistakes)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from fuselab.analysis.overview import NO_VERDICT
 from fuselab.analysis.scores import NOT_JUDGED, Scored
 from fuselab.spec.terms import BASELINE
 
+DECIMALS_OF_A_TIE = 9  # equal scores may have been added up in another order
+
 
 def _failures(attempts: pd.DataFrame) -> pd.DataFrame:
     """Makes a line for each kind of each failed attempt."""
@@ -49,12 +51,6 @@ def passed_there_only(attempts: pd.DataFrame) -> pd.DataFrame:
 def passed_here_only(attempts: pd.DataFrame) -> pd.DataFrame:
     """Selects the correct attempts that KernelBench's test does not pass."""
     return attempts[attempts.correct & ~attempts.passed]
-
-
-def missed_by_kernelbench(attempts: pd.DataFrame) -> pd.DataFrame:
-    """Selects the attempts that fail here, and that KernelBench's test passes."""
-    passed = passed_there_only(attempts)
-    return passed[~passed.status.isin(NO_VERDICT)]
 
 
 def without_a_verdict(attempts: pd.DataFrame) -> pd.DataFrame:
@@ -107,7 +103,12 @@ def _over_all_levels(run: str, found: Scored) -> RunScores:
     )
 
 
-def best_run(found: Scored) -> RunScores:
-    """Finds the run with the highest fast_1, and among equals the highest fast_0."""
+def best_runs(found: Scored) -> list[RunScores]:
+    """Finds the runs with the highest fast_1, and among those the highest fast_0. There are several in a tie."""
+
+    def rank(one: RunScores) -> tuple[float, float]:
+        return round(one.fast_1, DECIMALS_OF_A_TIE), round(one.fast_0, DECIMALS_OF_A_TIE)
+
     runs = [_over_all_levels(str(run), found) for run in found.scores.run.unique()]
-    return max(runs, key=lambda one: (one.fast_1, one.fast_0))
+    highest = max(map(rank, runs))
+    return [one for one in runs if rank(one) == highest]

@@ -8,6 +8,7 @@ from fuselab.store.records import Row
 from fuselab.store.speedups import Effect
 
 NAIVE = "manual_naive"
+MANUAL_GEMMS = (NAIVE, "manual_coalesced", "manual_tiled", "manual_registers")  # each builds on the one before
 WITH_AN_UNFUSED_TWIN = (NAIVE, "manual_registers")
 
 
@@ -78,3 +79,17 @@ def breakdowns(case: CaseTimings) -> list[Breakdown]:
         if library and manual:
             found.append(Breakdown(library, manual))
     return found
+
+
+class ManualGemms(NamedTuple):
+    """The manual GEMMs that were timed with the epilogue inside, by how they stand against `fused`."""
+
+    faster: dict[str, Effect]  # each with its gain
+    others: list[str]
+
+
+def manual_gemms(case: CaseTimings) -> ManualGemms:
+    """Sorts out those that clearly beat `fused`, which the case must have."""
+    gains = {name: gain(case.rows[name], case.rows["fused"]) for name in MANUAL_GEMMS if name in case.rows}
+    faster = {name: effect for name, effect in gains.items() if effect.is_clear_gain}
+    return ManualGemms(faster, others=[name for name in gains if name not in faster])

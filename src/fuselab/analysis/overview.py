@@ -23,13 +23,16 @@ def ranking(table: pd.DataFrame) -> pd.DataFrame:
     """
     lines = table[table.latency_ms.notna() & table.disturbed.isna()]
     fastest_ms = lines.groupby(["shape", "precision"]).latency_ms.transform("min")
-    lines = lines.assign(behind=lines.latency_ms / fastest_ms)
+    # An interval that ends below where the second lowest one starts overlaps no other.
+    lows = lines.groupby(["shape", "precision"]).latency_low_ms
+    second_low_ms = lows.transform(lambda own: own.nsmallest(2).iloc[1] if len(own) > 1 else np.inf)
+    lines = lines.assign(behind=lines.latency_ms / fastest_ms, is_clear_win=lines.latency_high_ms < second_low_ms)
     ranked = lines.groupby(["variant", "family", "precision"], as_index=False).agg(
         speedup=("speedup", _geometric_mean),
         best=("speedup", "max"),
         worst=("speedup", "min"),
         behind=("behind", _geometric_mean),
-        wins=("behind", lambda ratios: int((ratios == 1).sum())),
+        wins=("is_clear_win", "sum"),
         shapes=("shape", "size"),
         rel_error=("rel_error", "max"),
     )

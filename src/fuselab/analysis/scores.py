@@ -82,10 +82,10 @@ def own_fast(attempts: pd.DataFrame, problems: int, threshold: float) -> float:
 
 
 def fast_curve(attempts: pd.DataFrame, problems: int, thresholds: Sequence[float]) -> list[float]:
-    """Works out fast_p of one run's timed attempts for many values of p."""
+    """Works out fast_p of one run for many values of p. A correct attempt without a speed-up counts at 0 only."""
     samples_of_its_problem = attempts.groupby(["level", "problem"]).correct.transform("size")
     weights = 1 / (problems * samples_of_its_problem)
-    return [float(weights[attempts.correct & (attempts.speedup > p)].sum()) for p in thresholds]
+    return [float(weights[attempts.correct & ((attempts.speedup > p) | (p == 0))].sum()) for p in thresholds]
 
 
 def pass_at(k: int, *, samples: int, correct: int) -> float:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from fuselab.analysis.gaps import MANUAL_GEMMS
 from fuselab.analysis.kernels import KernelFacts, main_kernel, share_of_ceiling
 from fuselab.analysis.timings import CaseTimings, gain, is_manual
 from fuselab.store.records import Row, Sweep
 from fuselab.store.speedups import Effect
 
-MANUAL_GEMMS = ("manual_naive", "manual_coalesced", "manual_tiled", "manual_registers")
 WHOLE_WAY = (*MANUAL_GEMMS, "separate", "fused", "tuned")
 TRAFFIC_COUNTERS = ("sectors_per_request", "load_requests", "shared_loads")  # those that a step's idea may lower
 LEAST_FALL = 1.5  # a counter that falls by a smaller factor is no evidence

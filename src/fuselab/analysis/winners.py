@@ -58,17 +58,19 @@ class OverallWinner:
     """The fp32 variant that is fastest at the most shapes."""
 
     variant: str
-    wins: int
+    wins: int  # clear ones
+    close: int  # shapes at which it reads fastest, but within the noise
     shapes: int
     over_baselines: Spread | None  # its gain over the best baseline at each shape, unless it is one itself
 
 
 def overall(cases: Sequence[CaseTimings]) -> OverallWinner | None:
     """Finds the overall winner of one workload, if it has several shapes."""
-    winners = [row.variant for row in map(CaseTimings.best, cases) if row]
+    winners = [winner for winner in map(winner_of, cases) if winner]
     if len(winners) < 2:
         return None
-    variant = statistics.mode(winners)
+    variant = statistics.mode(winner.row.variant for winner in winners)
+    is_clear = [not winner.rivals for winner in winners if winner.row.variant == variant]
     ratios = []
     for case in cases:
         row = case.rows.get(variant)
@@ -76,7 +78,9 @@ def overall(cases: Sequence[CaseTimings]) -> OverallWinner | None:
         if row and baseline and row.family != "baseline":
             ratios.append(gain(row, baseline).value)
     spread = Spread.of(ratios) if ratios else None
-    return OverallWinner(variant=variant, wins=winners.count(variant), shapes=len(winners), over_baselines=spread)
+    return OverallWinner(
+        variant=variant, wins=sum(is_clear), close=is_clear.count(False), shapes=len(winners), over_baselines=spread
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

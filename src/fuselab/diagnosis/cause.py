@@ -17,7 +17,7 @@ from fuselab.judge.storage import load, load_on
 from fuselab.judge.subject import Subject
 from fuselab.judge.truth import Truth, WrongResult
 from fuselab.verdicts import Check, Result
-from fuselab.verdicts.findings import Location, Mistake, Searched
+from fuselab.verdicts.findings import Mistake, Searched
 
 
 def _constant(targets: Sequence[Target], result: Result, device: str) -> str | None:
@@ -95,18 +95,14 @@ def _as_mistakes(hypotheses: Sequence[Hypothesis]) -> tuple[Mistake, ...]:
 def search(subject: Subject, wrong: WrongResult, truths: Sequence[Truth]) -> Searched:
     """Searches for the mistakes behind the first result that is inaccurate. It needs nothing of the contender."""
     checks = [check for check in wrong.checks if check.trial == wrong.truth.trial.name]  # outputs come first
-
-    def location_of(check: Check) -> Location:
-        actual = load_on(wrong.results[check.result], subject.device)
-        return locate(actual, wrong.truth.tensors[check.result], check.limit.element)
-
     failed = next(check for check in checks if not check.passed)
-    location = location_of(failed)
+    actual = load_on(wrong.results[failed.result], subject.device)
+    location = locate(actual, wrong.truth.tensors[failed.result], failed.limit.element)
+    del actual  # the search needs the memory
     found = _explain(subject, wrong, truths, failed)
     return Searched(
         check=failed,
         location=location,
-        output_location=location if failed.role != "buffer" else location_of(checks[0]),
         mistakes=_as_mistakes(found.mistakes),
         rivals=_as_mistakes(found.rivals),
         unexplained=found.unexplained[0].check if found.unexplained else None,

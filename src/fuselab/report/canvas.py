@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.transforms import Bbox
 
 from fuselab.store.records import Row
 from fuselab.variants import registry
@@ -34,6 +36,7 @@ FAMILY_COLOURS = {
 }
 INK = "#1B1F24"
 QUIET = "#59636E"
+LABEL_HEIGHTS = (5, -11, 16, -22, 27, -33)  # in points above a dot, from the best on
 MARKERS = "osD^vPX"
 WIDE = 10.0  # inches: the page's width on a laptop
 NARROW = 3.9  # and on a phone
@@ -129,6 +132,23 @@ def logarithmic(axes: Axes, which: Literal["x", "y"], label: str) -> None:
     smallest_plain = 1e-3 if low > 1e-4 else 1  # so that one axis does not mix 0.001 and 1e-5
     axis.set_major_formatter(FuncFormatter(lambda value, _: _tick_label(value, smallest_plain)))
     axis.set_minor_formatter(NullFormatter())
+
+
+def label_points(figure: Figure, axes: Axes, labels: Sequence[tuple[str, tuple[float, float]]]) -> None:
+    """Writes each text beside its point, at the first place within the axes where it covers no earlier one.
+
+    Call it when all else is drawn, since the places depend on the layout.
+    """
+    figure.draw_without_rendering()
+    taken: list[Bbox] = []
+    for text, point in labels:
+        label = axes.annotate(text, point, (0, 0), textcoords="offset points", in_layout=False)
+        for up, side in itertools.product(LABEL_HEIGHTS, ("left", "right")):
+            label.set(position=(5 if side == "left" else -5, up), horizontalalignment=side)
+            box = label.get_window_extent()
+            if all(axes.bbox.contains(*corner) for corner in box.corners()) and not box.count_overlaps(taken):
+                break
+        taken.append(box)
 
 
 def looks(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:

@@ -45,6 +45,7 @@ def _plot(axes: Axes, panel: _Panel, runs: Sequence[str], reach: float) -> None:
         curve = scores.fast_curve(panel.attempts[panel.attempts.run == run], panel.problems, thresholds)
         label = f" {canvas.shortened(run, LONGEST_LABEL)}"  # a label that starts with _ would be hidden
         axes.step(thresholds, curve, dashes, where="post", color=colour, lw=1.8, label=label)
+        axes.plot(0, curve[0], "o", color=colour, ms=4, clip_on=False)
     axes.axvline(1, color=canvas.QUIET, lw=0.8, dashes=(3, 3))
     axes.set(xlim=(0, reach), ylim=(-0.02, 1.02), xlabel="p: speed-up over eager")
     axes.set_title(f"{panel.title}, {counted(panel.problems, 'problem')}", loc="left", fontweight="bold", fontsize=9)
@@ -76,4 +77,8 @@ def figure(found: scores.Scored, bench: Bench) -> canvas.Picture | None:
         "fast_p is the share of a problem's attempts that are correct and over p times as fast as PyTorch eager, "
         "averaged over the problems."
     )
+    if (found.attempts.correct & found.attempts.speedup.isna()).any():
+        caption += (
+            " The dots are fast_0. A curve falls from there at once by the attempts that have no reliable timing."
+        )
     return canvas.in_both_widths(draw, caption)

@@ -181,14 +181,12 @@ def accuracy(case: CaseTimings, precision: str = "fp32") -> Picture | None:
     for row in sorted(rows, key=lambda row: row.variant == BASELINE):  # eager last, so that nothing covers it
         point = row.latency.median, error(row)
         axes.plot(*point, "o", ms=6, color=FAMILY_COLOURS[row.family], markerfacecolor=_face(row, precision))
-        if row in front or row.variant == BASELINE:
-            is_most_accurate = bool(front) and row is front[-1]
-            offset = (5, -11) if is_most_accurate else (5, 5)
-            axes.annotate(shortened(row.variant, 24), point, offset, textcoords="offset points", in_layout=False)
     logarithmic(axes, "x", "latency (ms)")
     axes.margins(0.12)
     logarithmic(axes, "y", "error against float64")
     canvas.legend(figure, canvas.family_keys(rows), columns=3)
+    named = [row for row in rows if row in front or row.variant == BASELINE]
+    canvas.label_points(figure, axes, [(shortened(row.variant, 24), (row.latency.median, error(row))) for row in named])
     caption = (
         f"Error against latency at {case.shape}. Down and left is better, and the dashed line joins the best choices."
     )
@@ -196,7 +194,7 @@ def accuracy(case: CaseTimings, precision: str = "fp32") -> Picture | None:
 
 
 def error_map(diagnosis: Diagnosis) -> Picture:
-    """Draws where in a wrong output the error is over its limit."""
+    """Draws where in a wrong tensor the error is over its limit."""
     figure, (axes,) = new_figure(height=2.3)
     rows, columns = diagnosis.size
     image = axes.imshow(
@@ -212,4 +210,5 @@ def error_map(diagnosis: Diagnosis) -> Picture:
     axes.grid(False)
     bar = figure.colorbar(image, label="error / limit")
     bar.set_ticks([-6, -3, 0, 3, 6], labels=["1e-6", "1e-3", "1", "1e3", "1e6"])
-    return canvas.picture(figure, f"The output on the {diagnosis.trial} input. Red is over the limit.")
+    key = "Red is over the limit." if np.max(diagnosis.error_map) > 0 else "No single element of it is over its limit."
+    return canvas.picture(figure, f"The error in {diagnosis.tensor}, on the {diagnosis.trial} input. {key}")

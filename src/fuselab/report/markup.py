@@ -98,6 +98,7 @@ def environment() -> jinja2.Environment:
     made.filters |= {
         "digits": _blank_if_missing(_digits),
         "duration": _blank_if_missing(notation.duration),
+        "size": _blank_if_missing(notation.size),
         "scientific": _blank_if_missing(notation.scientific),
         "show": _blank_if_missing(format),
         "listed": notation.listed,

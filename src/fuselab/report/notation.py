@@ -25,6 +25,14 @@ def duration(ms: float) -> str:
     return f"{digits(ms * 1e3)} µs" if abs(ms) < 1 else f"{digits(ms)} ms"
 
 
+def size(count: float) -> str:
+    """Writes a number of bytes in kB, MB or GB."""
+    for unit, per in (("GB", 1e9), ("MB", 1e6)):
+        if abs(count) >= per:
+            return f"{digits(count / per)} {unit}"
+    return f"{digits(count / 1e3)} kB"
+
+
 def counted(number: int, noun: str) -> str:
     """Writes "1 problem" or "2 problems"."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import seaborn as sns
 
-from fuselab.analysis.steps import MANUAL_GEMMS
+from fuselab.analysis.gaps import MANUAL_GEMMS
 from fuselab.analysis.timings import CaseTimings, model_flops, products
 from fuselab.measure.readings import Ceilings
 from fuselab.report.canvas import INK, Picture, legend, logarithmic, looks, new_figure, picture, thinned

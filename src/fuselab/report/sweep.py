@@ -89,6 +89,11 @@ def _is_built_in(sweep: Sweep, workload: str) -> bool:
     return workload not in sweep.manifest.workload_paths
 
 
+def _timed_rows(sweep: Sweep, workload: str) -> list[Row]:
+    """Lists a workload's rows that have a timing, disturbed or not."""
+    return [row for row in sweep.rows if row.workload == workload and row.timing]
+
+
 def _predictions(sweep: Sweep, cases: Sequence[CaseTimings]) -> list[fusion.Prediction]:
     on_gpu = sweep.manifest.machine.is_gpu
     found = (fusion.prediction(case, sweep.evidence.ceilings, on_gpu=on_gpu) for case in cases)
@@ -101,6 +106,7 @@ def _part_of(sweep: Sweep, cases: Sequence[CaseTimings], table: pd.DataFrame) ->
     if_several = with_gemm if len(with_gemm) > 1 else []
     focus = timings.focus(with_gemm or cases)
     assert focus is not None
+    timed = _timed_rows(sweep, focus.workload)
     predictions = _predictions(sweep, with_gemm)
     sustained_lines = {case.shape: sustained.lines(case) for case in with_gemm}
     found = None if _is_built_in(sweep, focus.workload) else advice.advice(sweep, cases)
@@ -121,13 +127,14 @@ def _part_of(sweep: Sweep, cases: Sequence[CaseTimings], table: pd.DataFrame) ->
         predictions=predictions,
         on_fusion=[on_fusion.gains(fusion.gains(with_gemm)), on_fusion.predictions(predictions)],
         across_sizes=[
+            on_overview.disturbed(timed),
             on_winners.overall(winners.overall(cases)),
             on_winners.wins_over_library(winners.wins_over_library("manual_gemm", if_several)),
             on_winners.wins_over_library(winners.wins_over_library("tuned", if_several)),
         ],
         ranking=overview.ranking(table[table.workload == focus.workload]).to_dict("records") if len(cases) > 1 else [],
-        speedups=tables.speedups(cases),
-        errors=tables.errors(cases),
+        speedups=tables.speedups(cases, list(dict.fromkeys(row.shape for row in timed))),
+        errors=tables.errors(timed),
         maps=tables.maps(if_several),
     )
 
@@ -168,7 +175,7 @@ def opening(sweep: Sweep, case: CaseTimings | None) -> Opening:
     breakdowns = gaps.breakdowns(case)
     if not breakdowns:
         return Opening("Which variant is fastest?", on_winners.headline(winners.winner_of(case)))
-    question, answer = on_gaps.opening(breakdowns[0], sweep.manifest.machine)
+    question, answer = on_gaps.opening(breakdowns[0], gaps.manual_gemms(case), sweep.manifest.machine)
     lead = tuned.against_pytorch(sweep, case)
     last = on_tuned.against_pytorch(lead) if lead else "All of these compute in fp32."
     return Opening(question, [*answer, last])
@@ -220,6 +227,11 @@ def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
         "is_training": is_training,
         "many": many,
         "workloads": parts,
+        "only_disturbed": {
+            name: tables.errors(timed)
+            for name in manifest.workloads
+            if (timed := _timed_rows(sweep, name)) and all(part.name != name for part in parts)
+        },
         "standings": standings,
         "on_gaps": on_models.gaps(models.gaps_over([part.focus for part in parts])),
         "traced": {name: on_models.steps(outline) for name, outline in outlines.items()},

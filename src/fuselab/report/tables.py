@@ -12,6 +12,7 @@ from fuselab.analysis.timings import CaseTimings, error, gain, is_manual
 from fuselab.analysis.winners import winner_of
 from fuselab.report.canvas import FAMILY_COLOURS, thinned
 from fuselab.report.notation import scientific, times
+from fuselab.spec.shapes import Shape
 from fuselab.spec.terms import BASELINE
 from fuselab.store.records import Row, Sweep
 from fuselab.store.speedups import speedup
@@ -66,20 +67,6 @@ def _grid(cells: Cells, *, corner: str, caption: str) -> Grid | None:
     return Grid(caption, corner, thinned(columns, MOST_COLUMNS), lines)
 
 
-def _by_variant_and_shape(
-    cases: Sequence[CaseTimings], cell_of: Callable[[Row, CaseTimings], Cell | None], caption: str
-) -> Grid | None:
-    """Makes a grid of the timed rows, if there are several shapes."""
-    if len(cases) < 2:
-        return None
-    cells = {}
-    for case in cases:
-        for row in case.rows.values():
-            if cell := cell_of(row, case):
-                cells[row.variant, str(case.shape)] = cell
-    return _grid(cells, corner="variant", caption=caption)
-
-
 def _ratio_colour(ratio: float) -> str:
     doublings = max(-MOST_DOUBLINGS, min(MOST_DOUBLINGS, math.log2(ratio)))
     return to_hex(colormaps["RdBu"](0.5 + SHADE_A_DOUBLING * doublings))
@@ -92,29 +79,36 @@ def _short_ratio(ratio: float) -> str:
     return f"{ratio:.2f}" if ratio < 9.95 else f"{ratio:.1f}"
 
 
-def _speedup_cell(row: Row, case: CaseTimings) -> Cell | None:
-    effect = speedup(row, case.eager)
-    if row.variant == BASELINE or not effect:
+def speedups(cases: Sequence[CaseTimings], shapes: Sequence[Shape] = ()) -> Grid | None:
+    """Makes the grid of each variant's speed-up at each shape, if there are several.
+
+    `shapes` may add those whose timings were all disturbed, which stay blank.
+    """
+    columns = [str(shape) for shape in shapes or [case.shape for case in cases]]
+    if len(columns) < 2:
         return None
-    return Cell(_short_ratio(effect.value), _ratio_colour(effect.value))
-
-
-def speedups(cases: Sequence[CaseTimings]) -> Grid | None:
-    """Makes the grid of each variant's speed-up at each shape."""
+    cells = {}
+    for case in cases:
+        for row in case.rows.values():
+            if row.variant != BASELINE and (effect := speedup(row, case.eager)):
+                cells[row.variant, str(case.shape)] = Cell(_short_ratio(effect.value), _ratio_colour(effect.value))
     caption = "Speed-up over eager, small shapes first. Blue is faster, red slower; a blank has no reliable timing."
-    return _by_variant_and_shape(cases, _speedup_cell, caption)
+    grid = _grid(cells, corner="variant", caption=caption)
+    return grid and grid._replace(columns=thinned(columns, MOST_COLUMNS))
 
 
-def _error_cell(row: Row, _: CaseTimings) -> Cell:
+def _error_cell(row: Row) -> Cell:
     exponent = math.log10(max(error(row), 10**PALEST_ERROR_EXPONENT))
     shade = min((exponent - PALEST_ERROR_EXPONENT) / DECADES_OF_ERROR, 0.5)
     return Cell(scientific(error(row)), to_hex(colormaps["Oranges"](shade)))
 
 
-def errors(cases: Sequence[CaseTimings]) -> Grid | None:
-    """Makes the grid of each variant's error at each shape."""
+def errors(timed: Sequence[Row]) -> Grid | None:
+    """Makes the grid of each variant's error at each shape, if there are several. A disturbed timing does no harm."""
+    if len({row.shape for row in timed}) < 2:
+        return None
     caption = "Error of the output against float64, relative and in the L2 norm. Darker is larger."
-    return _by_variant_and_shape(cases, _error_cell, caption)
+    return _grid({(row.variant, str(row.shape)): _error_cell(row) for row in timed}, corner="variant", caption=caption)
 
 
 def verdicts(rows: Sequence[Row]) -> Grid | None:

@@ -69,7 +69,8 @@ def _workload_in_full(workload: str, table: pd.DataFrame) -> list[str]:
         measure = "speed-up over eager" if has_speedups else "time as a multiple of the fastest"
         lines.append(f"\n{workload}: the fastest in fp32, by mean {measure}")
     for rank, entry in enumerate(fastest, 1):
-        lines.append(f"  {rank}. {_name_and_ratio(entry)}   fastest at {entry['wins']} of {entry['shapes']} shapes")
+        wins = f"clearly fastest at {entry['wins']} of {counted(entry['shapes'], 'shape')}"
+        lines.append(f"  {rank}. {_name_and_ratio(entry)}   {wins}")
     for lead in sustained.tuned_leads(table):
         speed = f"{lead.tuned} is {digits(lead.speedup)}x as fast as {lead.baseline}"
         lines.append(f"  Under sustained load at {lead.shape}, {speed}.")

@@ -96,8 +96,9 @@ class Diagnosis:
     approximate: bool = False  # the mistake is a rounding, so it matches in kind and size, not bit for bit
     tried: int = 0  # hypotheses
     location: str = ""
-    size: tuple[int, int]  # of the output, taken as rows of its last dimension
-    error_map: tuple[tuple[float, ...], ...]  # log10 of the output's error over its limit; the worst of each patch
+    tensor: str = "output"  # the one that the next two are of
+    size: tuple[int, int]  # taken as rows of its last dimension
+    error_map: tuple[tuple[float, ...], ...]  # log10 of its error over its limit; the worst of each patch
 
 
 @dataclass(frozen=True, kw_only=True)

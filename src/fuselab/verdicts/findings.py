@@ -183,7 +183,6 @@ class Searched(Finding):
 
     check: Check  # which that result failed
     location: Location
-    output_location: Location  # the same, unless that result is a buffer
     mistakes: tuple[Mistake, ...] = ()
     rivals: tuple[Mistake, ...] = ()  # others that fit as well
     unexplained: Check | None = None  # the first failed check that the mistakes do not account for

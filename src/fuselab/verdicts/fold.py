@@ -177,8 +177,9 @@ def _diagnosis(searched: found.Searched) -> Diagnosis:
         approximate=searched.approximate,
         tried=searched.tried,
         location=plain(wording.of_location(searched)),
-        size=searched.output_location.size,
-        error_map=searched.output_location.error_map,
+        tensor=searched.check.tensor,
+        size=searched.location.size,
+        error_map=searched.location.error_map,
     )
 
 

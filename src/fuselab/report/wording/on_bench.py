@@ -3,17 +3,22 @@
 import pandas as pd
 
 from fuselab.analysis import bench
-from fuselab.analysis.scores import Scored
-from fuselab.report.notation import counted
+from fuselab.analysis.scores import NOT_JUDGED, Scored
+from fuselab.report.notation import counted, listed
 from fuselab.spec.terms import Benchmark
 from fuselab.store.records import Bench, run_and_stem
 
 
 def _best_run(found: Scored) -> list[str]:
-    best = bench.best_run(found)
+    best, *tied = bench.best_runs(found)
     runs = found.scores.run.nunique()
     is_timed = found.scores.fast_1.notna().all()
-    who = f"{best.run}, the best of {runs} runs," if runs > 1 else best.run
+    if tied:
+        who = (
+            f"{listed([one.run for one in (best, *tied)])} tie{'' if len(tied) + 1 == runs else ' for the lead'}: each"
+        )
+    else:
+        who = f"{best.run}, the best of {runs} runs," if runs > 1 else best.run
     faster = f" and {best.fast_1:.0%} for those that also beat eager (fast_1)" if is_timed else ""
     problems = counted(found.problems, "problem")
     sentences = [f"{who} scores {best.fast_0:.0%} for correct attempts (fast_0){faster}, over {problems}."]
@@ -21,20 +26,31 @@ def _best_run(found: Scored) -> list[str]:
         own_faster = f" and {best.own_fast_1:.0%} (own_fast_1)" if is_timed else ""
         sentences.append(
             "Counting only attempts that ran a kernel of their own, "
-            f"it scores {best.own_fast_0:.0%} (own_fast_0){own_faster}."
+            f"{best.run if tied else 'it'} scores {best.own_fast_0:.0%} (own_fast_0){own_faster}."
         )
     return sentences
+
+
+def _commonest(failures: dict[str, int], attempts: int) -> str:
+    most = max(failures.values())
+    kinds = [f"'{kind}'" for kind, count in failures.items() if count == most]
+    if len(kinds) == 1:
+        return f"The commonest kind of failure is {kinds[0]}, in {most:,} of {attempts:,} attempts."
+    return f"The failures {listed(kinds)} are equally common, each in {most:,} of {attempts:,} attempts."
 
 
 def headline(found: Scored, benchmark: Benchmark) -> list[str]:
     """Gives the answer in a few sentences, over all levels together."""
     attempts = found.attempts
+    if attempts.status.isin(NOT_JUDGED).all():
+        return ["No attempt could be judged, so there is no score.", *attempts.cause.dropna().mode()[:1]]
     sentences = _best_run(found)
     if failures := bench.total_failures_by_kind(attempts):
-        kind, count = next(iter(failures.items()))
-        sentences.append(f"The commonest kind of failure is '{kind}', in {count:,} of {len(attempts):,} attempts.")
-    if missed := len(bench.missed_by_kernelbench(attempts)):
-        sentences.append(f"{benchmark}'s test passes {counted(missed, 'attempt')} that fuselab does not.")
+        sentences.append(_commonest(failures, len(attempts)))
+    if len(passed := bench.passed_there_only(attempts)):
+        unjudged = len(bench.without_a_verdict(passed))
+        among = f"; {unjudged} of those it could not judge" if unjudged else ""
+        sentences.append(f"{benchmark}'s test passes {counted(len(passed), 'attempt')} that fuselab does not{among}.")
     return sentences
 
 

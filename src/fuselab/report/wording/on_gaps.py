@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from fuselab.analysis.gaps import NAIVE, Breakdown
-from fuselab.report.notation import comparison, duration, times
+from fuselab.analysis.gaps import NAIVE, Breakdown, ManualGemms
+from fuselab.report.notation import comparison, duration, listed, times
 from fuselab.store.records import Machine
 
 NEARLY_ALL = 0.995  # of a gap
@@ -36,7 +36,7 @@ def split(breakdown: Breakdown) -> str:
     return f"{lead}, and {reason} accounts for {share} gap of {duration(gap_ms)}."
 
 
-def opening(breakdown: Breakdown, machine: Machine) -> Opening:
+def opening(breakdown: Breakdown, manuals: ManualGemms, machine: Machine) -> Opening:
     """Asks why the winner wins, and answers that."""
     is_naive = breakdown.manual.fused.variant == NAIVE
     manual = "a naive manual GEMM" if is_naive else "a register-tiled manual GEMM"
@@ -44,6 +44,15 @@ def opening(breakdown: Breakdown, machine: Machine) -> Opening:
         f"With a fused epilogue, {library_gemm(machine)} is {comparison(breakdown.gap)} {manual} "
         "with the epilogue inside."
     )
+    fusion = breakdown.library.fusion
+    doubt = "" if fusion.is_clear else ", within the noise"
+    worth = f"Fusing the library's epilogue is worth {times(fusion)}{doubt}."
+    if manuals.faster and manuals.others:
+        name, lead = max(manuals.faster.items(), key=lambda pair: pair[1].value)
+        beaten = f"{listed(list(manuals.faster))} beat{'s' if len(manuals.faster) == 1 else ''} it"
+        most = f"{name} by {times(lead)}" if len(manuals.faster) > 1 else f"by {times(lead)}"
+        answer = ["That depends on the GEMM.", gap, f"But {beaten}, {most}.", worth]
+        return Opening("Does a fused epilogue beat a manual GEMM?", answer)
     if not breakdown.gap.is_clear:
         return Opening("Does a fused epilogue beat a manual GEMM?", ["Not measurably.", gap])
     if breakdown.gap.is_clear_gain:
@@ -51,7 +60,4 @@ def opening(breakdown: Breakdown, machine: Machine) -> Opening:
     else:
         question = "Why does a manual GEMM beat a fused epilogue?"
     reason = "the GEMM, not the fusion" if breakdown.is_in_the_gemm else "the fusion, not the GEMM"
-    fusion = breakdown.library.fusion
-    doubt = "" if fusion.is_clear else ", within the noise"
-    worth = f"Fusing the library's epilogue is worth {times(fusion)}{doubt}."
     return Opening(question, [f"Because of {reason}.", gap, worth])

@@ -1,6 +1,10 @@
 """Sentences on what is not as it should be in a sweep."""
 
+from collections.abc import Sequence
+
 from fuselab.analysis.overview import FailedVariant, NothingJudged, NothingRan, Surprise, UncaughtFault
+from fuselab.report.notation import listed
+from fuselab.store.records import Row
 
 
 def surprise(found: Surprise) -> str:
@@ -16,3 +20,9 @@ def surprise(found: Surprise) -> str:
         case NothingRan():
             return f"Nothing ran. {verdict.cause}"
     raise TypeError(found)
+
+
+def disturbed(timed: Sequence[Row]) -> str:
+    """Says at which shapes some of a workload's timings are left out, and why."""
+    shapes = list(dict.fromkeys(str(row.shape) for row in timed if row.timing and row.timing.disturbed))
+    return f"Timings at {listed(shapes)} were disturbed, and are left out." if shapes else ""

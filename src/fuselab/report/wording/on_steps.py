@@ -2,7 +2,7 @@
 
 from fuselab.analysis.steps import BytesSaved, CounterFall, ShareOfCeiling, Step, StepEvidence
 from fuselab.analysis.timings import CaseTimings, products
-from fuselab.report.notation import digits
+from fuselab.report.notation import digits, size
 from fuselab.report.wording.on_gaps import library_gemm
 from fuselab.store.records import Machine
 
@@ -35,7 +35,7 @@ def evidence(found: StepEvidence | None) -> str:
         case CounterFall(counter, factor):
             return f"{digits(factor)}x fewer {COUNTERS[counter]}"
         case BytesSaved():
-            return f"{digits(found.bytes / 1e6)} MB less to read and write"
+            return f"{size(found.bytes)} less to read and write"
         case ShareOfCeiling(row, share):
             method = f"{products(row)} {row.work.unit} products, " if products(row) > 1 else ""
             decimals = 1 if share < SMALL_SHARE else 0

@@ -46,7 +46,9 @@ def overall(winner: OverallWinner | None) -> str:
     """Names the variant that is fastest most often."""
     if not winner:
         return ""
-    lead = f"{winner.variant} is the fastest fp32 variant at {winner.wins} of {winner.shapes} shapes"
+    lead = f"{winner.variant} is clearly the fastest fp32 variant at {winner.wins} of {winner.shapes} shapes"
+    if winner.close:
+        lead += f", and leads within the noise at {winner.close}"
     spread = winner.over_baselines
     if not spread:
         return f"{lead}."
