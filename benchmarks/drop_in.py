@@ -36,6 +36,10 @@ class Benchmark:
         """Linear layers of fixed shapes."""
         tables.each("Linear, batch x in x out", self._made(subjects.layers(gpu=self.gpu)), self.way, burst_s=0.03)
 
+    def fused(self) -> None:
+        """A layer with its epilogue inside. Only its inference is fused."""
+        tables.each("LinearSigmoidResidual", self._made(subjects.fused_layers()), tables.by_fusing, burst_s=0.03)
+
     def data(self) -> None:
         """A Linear layer on data that tests the fp64 fallback."""
         shape = self.given.data_shape or ((2048, 4096, 4096) if self.gpu else (256, 1024, 1024))

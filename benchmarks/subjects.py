@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fuselab.models import SigmoidResidual
+
 
 class Subject(NamedTuple):
     """A model with its input, and the name of its row."""
@@ -17,6 +19,7 @@ class Subject(NamedTuple):
     x: Tensor
 
 
+WITH_ITS_HEAD = "AutoModelForCausalLM"
 SHAPES = [
     (1, 768, 768), (8, 4096, 4096), (256, 512, 512), (512, 768, 768), (65536, 64, 64), (1048576, 16, 16),
     (100000, 256, 1), (100000, 3, 256), (2048, 1024, 1024),
@@ -34,6 +37,13 @@ def layers(*, gpu: bool) -> Iterator[Subject]:
         yield _layer(*shape)
     if gpu:
         yield _layer(4096, 4096, 4096)
+
+
+def fused_layers() -> Iterator[Subject]:
+    """Yields the plain form of a layer that we fuse, at a deep, a shallow and a small shape."""
+    for batch, in_features, out_features in ((512, 1024, 1024), (4096, 64, 2048), (128, 256, 256)):
+        layer = SigmoidResidual(in_features, out_features, 2.0)
+        yield Subject(f"{batch} x {in_features} x {out_features}", layer, torch.randn(batch, in_features))
 
 
 def random_layers(count: int, seed: int, *, gpu: bool) -> Iterator[Subject]:
@@ -95,17 +105,18 @@ def data(batch: int, in_features: int, out_features: int) -> Iterator[Subject]:
         yield Subject(name, layer, x.requires_grad_())
 
 
-class _LastHiddenState(nn.Module):
-    """One of transformers' models with random weights, as a function from a tensor to a tensor."""
+class _OfTransformers(nn.Module):
+    """One of transformers' models with random weights, as a function from a tensor to its first output."""
 
-    def __init__(self, kind: str, **config: Any) -> None:
-        from transformers import AutoConfig, AutoModel
+    def __init__(self, kind: str, auto_class: str = "AutoModel", **config: Any) -> None:
+        import transformers
 
         super().__init__()
-        self.model = AutoModel.from_config(AutoConfig.for_model(kind, use_cache=False, **config))
+        settings = transformers.AutoConfig.for_model(kind, use_cache=False, **config)
+        self.model = getattr(transformers, auto_class).from_config(settings)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.model(x).last_hidden_state
+        return self.model(x)[0]
 
 
 def models(*, gpu: bool) -> Iterator[Subject]:
@@ -117,27 +128,14 @@ def models(*, gpu: bool) -> Iterator[Subject]:
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True), depth // 2)
     size = f"{batch} x {length} tokens"
     yield Subject(f"nn.TransformerEncoder, {depth // 2} x 1024, {size}", encoder, torch.randn(batch, length, 1024))
-    yield Subject(f"BERT, {depth} x 768, {size}", _LastHiddenState("bert", num_hidden_layers=depth), tokens)
-    yield Subject(f"GPT-2, {depth} x 768, {size}", _LastHiddenState("gpt2", n_layer=depth), tokens)
+    yield Subject(f"BERT, {depth} x 768, {size}", _OfTransformers("bert", num_hidden_layers=depth), tokens)
+    yield Subject(f"GPT-2, {depth} x 768, {size}", _OfTransformers("gpt2", n_layer=depth), tokens)
     images = torch.randn(4 * batch, 3, 224, 224)
-    yield Subject(f"ViT, {depth} x 768, batch {len(images)}", _LastHiddenState("vit", num_hidden_layers=depth), images)
+    yield Subject(f"ViT, {depth} x 768, batch {len(images)}", _OfTransformers("vit", num_hidden_layers=depth), images)
     count = 4 if gpu else 1
-    llama = _LastHiddenState("llama", hidden_size=2048, intermediate_size=5632, num_hidden_layers=count)
+    llama = _OfTransformers("llama", hidden_size=2048, intermediate_size=5632, num_hidden_layers=count)
     yield Subject(f"Llama, {count} x 2048, {size}", llama, tokens)
     yield Subject(f"Llama, {count} x 2048, two tokens", llama, tokens[:1, :2])
-
-
-class _Logits(nn.Module):
-    """One of transformers' language models with random weights, as a function from tokens to logits."""
-
-    def __init__(self, kind: str, **config: Any) -> None:
-        from transformers import AutoConfig, AutoModelForCausalLM
-
-        super().__init__()
-        self.model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, use_cache=False, **config))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x).logits
 
 
 class _TriangleUpdate(nn.Module):
@@ -162,11 +160,11 @@ def models_to_compile(*, gpu: bool) -> Iterator[Subject]:
     """Yields models of a few layers each, since compiling takes longer with every layer. None has dropout."""
     shorter = 1 if gpu else 32
     tokens = torch.randint(1000, (8, 1024 // shorter))
-    gpt2 = _Logits("gpt2", n_layer=4, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
+    gpt2 = _OfTransformers("gpt2", WITH_ITS_HEAD, n_layer=4, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
     yield Subject("GPT-2, 4 x 768, {} x {} tokens".format(*tokens.shape), gpt2, tokens)
     tokens = torch.randint(1000, (2, 4096 // shorter))
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
-    llama = _Logits("llama", num_hidden_layers=2, **sizes)
+    llama = _OfTransformers("llama", WITH_ITS_HEAD, num_hidden_layers=2, **sizes)
     yield Subject("Llama, 2 x 2048, {} x {} tokens".format(*tokens.shape), llama, tokens)
     x = torch.randn(8, 2048 // shorter, 512)
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, 2048, dropout=0.0, batch_first=True), 2)

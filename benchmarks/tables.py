@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import fuselab.nn
+from fuselab.models import SigmoidResidual
 from fuselab.report.notation import duration
 from subjects import Subject
 from wall_clock import Timed, median_seconds
@@ -27,6 +28,14 @@ def by_accelerate(model: nn.Module, timed: Callable[[nn.Module], Timed]) -> Time
 def by_enable(model: nn.Module, timed: Callable[[nn.Module], Timed]) -> Timed:
     """Runs the model as it is, under `enable`."""
     return timed(model)._replace(within=fuselab.nn.enable)
+
+
+def by_fusing(model: nn.Module, timed: Callable[[nn.Module], Timed]) -> Timed:
+    """Makes the fused layer that computes what a plain SigmoidResidual does."""
+    assert isinstance(model, SigmoidResidual)
+    fused = fuselab.nn.LinearSigmoidResidual(model.gemm.in_features, model.gemm.out_features, model.scaling_factor)
+    fused.load_state_dict(model.state_dict(), assign=True)
+    return timed(fused)
 
 
 def _training_step(model: nn.Module, x: Tensor, gradient: Tensor) -> None:
