@@ -16,8 +16,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs("nvcc")]
 needs_a_disassembler = pytest.mark.needs("nvdisasm")
 FOR_HOPPER_ONLY = ("tuned", "attention")
 
-# The most bytes that a kernel may spill, by the first pattern that its name matches. Nearly all of it is outside the
-# main loops: in an epilogue, or on the way through float64.
+# The most bytes that a kernel may spill, by the first pattern that its name matches. In the tensor cores' kernels
+# nearly all of it is outside the main loops: in an epilogue, or on the way through float64.
 SPILL_BUDGETS = {
     r"split_gemm<256, .*Batch": 324,
     r"split_gemm<256": 168,
@@ -27,6 +27,10 @@ SPILL_BUDGETS = {
     r"KeyAndValueGradients, 64": 488,
     r"QueryGradient, 128": 584,
     r"Forward, 128": 40,
+    r"fused_batchnorm<.*Layout<8, 1024, 8>, true, false>": 108,
+    r"normalise_kernel<false>": 52,
+    r"one_output_gemm<fuselab::Coalesced": 8,
+    r"register_gemm<false, fuselab::ScaleBatchNorm": 8,
     r"": 0,
 }
 # The most loads and stores of local memory in a kernel's main loop. The GEMM has none. Attention has more live values

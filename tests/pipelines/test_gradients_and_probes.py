@@ -1,6 +1,7 @@
 """Gradients and probes in `fuselab check`, `fuselab bench` and `Judge`."""
 
 import csv
+import json
 
 import pytest
 
@@ -82,7 +83,9 @@ def test_backward_true_requires_one_and_times_the_training_step(tmp_path):
     assert done.returncode == 1 and "forward and backward" in done.stdout
     assert lines["forward_only"]["cause_kind"] == "missing_gradient"
     assert lines["right"]["speedup"] and lines["right"]["backward"] == lines["eager"]["backward"] == "yes"
-    assert "SinBackward" in (tmp_path / "out/records/model/default sizes/eager.json").read_text()
+    kernels = json.loads((tmp_path / "out/records/model/default sizes/eager.json").read_text())["footprint"]["kernels"]
+    is_backward = {kernel["name"]: kernel.get("is_backward") for kernel in kernels}
+    assert is_backward["aten::cos"] and not is_backward["aten::sin"]
 
     again = fuselab(tmp_path, "check", *paths, *QUICK)
     assert again.returncode == 2 and "was a training step and is a forward pass" in again.stderr

@@ -48,7 +48,8 @@ def test_standard_variants_are_correct_and_timed_and_faulty_ones_are_caught(smok
     assert faulty.variant.nunique() >= 8 and faulty.status.isin(["wrong", "crashed"]).all()
     assert faulty[faulty.status == "wrong"].cause.str.startswith("The cause is that").sum() >= 8
     assert faulty.latency_ms.isna().all() and faulty.speedup.isna().all()
-    assert "sweep/report.html" in done.stdout and "make ui" in done.stdout and "100%" in done.stderr
+    assert "sweep/report.html" in done.stdout and "make ui" in done.stdout
+    assert f"{len(table)}/{len(table)} rows" in done.stderr
 
 
 def test_the_ranges_nest_in_the_profilers_trace_too(smoke):
