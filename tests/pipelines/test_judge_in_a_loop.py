@@ -73,7 +73,7 @@ def test_it_goes_on_after_an_interrupt_and_keeps_its_rows_if_asked_inside_a_hydr
 OWN_KERNEL = """
 @torch.library.custom_op("mine::finish", mutates_args=())
 def finish(z: torch.Tensor) -> torch.Tensor:
-    time.sleep(0.002)
+    time.sleep(0.04)  # far longer than a busy machine holds up the Linear before it
     return torch.from_numpy(3 * numpy.tanh(z.numpy()))
 """
 WITH_A_KERNEL = LINEAR.candidate("return finish(self.fc(x))", top=f"import numpy{OWN_KERNEL}")
