@@ -11,6 +11,7 @@ in_features: null
 out_features: null
 own_sizes: false  # a MODEL.py runs at the sizes in its file, in place of the experiment's shapes
 
+precision: fp32  # bf16 or fp16 casts every model and floating input. A check or a bench also takes the class tf32
 device: auto  # auto, cpu, cuda or cuda:N
 seed: 0
 timeout_s: 60  # one call of a variant
@@ -22,12 +23,11 @@ trace: true  # profile each row, for its kernels and peak memory; turn it off un
 timing:
   precision: 0.005  # sampling ends once the median's 95% interval is within this share of it,
   budget_s: 0.15  # or a variant has had this much time at this shape
-  max_call_s: 0.75  # a manual GEMM that would take longer than this a call is skipped
+  max_call_s: 0.75  # a manual GEMM that would take longer than this a call is skipped, as is a CPU's slow half type
 
 # Of `fuselab check` and `fuselab bench`.
 sizes: {}  # the reference's own top-level sizes, each set by its name: M=128, or M=[128,256]
 shrink: false  # makes the other sizes smaller, until the reference is quick on a CPU
-precision: fp32  # the accuracy class: fp32, tf32, fp16 or bf16. A half type casts the models and their inputs
 mode: train  # train judges both modes and times that one; eval leaves training mode out
 mapping: []  # a candidate's tensors and the reference's, where their names do not tell: [w1:fc1.weight]
 backward: auto  # true judges and times a training step; auto judges the gradients of a backward pass of a candidate's own

@@ -28,7 +28,7 @@ def claim(number, *rows):
 
 def headline(**ms):
     _, case = timed(**ms)
-    return on_winners.headline(winners.winner_of(case))
+    return on_winners.headline(winners.winner_of(case), case.precision)
 
 
 @pytest.mark.parametrize(

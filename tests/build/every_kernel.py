@@ -71,6 +71,8 @@ def main(families):
     for variant in VARIANTS.values():
         if variant.family not in families or not variant.library or obstacles.in_the_machine(variant, here):
             continue
+        if "fp32" not in variant.model_types:
+            continue
         shapes = {"tuned": [*FOR_ALL, *SHAPES.values(), *MORE_SHAPES], "triton": FOR_ALL[:1]}.get(
             variant.library, FOR_ALL
         )

@@ -1,11 +1,13 @@
 """Records that no machine measured, for testing what is concluded from records."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from cases import built_in_case
 from fuselab.formats.kernelbench.workloads import BUILT_IN
 from fuselab.measure.readings import Ceilings
 from fuselab.spec.shapes import Shape
+from fuselab.spec.workloads import Outline
 from fuselab.store.folder import SweepFolder
 from fuselab.store.records import Attempt, Bench, Evidence, Footprint, KernelTime, Machine, Manifest, Row, Sweep, Timing
 from fuselab.variants.facts import declaration, work_of
@@ -19,6 +21,9 @@ GPU = Machine(
 )  # fmt: skip
 CPU = GPU.model_copy(update={"device": "cpu", "name": "Test CPU", "capability": None})
 CEILINGS = Ceilings(bytes_per_s=1e12, flops_per_s={"fp32": 1e14, "fp16": 1e15}, launch_ms=0.002, cache_bytes=2**20)
+WHOLLY_FUSED = Outline(
+    inside=("sigmoid",), moved=(("separate", 7_000_000), ("fused", 3_000_000), ("inside", 1_000_000))
+)
 
 
 def row(
@@ -75,6 +80,19 @@ def with_manifest(made, **changes):
 
 def disturbed(made):
     return made.model_copy(update={"timing": made.timing.model_copy(update={"disturbed": "The machine was busy."})})
+
+
+def in_half(made, precision="bf16", outline=WHOLLY_FUSED):
+    """The same sweep, as if it had been made with that `precision=`."""
+    rows = []
+    for one in made.rows:
+        case = built_in_case(one.workload, one.shape.gemm, made.manifest.machine.device)
+        case = replace(case, half_type=precision, outline=replace(outline, gemms=(one.shape.gemm,)))
+        work = work_of(replace(VARIANTS[one.variant], precision=precision), case)
+        rows.append(one.model_copy(update={"precision": precision, "work": work}))
+    outlines = dict.fromkeys(made.manifest.workloads, replace(outline, gemms=(SHAPE.gemm,)))
+    made = made.model_copy(update={"rows": rows, "evidence": made.evidence.model_copy(update={"outlines": outlines})})
+    return with_manifest(made, config=made.manifest.config | {"precision": precision})
 
 
 def saved(made, path):

@@ -94,7 +94,8 @@ def test_a_resume_measures_nothing_again_and_refuses_an_edited_model(swept):
         (["grouped.py", "other/grouped.py"], "two models would both be called grouped"),
         (["empty.py"], "empty.py defines no class Model"),
         (["grouped.py", "group=2"], "did you mean 'groups'"),
-        (["grouped.py", "precision=tf32"], "`fuselab check` only"),
+        (["grouped.py", "precision=tf32"], "see eager_tf32 in a sweep in fp32"),
+        (["grouped.py", "strict=true"], "`fuselab check` only"),
         (["grouped.py", "workloads=sigmoid_residual"], "unknown workload"),
     ],
 )

@@ -35,7 +35,7 @@ def smoke(request, tmp_path_factory):
 
 def test_standard_variants_are_correct_and_timed_and_faulty_ones_are_caught(smoke):
     _, table, done = smoke
-    assert set(table.variant) == set(registry.swept())
+    assert set(table.variant) == {name for name, one in registry.swept().items() if "fp32" in one.model_types}
     assert table.cause.isna().equals(table.status == "correct")
     ran = table[table.status != "skipped"]
     others, faulty = ran[ran.family != "faulty"], ran[ran.family == "faulty"]

@@ -22,7 +22,7 @@ def render(made):
     [
         ([], "Nothing was timed"),
         ([row("eager", 1)], "The only fp32 variant timed is eager"),
-        ([row("eager_bf16", 1)], "No fp32 variant was timed"),
+        ([row("eager", status="crashed", checks=()), row("eager_bf16", 1)], "No fp32 variant was timed"),
         ([row("fused", 1, error=0), row("tuned", 2, error=0)], "no fp32 baseline"),
         ([row("fused", status="crashed", cause="It fell over.", checks=())], "It fell over."),
     ],
@@ -81,7 +81,7 @@ def test_a_candidates_speed_up_can_be_worked_out_from_its_figure():
 def test_errors_that_are_nearly_equal_get_ticks_that_differ():
     (case,) = timings.cases(sweep(row("eager", 2, error=7.1e-7), row("fused", 1, error=7.2e-7)))
     with canvas.style():
-        ticks = re.findall(r">(\de-\d)<", figures.accuracy(case).svg)
+        ticks = re.findall(r">(\de-\d)<", figures.accuracy(case, "fp32").svg)
     assert len(ticks) == len(set(ticks)) > 1
 
 

@@ -34,6 +34,7 @@ def verdicts(case, folder, wanted):
         for variant in VARIANTS.values()
         if wanted(variant)
         and case.workload.name in variant.workloads
+        and case.model_type in variant.model_types
         and not obstacles.in_the_machine(variant, describe(case.device))
     ]
     truths = truths_of(case, folder, {variant.precision for variant in variants})

@@ -11,6 +11,7 @@ from fuselab.spec.shapes import Shape
 from fuselab.spec.workloads import Outline
 from fuselab.store.records import Row, Sweep
 from fuselab.store.speedups import Effect
+from fuselab.variants.registry import VARIANTS
 
 # The variants that anyone can have by one call, from the least trouble up.
 USABLE = ("eager", "compiled", "compiled_autotuned", "compiled_fuselab")
@@ -111,7 +112,9 @@ class Advice:
     fusion_gain: Effect | None  # of `fused` over the fastest baseline
     shapes_by_choice: dict[str | None, list[Shape]]  # from the smallest up. None is for a choice in doubt
     rooms: list[Room]  # at each shape that has one
-    untimed: dict[str, Row | None]  # the usable variants that `case` lacks, with their rows if they have any
+    untimed: dict[
+        str, Row | None
+    ]  # the usable variants of its type that `case` lacks, with their rows if they have any
     on_gpu: bool
 
 
@@ -128,6 +131,7 @@ def advice(sweep: Sweep, of_one_workload: Sequence[CaseTimings]) -> Advice | Non
     fused, left = _steps(case, sweep.evidence.outlines.get(case.workload, Outline()))
     baseline = case.best_of("baseline")
     rows = {row.variant: row for row in sweep.rows if (row.workload, row.shape) == (case.workload, case.shape)}
+    of_its_type = [name for name in USABLE if case.precision in VARIANTS[name].model_types]
     return Advice(
         case=case,
         choice=next(chosen for one, chosen in choices if one is case),
@@ -137,6 +141,6 @@ def advice(sweep: Sweep, of_one_workload: Sequence[CaseTimings]) -> Advice | Non
         fusion_gain=gain(case.rows["fused"], baseline) if baseline and "fused" in case.rows else None,
         shapes_by_choice=shapes_by_choice,
         rooms=[found for one in by_size if (found := room(one))],
-        untimed={name: rows.get(name) for name in USABLE if name not in case.rows},
+        untimed={name: rows.get(name) for name in of_its_type if name not in case.rows},
         on_gpu=sweep.manifest.machine.is_gpu,
     )

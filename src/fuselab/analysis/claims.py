@@ -10,6 +10,7 @@ from fuselab.analysis.regions import Region, region_of
 from fuselab.analysis.timings import CaseTimings, gain, is_hand_written, is_library, is_manual
 from fuselab.store.records import Row, Sweep
 from fuselab.store.speedups import Effect
+from fuselab.verdicts import HALF_TYPES
 
 LARGE_GAIN = 1.2
 LESS_ACCURATE = 1.25
@@ -139,7 +140,7 @@ def _blocks_are_too_many(case: CaseTimings) -> Observation | None:
     return _faster(case, few, many, threshold=many.latency.median / halfway_ms)
 
 
-ON_ANY_MODEL: dict[Claim, Observer] = {
+IN_ANY_TYPE: dict[Claim, Observer] = {
     Claim.LIBRARY_BEATS_MANUAL: _library_beats_manual,
     Claim.FUSION_GAINS_MUCH: _beats("fused", "separate", LARGE_GAIN),
     Claim.LIBRARY_IS_UNMATCHED: _library_is_unmatched,
@@ -219,7 +220,7 @@ def _tested(tests: dict[Claim, Observer], cases: Sequence[CaseTimings]) -> list[
 
 
 def claims(sweep: Sweep, cases: Sequence[CaseTimings]) -> Sequence[ClaimEvidence | OmissionEvidence]:
-    """Tests each claim that applies to the sweep's workloads, on those of its cases."""
-    if sweep.manifest.models:
-        return _tested(ON_ANY_MODEL, cases)
-    return [*_tested(ON_ANY_MODEL | ON_BUILT_IN_BATCHNORM, cases), _tested_omissions(sweep)]
+    """Tests the claims on those cases of built-in workloads. Some need kernels that exist only in fp32."""
+    if sweep.manifest.config.get("precision") in HALF_TYPES:
+        return _tested(IN_ANY_TYPE, cases)
+    return [*_tested(IN_ANY_TYPE | ON_BUILT_IN_BATCHNORM, cases), _tested_omissions(sweep)]

@@ -9,10 +9,10 @@ from fuselab.analysis.kernels import TraceConflict, time_in, trace_conflict
 from fuselab.analysis.timings import CaseTimings
 from fuselab.measure.readings import Ceilings
 from fuselab.spec.shapes import Shape
+from fuselab.spec.terms import bytes_a_value
 from fuselab.store.speedups import Effect
 
 CLOSE = 0.25  # a measurement within this share of its prediction agrees with it
-FP32_BYTES = 4
 
 
 class FusionGain(NamedTuple):
@@ -86,7 +86,7 @@ def prediction(case: CaseTimings, ceilings: Ceilings | None, *, on_gpu: bool) ->
         low_ms=unfused.latency.low - fused.latency.high,
         high_ms=unfused.latency.high - fused.latency.low,
         effect=twins.fusion,
-        fits_cache=FP32_BYTES * case.gemm.batch * case.gemm.out_features <= ceilings.cache_bytes,
+        fits_cache=bytes_a_value(case.precision) * case.gemm.batch * case.gemm.out_features <= ceilings.cache_bytes,
     )
 
 

@@ -8,8 +8,10 @@ from fuselab.store.records import Row
 from fuselab.store.speedups import Effect
 
 NAIVE = "manual_naive"
-MANUAL_GEMMS = (NAIVE, "manual_coalesced", "manual_tiled", "manual_registers")  # each builds on the one before
-WITH_AN_UNFUSED_TWIN = (NAIVE, "manual_registers")
+LADDER = (NAIVE, "manual_coalesced", "manual_tiled", "manual_registers")  # in fp32; each builds on the one before
+TENSOR_CORES = "manual_tensor_cores"  # the only one in half types
+MANUAL_GEMMS = (*LADDER, TENSOR_CORES)
+WITH_AN_UNFUSED_TWIN = (NAIVE, "manual_registers", TENSOR_CORES)
 
 
 class Twins(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from fuselab.measure.readings import Ceilings
+from fuselab.spec.terms import bytes_a_value
 from fuselab.store.records import KernelRole, KernelTime, Row, Sweep
 from fuselab.verdicts.remarks import UnderFloor
 
@@ -116,8 +117,8 @@ def main_kernel(sweep: Sweep, row: Row) -> KernelFacts | None:
 
 
 def share_of_ceiling(row: Row, ceilings: Ceilings | None) -> float | None:
-    """Works out how busy the whole call keeps the units that its GEMM runs on."""
-    rate = ceilings.flops_per_s.get(row.work.unit) if ceilings else None
+    """Works out how busy the whole call keeps the units that bound its GEMM."""
+    rate = ceilings.flops_per_s.get(ceilings.bounding_unit(row.work.unit)) if ceilings else None
     if not rate:
         return None
     call_s = row.latency.median / 1e3
@@ -126,10 +127,9 @@ def share_of_ceiling(row: Row, ceilings: Ceilings | None) -> float | None:
 
 def _floor_ms(row: Row, ceilings: Ceilings) -> float:
     """Returns the least time in which any correct kernel could do the row's work."""
-    bytes_a_value = 2 if row.precision == "bf16" else 4
     # A lower class may use any unit; the library's rate in it need not be the best there is.
     unit = row.work.unit if row.precision == "fp32" else None
-    return ceilings.floor_ms(row.work.flops, row.shape.elements * bytes_a_value, unit)
+    return ceilings.floor_ms(row.work.flops, row.shape.elements * bytes_a_value(row.precision), unit)
 
 
 def under_floor(sweep: Sweep) -> dict[str, UnderFloor]:

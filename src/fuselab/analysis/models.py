@@ -16,7 +16,7 @@ COMPARED: tuple[Family, ...] = ("tuned", "fused_epilogue", "manual_gemm")
 
 
 class Standing(NamedTuple):
-    """A model at its largest timed shape: the gain of each family's fastest variant over the best fp32 baseline."""
+    """A model at its largest timed shape: the gain of each family's fastest variant over the best baseline."""
 
     case: CaseTimings
     baseline: Row

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from fuselab.analysis.timings import most_accurate
 from fuselab.store.records import Row, Sweep
 
 CAUGHT = ("wrong", "crashed")  # the statuses that a faulty variant should get
@@ -18,8 +19,9 @@ def _geometric_mean(ratios: pd.Series) -> float:
 def ranking(table: pd.DataFrame) -> pd.DataFrame:
     """Ranks the variants in one workload's table by `behind`, their mean ratio to the fastest of their class.
 
-    fp32 comes first. Variants that ran at fewer shapes come after those that ran at all of them, since their means
-    cover other shapes. A disturbed timing is left out. Without eager, `speedup` is empty.
+    Those that are `lower` than the workload's type come last. Variants that ran at fewer shapes come after those that
+    ran at all of them, since their means cover other shapes. A disturbed timing is left out. Without eager, `speedup`
+    is empty.
     """
     lines = table[table.latency_ms.notna() & table.disturbed.isna()]
     fastest_ms = lines.groupby(["shape", "precision"]).latency_ms.transform("min")
@@ -36,7 +38,8 @@ def ranking(table: pd.DataFrame) -> pd.DataFrame:
         shapes=("shape", "size"),
         rel_error=("rel_error", "max"),
     )
-    order = ranked.assign(lower=ranked.precision != "fp32", partial=ranked.shapes < ranked.shapes.max())
+    ranked = ranked.assign(lower=ranked.precision != most_accurate(table.precision))
+    order = ranked.assign(partial=ranked.shapes < ranked.shapes.max())
     return ranked.loc[order.sort_values(["lower", "partial", "behind"]).index]
 
 

@@ -33,6 +33,7 @@ class ShareOfCeiling:
     """The row keeps its arithmetic units this busy."""
 
     row: Row
+    unit: str
     share: float
 
 
@@ -100,8 +101,9 @@ def _evidence(sweep: Sweep, row: Row, before: Row | None) -> StepEvidence | None
             return fall
     if before and (before.variant, row.variant) == ("separate", "fused") and before.work.bytes > row.work.bytes:
         return BytesSaved(before.work.bytes - row.work.bytes)
-    share = share_of_ceiling(row, sweep.evidence.ceilings)
-    return ShareOfCeiling(row, share) if share else None
+    ceilings = sweep.evidence.ceilings
+    share = share_of_ceiling(row, ceilings)
+    return ShareOfCeiling(row, ceilings.bounding_unit(row.work.unit), share) if ceilings and share else None
 
 
 def steps(sweep: Sweep, case: CaseTimings) -> list[Step]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from fuselab.analysis.timings import CaseTimings
+from fuselab.analysis.timings import CaseTimings, most_accurate
 from fuselab.measure.readings import Sustained
 from fuselab.store.records import Row
 
@@ -14,12 +14,12 @@ class Line(NamedTuple):
 
     row: Row | None  # None for cuBLAS's three fp16 GEMMs, which are the ceiling of the tuned kernel's method
     held: Sustained
-    speedup: float | None  # over the fastest fp32 baseline under sustained load
+    speedup: float | None  # over the fastest baseline under sustained load
 
 
 def lines(case: CaseTimings) -> list[Line]:
-    """Lists the fp32 variants, the fastest first, and then the ceiling of the tuned kernel's method."""
-    timed = [(row, row.timing.sustained) for row in case.fp32_rows if row.timing and row.timing.sustained]
+    """Lists the competing variants, the fastest first, and then the ceiling of the tuned kernel's method."""
+    timed = [(row, row.timing.sustained) for row in case.competing if row.timing and row.timing.sustained]
     timed.sort(key=lambda pair: pair[1].median_ms)
     baseline_ms = next((held.median_ms for row, held in timed if row.family == "baseline"), None)
 
@@ -48,8 +48,9 @@ class TunedLead(NamedTuple):
 
 
 def tuned_leads(table: pd.DataFrame) -> list[TunedLead]:
-    """Finds the lead at each shape in one workload's table, in fp32."""
-    held = table[table.sustained_ms.notna() & table.disturbed.isna() & (table.precision == "fp32")]
+    """Finds the lead at each shape in one workload's table, in that workload's type."""
+    competes = table.precision == most_accurate(table.precision)
+    held = table[table.sustained_ms.notna() & table.disturbed.isna() & competes]
     found = []
     for shape, at_shape in held.sort_values("sustained_ms").groupby("shape", sort=False):
         fastest = {line["family"]: line for line in at_shape.drop_duplicates("family").to_dict("records")}

@@ -1,12 +1,13 @@
 """A sweep's timed rows by case, and the gain of one over another."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from fuselab.spec.shapes import Gemm, Shape
 from fuselab.spec.terms import BASELINE, Family
 from fuselab.store.records import Row, Sweep
 from fuselab.store.speedups import Effect, ratio, speedup
+from fuselab.verdicts import Precision
 
 SPLIT_PRODUCTS = 3  # fp16 products for each fp32 one, where the operands are split into halves
 
@@ -59,11 +60,25 @@ def is_library(row: Row) -> bool:
     return not is_hand_written(row)
 
 
+def most_accurate(classes: Iterable[Precision]) -> Precision:
+    """Returns the most accurate of some classes. Of a workload's rows, that is the type in which it was swept."""
+    return min(classes, key=get_args(Precision).index, default="fp32")
+
+
+def types_by_workload(sweep: Sweep) -> dict[str, Precision]:
+    """Gives the type in which each workload that has rows was swept."""
+    classes: dict[str, set[Precision]] = {}
+    for row in sweep.rows:
+        classes.setdefault(row.workload, set()).add(row.precision)
+    return {workload: most_accurate(own) for workload, own in classes.items()}
+
+
 class CaseTimings(NamedTuple):
     """The rows that were timed in one case, by variant."""
 
     workload: str
     shape: Shape
+    precision: Precision  # the workload's type. Only the rows in that class compete; any others are in a lower one
     rows: dict[str, Row]
 
     @property
@@ -75,8 +90,8 @@ class CaseTimings(NamedTuple):
         return self.rows.get(BASELINE)
 
     @property
-    def fp32_rows(self) -> list[Row]:
-        return [row for row in self.rows.values() if row.precision == "fp32"]
+    def competing(self) -> list[Row]:
+        return [row for row in self.rows.values() if row.precision == self.precision]
 
     @property
     def has_gemm(self) -> bool:
@@ -84,11 +99,11 @@ class CaseTimings(NamedTuple):
         return bool(self.shape.flops) and all(row.work.flops for row in self.rows.values())
 
     def best(self, wanted: Callable[[Row], bool] = lambda _: True) -> Row | None:
-        """Returns the fastest of the fp32 rows that are wanted."""
-        return min(filter(wanted, self.fp32_rows), key=lambda row: row.latency.median, default=None)
+        """Returns the fastest of the competing rows that are wanted."""
+        return min(filter(wanted, self.competing), key=lambda row: row.latency.median, default=None)
 
     def best_of(self, family: Family) -> Row | None:
-        """Returns the fastest fp32 row of a family."""
+        """Returns the fastest competing row of a family."""
         return self.best(lambda row: row.family == family)
 
     def only(self, rows: Iterable[Row]) -> "CaseTimings":
@@ -102,7 +117,16 @@ def cases(sweep: Sweep) -> list[CaseTimings]:
     for row in sweep.rows:
         if row.timing and not row.timing.disturbed:
             found.setdefault((row.workload, row.shape), {})[row.variant] = row
-    return [CaseTimings(workload, shape, rows) for (workload, shape), rows in found.items()]
+    types = types_by_workload(sweep)
+    return [CaseTimings(workload, shape, types[workload], rows) for (workload, shape), rows in found.items()]
+
+
+def series(of_one_workload: Iterable[CaseTimings], varied: str) -> list[list[CaseTimings]]:
+    """Lists the sets of cases whose GEMMs differ in that one size only."""
+    found: dict[Gemm, list[CaseTimings]] = {}
+    for case in of_one_workload:
+        found.setdefault(case.gemm._replace(**{varied: 0}), []).append(case)
+    return [own for own in found.values() if len({case.gemm for case in own}) > 1]
 
 
 def focus(of_one_workload: Iterable[CaseTimings]) -> CaseTimings | None:

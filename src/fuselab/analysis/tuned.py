@@ -29,7 +29,7 @@ class BothSides(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class AgainstLibrary:
-    """The fastest tuned kernel against the fastest fp32 variant with the library's GEMM."""
+    """The fastest tuned kernel against the fastest variant with the library's GEMM."""
 
     row: Row
     rival: Row
@@ -78,7 +78,7 @@ def against_library(sweep: Sweep, case: CaseTimings) -> AgainstLibrary | None:
 
 
 class AgainstPyTorch(NamedTuple):
-    """The gain of `tuned` over the best fp32 baseline."""
+    """The gain of `tuned` over the best baseline."""
 
     in_turns: Effect
     sustained: float | None

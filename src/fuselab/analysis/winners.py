@@ -8,28 +8,29 @@ from fuselab.analysis.regions import Region, region_of
 from fuselab.analysis.timings import CaseTimings, error, gain, is_library
 from fuselab.spec.terms import Family
 from fuselab.store.records import Row
+from fuselab.verdicts import Precision
 
 CLEARLY_LOWER = 0.9  # of an error; the seed alone moves it by a few percent
 
 
 @dataclass(frozen=True, kw_only=True)
 class Winner:
-    """The fastest fp32 row of a case, and the rows to hold against it."""
+    """The fastest row in a case's own type, and the rows to hold against it."""
 
     row: Row
-    is_alone: bool  # no other fp32 variant was timed
-    rivals: list[str]  # the fp32 variants whose intervals overlap its own
-    baseline: Row | None  # the fastest in fp32
+    is_alone: bool  # no other variant was timed in that type
+    rivals: list[str]  # the competing variants whose intervals overlap its own
+    baseline: Row | None  # the fastest that competes
     faster_in_lower_precision: list[str]
 
 
 def winner_of(case: CaseTimings) -> Winner | None:
-    """Finds the winner, if any fp32 variant was timed."""
+    """Finds the winner, if any variant was timed in the case's type."""
     best = case.best()
     if not best:
         return None
-    others = [row for row in case.fp32_rows if row is not best]
-    lower = [row for row in case.rows.values() if row.precision != "fp32"]
+    others = [row for row in case.competing if row is not best]
+    lower = [row for row in case.rows.values() if row.precision != case.precision]
     return Winner(
         row=best,
         is_alone=not others,
@@ -55,9 +56,10 @@ class Spread:
 
 @dataclass(frozen=True, kw_only=True)
 class OverallWinner:
-    """The fp32 variant that is fastest at the most shapes."""
+    """The competing variant that is fastest at the most shapes."""
 
     variant: str
+    precision: Precision
     wins: int  # clear ones
     close: int  # shapes at which it reads fastest, but within the noise
     shapes: int
@@ -79,15 +81,21 @@ def overall(cases: Sequence[CaseTimings]) -> OverallWinner | None:
             ratios.append(gain(row, baseline).value)
     spread = Spread.of(ratios) if ratios else None
     return OverallWinner(
-        variant=variant, wins=sum(is_clear), close=is_clear.count(False), shapes=len(winners), over_baselines=spread
+        variant=variant,
+        precision=cases[0].precision,
+        wins=sum(is_clear),
+        close=is_clear.count(False),
+        shapes=len(winners),
+        over_baselines=spread,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class WinsOverLibrary:
-    """At how many shapes a family's fastest variant beats every fp32 variant with the library's GEMM."""
+    """At how many shapes a family's fastest variant beats every competing variant with the library's GEMM."""
 
     family: Family
+    precision: Precision
     shapes: int
     wins: int
     unclear: int
@@ -113,7 +121,14 @@ def wins_over_library(family: Family, cases: Sequence[CaseTimings]) -> WinsOverL
     if not (won or rest):
         return None
     region = region_of(won, rest) if won and rest else None
-    return WinsOverLibrary(family=family, shapes=len(won) + len(rest), wins=len(won), unclear=unclear, region=region)
+    return WinsOverLibrary(
+        family=family,
+        precision=cases[0].precision,
+        shapes=len(won) + len(rest),
+        wins=len(won),
+        unclear=unclear,
+        region=region,
+    )
 
 
 def pareto_front(case: CaseTimings) -> list[Row]:

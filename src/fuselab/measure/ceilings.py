@@ -44,7 +44,7 @@ def _bandwidth(device: str, cache_bytes: int) -> float:
 
 
 def _library_rates(device: str) -> dict[str, float]:
-    """Measures the library's large matrix products, in each type that the device has."""
+    """Measures the library's large matrix products, in each type."""
     on_gpu = device != "cpu"
     side = GPU_SIDE if on_gpu else CPU_SIDE
     layer = torch.nn.Linear(side, side, bias=False)
@@ -62,8 +62,7 @@ def _library_rates(device: str) -> dict[str, float]:
             use_tf32(True)
             rates["tf32"] = flops / _best_s(device, lambda: layer(x))
     rates["bf16"] = rate_in(torch.bfloat16)
-    if on_gpu:
-        rates["fp16"] = rate_in(torch.float16)
+    rates["fp16"] = rate_in(torch.float16)
     return rates
 
 

@@ -1,8 +1,11 @@
 """What measuring gives."""
 
+import math
 from dataclasses import dataclass, replace
 
 from fuselab.verdicts.remarks import Disturbance, Remark
+
+SLOW_SHARE = 0.5  # of the rate in fp32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,12 +17,20 @@ class Ceilings:
     launch_ms: float  # what one more tiny kernel adds to a call
     cache_bytes: int  # of the last level
 
+    def is_slow_in(self, unit: str) -> bool:
+        """True if the library multiplies in that type far slower than in fp32, as on a CPU with no units for it."""
+        return self.flops_per_s.get(unit, math.inf) < SLOW_SHARE * self.flops_per_s["fp32"]
+
+    def bounding_unit(self, unit: str) -> str:
+        """The units whose rate bounds arithmetic in that type. Any half type can be widened and run on fp32's."""
+        return "fp32" if self.flops_per_s.get(unit, math.inf) < self.flops_per_s["fp32"] else unit
+
     def floor_ms(self, flops: float, data_bytes: float, unit: str | None = None) -> float:
         """The least time for that arithmetic, and for moving whatever part of the data no cache can hold.
 
         The arithmetic runs at the rate of `unit`, or without one at the best rate of any type.
         """
-        rate = max(self.flops_per_s.values()) if unit is None else self.flops_per_s.get(unit, float("inf"))
+        rate = max(self.flops_per_s.values()) if unit is None else self.flops_per_s.get(unit, math.inf)
         return 1e3 * max(flops / rate, (data_bytes - self.cache_bytes) / self.bytes_per_s)
 
 

@@ -41,6 +41,10 @@ class CasePlan:
                 running.append(variant)
         return replace(self, variants=tuple(running), ended=tuple(ended))
 
+    def ended_by(self, ending: Ending | None) -> "CasePlan":
+        """Ends all the variants that would still run, if there is an ending."""
+        return self.without(lambda _: ending)
+
     def only(self, keys: Container[str]) -> "CasePlan":
         """Narrows it to the rows with those keys."""
         variants = tuple(variant for variant in self.variants if self.case.key_of(variant.name) in keys)

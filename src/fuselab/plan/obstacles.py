@@ -2,6 +2,7 @@
 
 from fuselab.build import builds_tuned
 from fuselab.formats.sol.solutions import SolutionVariant
+from fuselab.measure.readings import Ceilings
 from fuselab.plan.memory import bytes_needed
 from fuselab.spec.cases import Case
 from fuselab.spec.config import Config
@@ -46,6 +47,8 @@ def in_the_machine(variant: Variant, machine: Machine) -> str | None:
 def _in_the_case(variant: Variant, case: Case, machine: Machine) -> str | None:
     workload = case.workload
     needed = bytes_needed(case, "judge")
+    if case.model_type not in variant.model_types:
+        return f"It is only for a model in {' or '.join(variant.model_types)}, and this one is in {case.model_type}."
     if not variant.computes(workload):
         return f"Its epilogue is written by hand, for the built-in {' and '.join(variant.workloads)} only."
     if case.backward and variant.library and not variant.generates_epilogue:
@@ -68,9 +71,25 @@ def obstacle(variant: Variant, case: Case, config: Config, machine: Machine, *, 
         return ending
     if reason := in_the_machine(variant, machine) or _in_the_case(variant, case, machine):
         return Skipped(reason)
-    sizes = case.shape.batch, case.shape.in_features, case.shape.out_features
-    if variant.autotunes and not is_named and sizes not in config.autotune_shapes:
+    if variant.autotunes and not is_named and not case.is_among(config.autotune_shapes):
         return Skipped(
             "Autotuning is slow, so it runs only at autotune_shapes; name it in variants= to run it at every shape."
         )
     return None
+
+
+def too_slow_in_half(case: Case, config: Config, ceilings: Ceilings | None) -> Ending | None:
+    """Ends a case whose products would take too long, on a device that is slow at the model's half type.
+
+    Every variant there has the library's GEMM. The time is projected from that GEMM's measured rate.
+    """
+    if not (ceilings and case.outline and ceilings.is_slow_in(case.model_type)):
+        return None
+    seconds = sum(gemm.flops for gemm in case.outline.gemms) / ceilings.flops_per_s[case.model_type]
+    limit_s = config.timing.max_call_s
+    if seconds <= limit_s:
+        return None
+    return Skipped(
+        f"This device multiplies slowly in {case.model_type}, so a call would take about {seconds:.2g} s; "
+        f"use smaller sizes, or raise timing.max_call_s={limit_s:g}."
+    )

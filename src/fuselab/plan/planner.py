@@ -18,7 +18,7 @@ from fuselab.spec.workloads import BuiltInWorkload, Definition, ListedShape, Swe
 from fuselab.store.records import Machine
 from fuselab.tasks import remote
 from fuselab.variants import Variant
-from fuselab.verdicts import Precision
+from fuselab.verdicts import HALF_TYPES, Precision
 from fuselab.verdicts.endings import Ending, Unjudged
 
 T = TypeVar("T")
@@ -131,7 +131,8 @@ class Planner:
             witness = [Shape.of_gemm(*variant.witness)] if variant.witness and variant.computes(workload) else []
             for shape in dict.fromkeys([*shapes, *witness]):
                 members.setdefault(shape, []).append(variant)
-        return [self.plan_case(self._case(workload, shape), own) for shape, own in members.items()]
+        half_type = workload.precision if workload.precision in HALF_TYPES else None
+        return [self.plan_case(self._case(workload, shape, half_type), own) for shape, own in members.items()]
 
     def _unusable_plans(self, workload: Workload, variants: Sequence[Variant], because: Ending) -> list[CasePlan]:
         ending = self.experiment.request.on_unusable(workload, because)

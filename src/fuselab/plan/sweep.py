@@ -13,18 +13,21 @@ from fuselab.spec.methods import FOR_VARIANTS
 from fuselab.spec.workloads import SweptModel, Workload
 from fuselab.store.records import Manifest
 from fuselab.variants import Variant, registry
+from fuselab.verdicts import HALF_TYPES
 
 
 def _choose(config: Config, workloads: Mapping[str, Workload], offered: Mapping[str, Variant]) -> Selection:
     """Applies `workloads=` and `variants=`.
 
     Globs may overlap, but a name that is listed again is a variant of its own, `name#2`: a measure of the noise.
+    A glob leaves out the variants that are for other workloads, or for models of another type.
     """
     chosen = [workloads[name] for name in matching("workload", config.workloads, list(workloads))]
     listed = Counter(config.variants)
     variants = []
     for name in matching("variant", config.variants, list(offered)):
-        if listed[name] or any(map(offered[name].computes, chosen)):
+        has_a_use = config.precision in offered[name].model_types and any(map(offered[name].computes, chosen))
+        if listed[name] or has_a_use:
             variants.append(offered[name])
             variants += [replace(offered[name], name=f"{name}#{copy}") for copy in range(2, listed[name] + 1)]
     named = frozenset(variant.name for variant in variants if listed[variant.declared_name])
@@ -33,13 +36,12 @@ def _choose(config: Config, workloads: Mapping[str, Workload], offered: Mapping[
 
 def _none_computes(config: Config, selection: Selection) -> UsageError:
     names = " or ".join(workload.name for workload in selection.workloads)
-    return UsageError(f"none of the variants {', '.join(config.variants)} computes {names}")
+    return UsageError(f"none of the variants {', '.join(config.variants)} computes {names} in {config.precision}")
 
 
 def _refuse_keys_for_candidates(config: Config) -> None:
     is_set = {
         "mapping": bool(config.mapping),
-        "precision": config.precision != "fp32",
         "probes": bool(config.probes),
         "strict": config.strict,
     }
@@ -52,6 +54,10 @@ def _refuse_others_keys(config: Config) -> None:
     refuse_problems(config)
     if config.shrink:
         raise UsageError("shrink is an override of `fuselab check` and `fuselab bench` only")
+    if config.precision == "tf32":
+        raise UsageError(
+            "precision=tf32: a sweep's models are in fp32, bf16 or fp16. For TF32, see eager_tf32 in a sweep in fp32"
+        )
 
 
 class Sweep(Request):
@@ -80,9 +86,10 @@ class Sweep(Request):
     def select(self, config: Config, earlier: Manifest | None) -> Selection:
         _refuse_others_keys(config)
         offered = registry.swept()
-        if config.backward is True:  # only a traced epilogue has a derivative
+        if config.backward is True or config.precision in HALF_TYPES:  # hand-written epilogues are fp32, forward only
             offered = {name: registry.for_users_models(variant) for name, variant in offered.items()}
-        selection = _choose(config, workloads.BUILT_IN, offered)
+        built_in = {name: replace(one, precision=config.precision) for name, one in workloads.BUILT_IN.items()}
+        selection = _choose(config, built_in, offered)
         if not any(one.computes(workload) for one in selection.variants for workload in selection.workloads):
             raise _none_computes(config, selection)
         return selection
@@ -104,7 +111,7 @@ class ModelSweep(Sweep):
     def select(self, config: Config, earlier: Manifest | None) -> Selection:
         _refuse_others_keys(config)
         _refuse_keys_for_candidates(config)
-        settings = {"training": config.mode == "train", "own_sizes": config.own_sizes}
+        settings = {"training": config.mode == "train", "own_sizes": config.own_sizes, "precision": config.precision}
         models = {file.stem: workloads.workload_of(SweptModel, file.stem, file, **settings) for file in self.models}
         selection = _choose(config, models, registry.swept_for_users_models())
         if not selection.variants:

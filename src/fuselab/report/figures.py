@@ -63,7 +63,7 @@ def _plot_latency(axes: Axes, place: int, row: Row, case: CaseTimings, precision
         axes.plot(eager.median, place, "|", color=INK, ms=10)
 
 
-def latencies(rows: Sequence[Row], case: CaseTimings, machine: str, precision: str = "fp32") -> Picture:
+def latencies(rows: Sequence[Row], case: CaseTimings, machine: str, precision: str) -> Picture:
     """Draws each row's latency beside that of the eager which its speed-up is over."""
 
     def draw(width: float) -> Figure:
@@ -85,7 +85,9 @@ def latencies(rows: Sequence[Row], case: CaseTimings, machine: str, precision: s
             axes.set(yticks=[], ylim=(len(rows) - 0.6, -0.9))
         what = f"{shortened(case.workload, 20)} at {shortened(str(case.shape), 24)}"
         separator = ", on " if is_wide else "\n"
-        axes.set_title(what + separator + shortened(machine, 44), loc="left", fontweight="bold", fontsize=9)
+        axes.set_title(
+            what + separator + f"{shortened(machine, 40)}, {precision}", loc="left", fontweight="bold", fontsize=9
+        )
         canvas.legend(figure, canvas.family_keys(rows), columns=5 if is_wide else 3)
         return figure
 
@@ -110,6 +112,7 @@ def _plot_standings(axes: Axes, standings: Sequence[Standing]) -> dict[str, Arti
 
 def across_models(standings: Sequence[Standing], machine: str) -> Picture:
     """Draws each model's speed-ups over its best baseline."""
+    types = listed(sorted({standing.case.precision for standing in standings}))
 
     def draw(width: float) -> Figure:
         columns = 2 if width == WIDE and len(standings) > MOST_IN_A_COLUMN else 1
@@ -123,11 +126,11 @@ def across_models(standings: Sequence[Standing], machine: str) -> Picture:
             _name_the_lines(axes, [standing.case.workload for standing in own], width, lines)
         for axes in panels:
             logarithmic(axes, "x", "speed-up")
-        figure.suptitle(f"{shortened(machine, 40)}, fp32", x=0.005, ha="left", fontweight="bold", fontsize=9)
+        figure.suptitle(f"{shortened(machine, 40)}, {types}", x=0.005, ha="left", fontweight="bold", fontsize=9)
         canvas.legend(figure, list(keys.values()), columns=3)
         return figure
 
-    caption = "Speed-up over the best fp32 baseline, at each model's largest timed shape. Right of the line is faster."
+    caption = "Speed-up over the best baseline, at each model's largest timed shape. Right of the line is faster."
     return canvas.in_both_widths(draw, caption)
 
 
@@ -141,8 +144,8 @@ def _stack_epilogue(axes: Axes, place: int, row: Row) -> None:
 
 
 def time_by_kernel(case: CaseTimings) -> Picture | None:
-    """Draws the time of each fp32 row's GEMM, and of each kernel after it. None without a trace to rely on."""
-    traced = [row for row in case.fp32_rows if time_in(row, "gemm")]
+    """Draws the time of each competing row's GEMM, and of each kernel after it. None without a trace to rely on."""
+    traced = [row for row in case.competing if time_in(row, "gemm")]
     rows = [row for row in traced if not trace_conflict(row)]
     if not rows:
         return None
@@ -169,7 +172,7 @@ def time_by_kernel(case: CaseTimings) -> Picture | None:
     return canvas.in_both_widths(draw, caption)
 
 
-def accuracy(case: CaseTimings, precision: str = "fp32") -> Picture | None:
+def accuracy(case: CaseTimings, precision: str) -> Picture | None:
     """Draws error against latency. A logarithmic axis has no place for a row without any error."""
     rows = [row for row in case.rows.values() if error(row) > 0]
     if len(rows) < 2:

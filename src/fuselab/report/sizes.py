@@ -6,7 +6,7 @@ import numpy as np
 import seaborn as sns
 
 from fuselab.analysis.gaps import MANUAL_GEMMS
-from fuselab.analysis.timings import CaseTimings, model_flops, products
+from fuselab.analysis.timings import CaseTimings, model_flops, products, series
 from fuselab.measure.readings import Ceilings
 from fuselab.report.canvas import INK, Picture, legend, logarithmic, looks, new_figure, picture, thinned
 from fuselab.store.records import Row
@@ -19,22 +19,14 @@ SIZE_LABELS = {"batch": "batch (rows)", "in_features": "in (features)", "out_fea
 
 
 def _followed(cases: Sequence[CaseTimings]) -> list[Row]:
-    """Chooses the fp32 rows to draw: those of the main variants, or all if none of those was timed."""
-    rows = [row for case in cases for row in case.fp32_rows]
+    """Chooses the competing rows to draw: those of the main variants, or all if none of those was timed."""
+    rows = [row for case in cases for row in case.competing]
     return [row for row in rows if row.variant in FOLLOWED] or rows
 
 
-def _pattern(case: CaseTimings, varied: str) -> str:
+def pattern(case: CaseTimings, varied: str) -> str:
     """Writes a case's shape with an n for the size that varies."""
     return " x ".join("n" if size == varied else str(value) for size, value in case.gemm._asdict().items())
-
-
-def _series(cases: Sequence[CaseTimings], varied: str) -> list[list[CaseTimings]]:
-    """Lists the sets of cases that differ in that one size only."""
-    series: dict[str, list[CaseTimings]] = {}
-    for case in cases:
-        series.setdefault(_pattern(case, varied), []).append(case)
-    return [own for own in series.values() if len(own) > 1 and _followed(own)]
 
 
 def _curves(cases: Sequence[CaseTimings], varied: str) -> Picture:
@@ -51,24 +43,32 @@ def _curves(cases: Sequence[CaseTimings], varied: str) -> Picture:
     axes.set_xticks(thinned(every_size, MOST_TICKS))
     handles, _ = axes.get_legend_handles_labels()
     legend(figure, handles)
-    return picture(figure, f"Latency at {_pattern(cases[0], varied)}. A band is the median's 95% interval.")
+    return picture(figure, f"Latency at {pattern(cases[0], varied)}. A band is the median's 95% interval.")
 
 
 def scaling(cases: Sequence[CaseTimings]) -> list[Picture]:
     """Draws latency against each of the three sizes, where the cases vary it alone."""
     pictures = []
     for varied in SIZE_LABELS:
-        pictures += [_curves(own, varied) for own in thinned(_series(cases, varied), MOST_FIGURES)]
+        drawable = [own for own in series(cases, varied) if _followed(own)]
+        pictures += [_curves(own, varied) for own in thinned(drawable, MOST_FIGURES)]
     return pictures
 
 
 def _roofs(rows: Sequence[Row], ceilings: Ceilings) -> dict[str, float]:
-    """Gives the highest rate of fp32 results for each kind of arithmetic that the rows use, by a label for it."""
-    roofs = {"fp32 units": ceilings.flops_per_s["fp32"]}
+    """Gives the highest rate of results for each kind of arithmetic that the rows use, by a label for it."""
+    rates = ceilings.flops_per_s
+    roofs = {}
     for row in rows:
         unit = row.work.unit
-        if unit != "fp32" and unit in ceilings.flops_per_s:
-            roofs[f"{unit} tensor cores / {products(row)}"] = ceilings.flops_per_s[unit] / products(row)
+        if ceilings.bounding_unit(unit) == "fp32":
+            roofs["fp32 units"] = rates["fp32"]
+        if unit == "fp32" or unit not in rates:
+            continue
+        if products(row) > 1:
+            roofs[f"{unit} tensor cores / {products(row)}"] = rates[unit] / products(row)
+        else:
+            roofs[f"the library in {unit}"] = rates[unit]
     return roofs
 
 
@@ -92,7 +92,7 @@ def roofline(cases: Sequence[CaseTimings], ceilings: Ceilings | None) -> Picture
         tflops = [model_flops(row) / row.latency.median / 1e9 for row in own]
         sns.scatterplot(x=intensities, y=tflops, s=24, lw=0, label=variant, legend=False, ax=axes, **look)
     logarithmic(axes, "x", "arithmetic intensity (FLOP a byte)")
-    logarithmic(axes, "y", "fp32 results (TFLOP/s)")
+    logarithmic(axes, "y", f"{cases[0].precision} results (TFLOP/s)")
     handles, _ = axes.get_legend_handles_labels()
     legend(figure, handles)
     caption = "Roofline from measured ceilings, a dot a shape. Bytes count the operands and each pass over the output."

@@ -127,7 +127,7 @@ def _draw(steps: Sequence[Step], case: CaseTimings, machine: Machine, width: flo
             _write_gain(axes, place, step.gain, left_of_ms=min(ms, before_ms))
     what = f"{shortened(case.workload, 24)} at {shortened(str(case.shape), 28)}"
     separator = ", on " if is_wide else "\n"
-    title = f"{what}{separator}{shortened(machine.name, 40)}, fp32"
+    title = f"{what}{separator}{shortened(machine.name, 40)}, {case.precision}"
     figure.text(0.07 / width, 1 - 0.05 / figure.get_figheight(), title, va="top", weight="bold")
     return figure
 

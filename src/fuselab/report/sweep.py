@@ -9,8 +9,10 @@ import pandas as pd
 from fuselab.analysis import (
     advice,
     claims,
+    depth,
     fusion,
     gaps,
+    half_types,
     models,
     overview,
     steps,
@@ -21,6 +23,7 @@ from fuselab.analysis import (
     winners,
 )
 from fuselab.analysis.timings import CaseTimings
+from fuselab.report import depth as depth_figure
 from fuselab.report import failures, figures, glossary, sizes, tables
 from fuselab.report import steps as steps_figure
 from fuselab.report.canvas import Picture
@@ -29,6 +32,7 @@ from fuselab.report.wording import (
     on_claims,
     on_fusion,
     on_gaps,
+    on_half_types,
     on_models,
     on_overview,
     on_tuned,
@@ -60,6 +64,7 @@ class _WorkloadPart:
     tuned: list[str]
     on_front: str
     # Across its shapes:
+    varies_depth_only: bool
     sustained: dict[Shape, list[sustained.Line]]
     predictions: list[fusion.Prediction]
     on_fusion: list[str]
@@ -74,11 +79,12 @@ class _WorkloadPart:
     roofline: Picture | None = None
     accuracy: Picture | None = None
     scaling: list[Picture] = field(default_factory=list)
+    by_depth: list[Picture] = field(default_factory=list)
 
 
 def _by_speed(case: CaseTimings) -> list[Row]:
-    """Sorts a case's rows from the fastest down, those in fp32 first."""
-    return sorted(case.rows.values(), key=lambda row: (row.precision != "fp32", row.latency.median))
+    """Sorts a case's rows from the fastest down, those in its own type first."""
+    return sorted(case.rows.values(), key=lambda row: (row.precision != case.precision, row.latency.median))
 
 
 def _with_gemm(cases: Sequence[CaseTimings]) -> list[CaseTimings]:
@@ -114,7 +120,7 @@ def _part_of(sweep: Sweep, cases: Sequence[CaseTimings], table: pd.DataFrame) ->
         name=focus.workload,
         focus=focus,
         recommendation=on_advice.recommendation(found) if found else None,
-        headline=on_winners.headline(winners.winner_of(focus)),
+        headline=on_winners.headline(winners.winner_of(focus), focus.precision),
         by_speed=[(row, speedup(row, focus.eager)) for row in _by_speed(focus)],
         passes=[split for split in map(training.by_pass, _by_speed(focus)) if split],
         breakdowns=gaps.breakdowns(focus),
@@ -123,6 +129,7 @@ def _part_of(sweep: Sweep, cases: Sequence[CaseTimings], table: pd.DataFrame) ->
         ladder=steps.ladder(sweep, focus),
         tuned=on_tuned.against_library(tuned.against_library(sweep, focus)) if with_gemm else [],
         on_front=on_winners.pareto_front(winners.pareto_front(focus)),
+        varies_depth_only=timings.series(with_gemm, depth.DEPTH) == [list(cases)],
         sustained={shape: lines for shape, lines in sustained_lines.items() if lines},
         predictions=predictions,
         on_fusion=[on_fusion.gains(fusion.gains(with_gemm)), on_fusion.predictions(predictions)],
@@ -147,8 +154,9 @@ def _with_figures(part: _WorkloadPart, sweep: Sweep, cases: Sequence[CaseTimings
         steps=steps_figure.figure(its_steps, focus, sweep.manifest.machine),
         time_by_kernel=figures.time_by_kernel(focus),
         roofline=sizes.roofline(_with_gemm(cases), sweep.evidence.ceilings),
-        accuracy=figures.accuracy(focus),
+        accuracy=figures.accuracy(focus, focus.precision),
         scaling=sizes.scaling(_with_gemm(cases)),
+        by_depth=depth_figure.figures(depth.curves(_with_gemm(cases)), sweep.manifest.machine),
     )
 
 
@@ -174,10 +182,10 @@ def opening(sweep: Sweep, case: CaseTimings | None) -> Opening:
         return Opening("Which variants are right?", [f"{correct} of {len(sweep.rows)} rows are correct.", why])
     breakdowns = gaps.breakdowns(case)
     if not breakdowns:
-        return Opening("Which variant is fastest?", on_winners.headline(winners.winner_of(case)))
+        return Opening("Which variant is fastest?", on_winners.headline(winners.winner_of(case), case.precision))
     question, answer = on_gaps.opening(breakdowns[0], gaps.manual_gemms(case), sweep.manifest.machine)
     lead = tuned.against_pytorch(sweep, case)
-    last = on_tuned.against_pytorch(lead) if lead else "All of these compute in fp32."
+    last = on_tuned.against_pytorch(lead) if lead else f"All of these compute in {case.precision}."
     return Opening(question, [*answer, last])
 
 
@@ -193,12 +201,27 @@ def _first_screen(
     if not parts:
         return opening(sweep, None), None
     first = parts[0]
+    focus = first.focus
+    if first.breakdowns and first.steps and not first.recommendation:
+        main = first.steps
+    elif first.by_depth and first.varies_depth_only:
+        main = first.by_depth[0]
+    else:
+        main = figures.latencies(_by_speed(focus), focus, machine, focus.precision)
     if first.recommendation:
-        advised = Opening(f"How should {first.name} run?", first.recommendation.use)
-        return advised, figures.latencies(_by_speed(first.focus), first.focus, machine)
-    if first.breakdowns and first.steps:
-        return opening(sweep, first.focus), first.steps
-    return opening(sweep, first.focus), figures.latencies(_by_speed(first.focus), first.focus, machine)
+        return Opening(f"How should {first.name} run?", first.recommendation.use), main
+    return opening(sweep, focus), main
+
+
+def _claims(sweep: Sweep, cases: Sequence[CaseTimings]) -> list[on_claims.WordedClaim]:
+    """Tests the claims, which are about fusing a whole epilogue, on the built-in models' forward passes that had it."""
+    manifest, outlines = sweep.manifest, sweep.evidence.outlines
+    built_in = [name for name in manifest.workloads if _is_built_in(sweep, name)]
+    fused_whole = [name for name in built_in if name not in outlines or not outlines[name].left]
+    if not fused_whole or any(row.backward for row in sweep.rows):
+        return []
+    tested = claims.claims(sweep, [case for case in _with_gemm(cases) if case.workload in fused_whole])
+    return [on_claims.worded(found, manifest.machine) for found in tested]
 
 
 def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
@@ -212,19 +235,17 @@ def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
     (question, answer), main = _first_screen(sweep, parts, standings)
     constants = {name: outline.constant for name, outline in outlines.items() if outline.constant is not None}
     failed = failures.shown(sweep)
-    # The claims are about fusing a whole epilogue,
-    # which only the built-in models' forward pass is sure to have had.
-    is_training = any(row.backward for row in sweep.rows)
-    has_built_in = any(_is_built_in(sweep, name) for name in manifest.workloads)
-    of_built_in = [case for case in _with_gemm(cases) if _is_built_in(sweep, case.workload)]
-    tested = claims.claims(sweep, of_built_in) if has_built_in and not is_training else []
+    types = timings.types_by_workload(sweep)
+    in_half = half_types.of(sweep)
     return {
         "question": question,
         "answer": answer,
         "main": main,
         "unexpected": [on_overview.surprise(surprise) for surprise in overview.surprises(sweep)],
         "library": on_claims.library(manifest.machine),
-        "is_training": is_training,
+        "is_training": any(row.backward for row in sweep.rows),
+        "on_half_types": [on_half_types.scope(found) for found in in_half],
+        "slow_types": [on_half_types.slowness(found) for found in in_half if found.slowness],
         "many": many,
         "workloads": parts,
         "only_disturbed": {
@@ -234,12 +255,12 @@ def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
         },
         "standings": standings,
         "on_gaps": on_models.gaps(models.gaps_over([part.focus for part in parts])),
-        "traced": {name: on_models.steps(outline) for name, outline in outlines.items()},
+        "traced": {name: on_models.steps(outline, types[name]) for name, outline in outlines.items() if name in types},
         "constants": {name: on_models.constant_output(value) for name, value in constants.items()},
         "failures": failed,
         "definitions": glossary.definitions(failure.row for failure in failed),
         "verdicts": {
             name: tables.verdicts([row for row in sweep.rows if row.workload == name]) for name in manifest.workloads
         },
-        "claims": [on_claims.worded(found, manifest.machine) for found in tested],
+        "claims": _claims(sweep, cases),
     }

@@ -151,7 +151,10 @@ def _by_layer_and_batch(
 
 def maps(cases: Sequence[CaseTimings]) -> list[Grid]:
     """Makes two grids by layer and batch: who wins, and how the best manual GEMM stands against fused."""
-    winners = _by_layer_and_batch(cases, _winner_cell, "The fastest fp32 variant, and its speed-up over eager.")
+    if not cases:
+        return []
+    fastest = f"The fastest {cases[0].precision} variant, and its speed-up over eager."
+    winners = _by_layer_and_batch(cases, _winner_cell, fastest)
     manual = _by_layer_and_batch(cases, _manual_cell, "The speed-up of the best manual GEMM over fused: blue is a win.")
     return [grid for grid in (winners, manual) if grid]
 

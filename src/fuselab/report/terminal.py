@@ -43,9 +43,9 @@ def _cut_short(lines: Sequence[str], rest: str, most: int = MOST_LISTED) -> list
 
 
 def _fastest(table: pd.DataFrame, most: int) -> list[Line]:
-    """Takes the first fp32 variants from one workload's ranking."""
+    """Takes the first variants from one workload's ranking, of those in its own type."""
     ranked = overview.ranking(table)
-    return ranked[ranked.precision == "fp32"].head(most).to_dict("records")
+    return ranked[~ranked.lower].head(most).to_dict("records")
 
 
 def _name_and_ratio(entry: Line) -> str:
@@ -67,7 +67,7 @@ def _workload_in_full(workload: str, table: pd.DataFrame) -> list[str]:
     if fastest := _fastest(table, MOST_RANKED):
         has_speedups = not all(math.isnan(entry["speedup"]) for entry in fastest)
         measure = "speed-up over eager" if has_speedups else "time as a multiple of the fastest"
-        lines.append(f"\n{workload}: the fastest in fp32, by mean {measure}")
+        lines.append(f"\n{workload}: the fastest in {fastest[0]['precision']}, by mean {measure}")
     for rank, entry in enumerate(fastest, 1):
         wins = f"clearly fastest at {entry['wins']} of {counted(entry['shapes'], 'shape')}"
         lines.append(f"  {rank}. {_name_and_ratio(entry)}   {wins}")
@@ -85,7 +85,7 @@ def _workloads_in_brief(tables: dict[str, pd.DataFrame]) -> list[str]:
         causes.update(_why_only_baselines(table))
     lines = []
     if winners:
-        lines.append("\nThe fastest fp32 variant of each workload, with its mean speed-up")
+        lines.append("\nThe fastest variant of each workload in its own type, with its mean speed-up")
         lines += _cut_short(winners, "in the report", MOST_IN_BRIEF)
     by_cause = [f"  In {counted(count, 'workload')}: {cause}" for cause, count in causes.most_common()]
     return lines + _cut_short(by_cause, "such causes", MOST_CAUSES)

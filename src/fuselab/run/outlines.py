@@ -17,7 +17,7 @@ from fuselab.variants import Variant
 from fuselab.verdicts import wording
 from fuselab.verdicts.endings import Ending, Skipped
 
-NO_GEMM = "The model has no fp32 matrix product, so there is no epilogue to fuse."
+NO_GEMM = "The model has no {} matrix product, so there is no epilogue to fuse."
 
 
 def _rests_on_outline(case: Case, variant: Variant) -> bool:
@@ -36,7 +36,7 @@ def _with_outline(planned: CasePlan, found: Outline | Ending) -> CasePlan:
     planned = replace(planned, case=replace(planned.case, outline=outline))
     if outline.gemms and not outline.untraceable:
         return planned
-    reason = Skipped(outline.untraceable or NO_GEMM)
+    reason = Skipped(outline.untraceable or NO_GEMM.format(planned.case.model_type))
     return planned.without(lambda variant: reason if variant.generates_epilogue else None)
 
 

@@ -146,8 +146,8 @@ class CaseRunner:
                 yield from (examiner.examine(case, variant) for variant in alone)
 
     def _too_slow(self, case: Case, variant: Variant) -> endings.Ending | None:
-        """Ends a manual GEMM whose call is projected to take too long."""
-        if variant.family != "manual_gemm":
+        """Ends a manual GEMM whose call is projected to take too long. That for half types is never so slow."""
+        if variant.family != "manual_gemm" or case.half_type:
             return None
         case, variant = _stand_in(case, variant)
         if case.shape.flops < PROJECTED_FLOPS:

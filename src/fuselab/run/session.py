@@ -11,7 +11,7 @@ from typing import Self
 
 from fuselab.build import cache
 from fuselab.measure.readings import Ceilings
-from fuselab.plan import memory
+from fuselab.plan import memory, obstacles
 from fuselab.plan.cases import CasePlan
 from fuselab.plan.experiment import Experiment
 from fuselab.plan.planner import Planner
@@ -153,11 +153,13 @@ class Session:
 
     def _measure_sweep(self, cases: Sequence[CasePlan], listener: _Listener) -> None:
         """Builds all that the cases need, and then measures them in one pool, with the device to itself."""
-        pool, machine, progress = self._pool, self.machine, listener.progress
+        pool, machine, config, progress = self._pool, self.machine, self.experiment.config, listener.progress
         cases, found = outlines.with_outlines(pool, cases, machine, progress)
-        prepared = prepare.prepare(pool, cases, machine, progress, traced=self.experiment.config.trace)
+        prepared = prepare.prepare(pool, cases, machine, progress, traced=config.trace)
         self._add_evidence(prepared.evidence.model_copy(update={"outlines": found}))
         runner = self._runner(pool, Seat(machine.device), progress, prepared.failures)
+        too_slow = partial(obstacles.too_slow_in_half, config=config, ceilings=prepared.evidence.ceilings)
+        cases = [planned.ended_by(too_slow(planned.case)) for planned in cases]
         for planned in cases:
             listener.add_case(runner.rows(planned, is_last=planned is cases[-1]))
             self.truths.trim()

@@ -191,7 +191,7 @@ class Timer:
     def _add_sustained(self, worker: WorkerId, case: Case, dossiers: Sequence[Dossier]) -> None:
         """Times the baselines and the tuned variants under sustained load, at the shapes that ask for it."""
         chosen = [one for one in dossiers if one.measurement and one.variant.family in ("baseline", "tuned")]
-        is_asked_for = case.shape.flops and case.shape.gemm in self.config.sustained_shapes
+        is_asked_for = case.shape.flops and case.is_among(self.config.sustained_shapes)
         if not (case.method.explains_speed and is_asked_for and chosen):
             return
         has_ceiling = case.on_gpu and not case.backward and any(dossier.variant.family == "tuned" for dossier in chosen)

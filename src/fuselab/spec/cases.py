@@ -1,10 +1,11 @@
 """A case is a workload at a shape."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from fuselab.judge.policy import Policy
 from fuselab.spec.methods import Method
-from fuselab.spec.shapes import Shape
+from fuselab.spec.shapes import Gemm, Shape
 from fuselab.spec.workloads import Outline, Workload
 from fuselab.verdicts import Precision
 
@@ -32,8 +33,23 @@ class Case:
         return self.device != "cpu"
 
     @property
+    def model_type(self) -> Precision:
+        return self.half_type or "fp32"
+
+    @property
     def policy(self) -> Policy:
         return self.method.policy_for(self.workload)
+
+    def is_among(self, shapes: Container[object]) -> bool:
+        """True if those shapes have its largest GEMM, or the three sizes that its file's names were set to.
+
+        The two differ where a model derives a layer's size from such a name, as a gate does by doubling it.
+        """
+        values = dict(self.workload.assignments(self.shape))
+        names = self.workload.size_names
+        as_set = tuple(values.get(names.get(size, "")) for size in Gemm._fields)
+        largest = self.shape.batch, self.shape.in_features, self.shape.out_features
+        return as_set in shapes or largest in shapes
 
     def key_of(self, variant: str) -> str:
         """Returns the key of a variant's row in this case."""

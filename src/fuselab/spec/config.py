@@ -25,7 +25,6 @@ from fuselab.verdicts.probes import Probe, chosen_probes
 MAX_SIZE = 2**30  # kernels count along one dimension in 32 bits
 ONLY_FOR_CHECK = (
     "sizes",
-    "precision",
     "mode",
     "mapping",
     "shrink",

@@ -27,6 +27,7 @@ WORKLOADS = Key("workloads", "[sigmoid*]", "names or globs")
 BUILD_TIMEOUT = Key("build_timeout_s", "1800", "the longest that one build, or one run of ncu, may take")
 MODE = Key("mode", "eval", "train judges a model in both modes and times that one; eval leaves it out")
 BACKWARD = Key("backward", "true", "true judges and times a training step; auto judges a candidate's own gradients")
+PRECISION = Key("precision", "bf16", "fp32, bf16 or fp16: the type of every model and floating input")
 FILE_SIZE = Key("NAME", "[64,128]", "a top-level size in your file; sizes.NAME= if fuselab has a key of that name")
 TRACKING = (
     Key("tracking.uri", "http://HOST:PORT", "MLflow's store; by default MLFLOW_TRACKING_URI, or ./mlflow.db"),
@@ -43,7 +44,7 @@ MEASURING = (
     BUILD_TIMEOUT,
     Key("timing.precision", "0.01", "sampling ends when the median's interval is within this share of it"),
     Key("timing.budget_s", "1", "or when a variant has had this long at a shape"),
-    Key("timing.max_call_s", "2", "a manual GEMM that would take longer is skipped"),
+    Key("timing.max_call_s", "2", "a manual GEMM, or a CPU's slow half type, that would take longer is skipped"),
     Key("cache_gib", "50", "the limit on the build cache"),
     Key("truths_gib", "4", "the limit on the float64 results that are kept on disk"),
     *TRACKING,
@@ -68,11 +69,13 @@ JUDGING = (
     Key("limits.memory_gib", "8", "the host's memory that it may use"),
     Key("limits.disk_gib", "8", "and the disk"),
 )
-EXPERIMENT = Key("experiment", "smoke", "smoke, default, headline or full: the shapes, and how long to time them")
+EXPERIMENT = Key(
+    "experiment", "smoke", "smoke, default, headline, depth or full: the shapes, and how long to time them"
+)
 PROBLEMS = Key("problems", "[1-20,33]", "numbers and ranges; all scores over whole levels")
 BENCH_WORKLOADS = Key("workloads", "smallest", "of definitions: smallest, largest, numbers, ranges or uuids")
 
-OF_SWEEP = (EXPERIMENT, WORKLOADS, VARIANTS, *SIZES, FILE_SIZE, *SHAPES, MODE, BACKWARD, *MEASURING)
+OF_SWEEP = (EXPERIMENT, WORKLOADS, VARIANTS, *SIZES, FILE_SIZE, *SHAPES, MODE, PRECISION, BACKWARD, *MEASURING)
 OF_CHECK = (FILE_SIZE, *SIZES, VARIANTS, MODE, *JUDGING, *MEASURING)
 OF_BENCH = (PROBLEMS, BENCH_WORKLOADS, *OF_CHECK)
 OF_REPEAT = (*MEASURING, WORKLOADS, VARIANTS, *SIZES, FILE_SIZE, *SHAPES, MODE, *JUDGING, PROBLEMS)

@@ -8,7 +8,7 @@ from fuselab.spec.files import File
 from fuselab.spec.shapes import Gemm
 from fuselab.spec.terms import Family
 from fuselab.spec.workloads import BuiltInWorkload, Workload
-from fuselab.verdicts import Precision
+from fuselab.verdicts import HALF_TYPES, Precision
 
 Epilogue = Literal["separate", "fused", "inside"]
 Forward = Callable[..., Any]
@@ -16,6 +16,9 @@ Forward = Callable[..., Any]
 SIGMOID = ("sigmoid_residual",)
 BATCHNORM = ("scale_batchnorm",)
 BOTH = SIGMOID + BATCHNORM
+# Sets of the types that a model can be in.
+FP32: tuple[Precision, ...] = ("fp32",)
+ANY_TYPE = FP32 + HALF_TYPES
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class Variant:
     workloads: tuple[str, ...] = BOTH  # the built-in ones that it computes
     general: bool = False  # it computes users' models
     devices: tuple[str, ...] = ("cpu", "cuda")
-    precision: Precision = "fp32"
+    model_types: tuple[Precision, ...] = FP32  # the types of the models that it computes
+    precision: Precision = "fp32"  # its accuracy class. A model in a half type puts it into that one
     capabilities: tuple[int, int] = (0, 999)  # the GPUs it runs on, lowest and highest: 90 is sm_90
     epilogue: Epilogue = "separate"  # how its steps are grouped, which decides the bytes that it moves
     splits: tuple[str, ...] = ()  # on a GPU, the operands that it copies into fp16 halves first: "x", "weight"
@@ -75,6 +79,7 @@ class CandidateVariant(Variant):
     file: File
     reference: str  # the name of that workload
     mapping: tuple[StatedPair, ...] = ()
+    model_types: tuple[Precision, ...] = ANY_TYPE
 
     def computes(self, workload: Workload) -> bool:
         return workload.name == self.reference

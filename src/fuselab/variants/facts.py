@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fuselab.build import KERNELS
 from fuselab.spec.cases import Case
 from fuselab.spec.shapes import Gemm
+from fuselab.spec.terms import bytes_a_value
 from fuselab.spec.workloads import BuiltInWorkload, Outline
 from fuselab.store.records import Declaration, Work
 from fuselab.variants import CandidateVariant, Variant
@@ -33,7 +34,7 @@ def _output_passes(variant: Variant, case: Case) -> int:
 
 def _gemms_and_values(variant: Variant, case: Case) -> tuple[Sequence[Gemm], int]:
     """Returns the products, and how many values are read or written beside their operands."""
-    if case.backward or not isinstance(case.workload, BuiltInWorkload):
+    if case.outline or case.backward or not isinstance(case.workload, BuiltInWorkload):
         outline = case.outline or Outline()
         return outline.gemms, dict(outline.moved).get(variant.epilogue, 0)
     gemm = case.shape.gemm
@@ -60,11 +61,10 @@ def work_of(variant: Variant, case: Case) -> Work:
         return Work()
     splits = variant.splits if case.on_gpu else ()
     values += sum(_operand_values(gemm, splits, case) for gemm in gemms)
-    value_bytes = 2 if variant.precision == "bf16" else 4
     return Work(
         unit="fp16" if splits else variant.precision,
         flops=sum(gemm.flops for gemm in gemms) * (SPLIT_PRODUCTS if splits else 1),
-        bytes=values * value_bytes,
+        bytes=values * bytes_a_value(variant.precision),
     )
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from fuselab.spec.lazy import LazyModule
 from fuselab.spec.shapes import Gemm
 from fuselab.spec.terms import Family
-from fuselab.variants import BATCHNORM, BOTH, SIGMOID, Epilogue, Variant
-from fuselab.verdicts import Precision
+from fuselab.variants import ANY_TYPE, BATCHNORM, BOTH, SIGMOID, Epilogue, Variant
+from fuselab.verdicts import HALF_TYPES, Precision
 
 if TYPE_CHECKING:
     from fuselab.variants import baselines, kernels, traced
@@ -37,6 +37,25 @@ def _kernels(
     return Variant(name, family, idea, make, library=library, epilogue=grouping, gemm=gemm, **rest)
 
 
+def _on_tensor_cores(name: str, idea: str, *, epilogue: Epilogue, builds_on: str) -> Variant:
+    """Declares the manual GEMM for half types. It has no hand-written epilogue, so it traces every model."""
+    return Variant(
+        name,
+        "manual_gemm",
+        idea,
+        partial(traced.compose, library="standard", gemm="tensor_cores", placement=epilogue),
+        builds_on=builds_on,
+        general=True,
+        devices=GPU,
+        model_types=HALF_TYPES,
+        capabilities=(80, 999),
+        epilogue=epilogue,
+        library="standard",
+        compiles=True,
+        gemm="tensor_cores",
+    )
+
+
 def _faulty(kernel: str, mistake: str, *, step: str = "epilogue", witness: Gemm = WITNESS, **rest: Any) -> Variant:
     """Declares a kernel with a known mistake. `step` says whether it is the GEMM or the epilogue."""
     return _kernels(f"faulty_{kernel}", "faulty", mistake, library="faulty", witness=witness, **{step: kernel}, **rest)
@@ -44,11 +63,12 @@ def _faulty(kernel: str, mistake: str, *, step: str = "epilogue", witness: Gemm 
 
 # fmt: off
 _ALL = (
-    Variant("eager", "baseline", "PyTorch as written, in fp32"),
+    Variant("eager", "baseline", "PyTorch as written", model_types=ANY_TYPE),
     Variant("compiled", "baseline", "torch.compile with static shapes", baselines.compiled,
-            builds_on="eager", epilogue="fused", compiles=True),
+            builds_on="eager", epilogue="fused", compiles=True, model_types=ANY_TYPE),
     Variant("compiled_autotuned", "baseline", "torch.compile, choosing kernels by timing them (max-autotune)",
-            baselines.autotuned, builds_on="compiled", epilogue="fused", compiles=True, autotunes=True),
+            baselines.autotuned, builds_on="compiled", epilogue="fused", compiles=True, autotunes=True,
+            model_types=ANY_TYPE),
     Variant("eager_tf32", "baseline", "eager with the GEMM's operands rounded to TF32",
             builds_on="eager", precision="tf32", devices=GPU, capabilities=(80, 999)),
     Variant("eager_bf16", "baseline", "eager with parameters and input already in bfloat16",
@@ -56,7 +76,7 @@ _ALL = (
 
     _kernels("separate", "separate_kernels",
              "the library GEMM, then a kernel a step; statistics from coalesced tiles with partial results",
-             epilogue="separate"),
+             epilogue="separate", model_types=ANY_TYPE),
     _kernels("separate_strided", "separate_kernels", "statistics from a block per feature, with strided reads",
              epilogue="strided", builds_on="separate", workloads=BATCHNORM),
     _kernels("separate_few_blocks", "separate_kernels", "the same strided reads from 256 blocks at most",
@@ -65,7 +85,7 @@ _ALL = (
              epilogue="atomic", builds_on="separate", workloads=BATCHNORM),
 
     _kernels("fused", "fused_epilogue", "the library GEMM, then as few vectorised passes as the arithmetic allows",
-             epilogue="fused", builds_on="separate"),
+             epilogue="fused", builds_on="separate", model_types=ANY_TYPE),
 
     _kernels("manual_naive_unfused", "manual_gemm", "the definition of a matrix product, then a kernel a step",
              gemm="naive", epilogue="separate", builds_on="separate"),
@@ -99,8 +119,13 @@ _ALL = (
     _faulty("no_residual", "the residual is left out", workloads=SIGMOID),
     _faulty("late_residual", "the residual is taken after the sigmoid", workloads=SIGMOID),
 
+    _on_tensor_cores("manual_tensor_cores_unfused", "a plain GEMM on the tensor cores, then a kernel a step",
+                     epilogue="separate", builds_on="separate"),
+    _on_tensor_cores("manual_tensor_cores", "a plain GEMM on the tensor cores, with the epilogue inside",
+                     epilogue="inside", builds_on="manual_tensor_cores_unfused"),
+
     Variant("accelerated", "tuned", "fuselab.nn.accelerate: every Linear on the tuned GEMM", baselines.accelerated,
-            workloads=(), general=True),
+            workloads=(), general=True, model_types=ANY_TYPE),
     Variant("compiled_fuselab", "tuned", 'torch.compile(backend="fuselab"): our kernels where its heuristic takes them',
             baselines.on_our_back_end, builds_on="compiled", workloads=(), general=True,
             epilogue="inside", splits=("x",), compiles=True),
@@ -111,7 +136,7 @@ VARIANTS = {variant.name: variant for variant in _ALL}
 
 
 def swept() -> dict[str, Variant]:
-    """The variants that a sweep offers: those that compute a built-in workload."""
+    """The variants that a sweep offers: those that compute a built-in workload, in any type."""
     return {name: variant for name, variant in VARIANTS.items() if variant.workloads}
 
 

@@ -103,7 +103,7 @@ def _why_untimed(row: Row | None) -> str:
 
 
 def _untried(advice: Advice) -> list[str]:
-    others = ["other types than fp32"]
+    others = [f"other types than {advice.case.precision}"]
     if not any(row.backward for row in advice.case.rows.values()):
         others.append("a training step")
     if not advice.on_gpu:

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from fuselab.analysis.gaps import NAIVE, Breakdown, ManualGemms
+from fuselab.analysis.gaps import NAIVE, TENSOR_CORES, Breakdown, ManualGemms
 from fuselab.report.notation import comparison, duration, listed, times
 from fuselab.store.records import Machine
 
 NEARLY_ALL = 0.995  # of a gap
+MANUAL_GEMM_KINDS = {NAIVE: "naive", "manual_registers": "register-tiled", TENSOR_CORES: "tensor-core"}
 
 
 class Opening(NamedTuple):
@@ -38,8 +39,7 @@ def split(breakdown: Breakdown) -> str:
 
 def opening(breakdown: Breakdown, manuals: ManualGemms, machine: Machine) -> Opening:
     """Asks why the winner wins, and answers that."""
-    is_naive = breakdown.manual.fused.variant == NAIVE
-    manual = "a naive manual GEMM" if is_naive else "a register-tiled manual GEMM"
+    manual = f"a {MANUAL_GEMM_KINDS[breakdown.manual.fused.variant]} manual GEMM"
     gap = (
         f"With a fused epilogue, {library_gemm(machine)} is {comparison(breakdown.gap)} {manual} "
         "with the epilogue inside."

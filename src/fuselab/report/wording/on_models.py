@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fuselab.analysis.models import GapsOverModels, Standing, gains_by_family
 from fuselab.report.notation import digits
 from fuselab.spec.workloads import Outline
-from fuselab.verdicts import wording
+from fuselab.verdicts import Precision, wording
 from fuselab.verdicts.findings import FusedSteps
 
 BEST_OF_A_FAMILY = {
@@ -15,12 +15,12 @@ BEST_OF_A_FAMILY = {
 }
 
 
-def steps(outline: Outline) -> str:
+def steps(outline: Outline, precision: Precision) -> str:
     """Says what export found in a model, and which of its steps run where."""
     if outline.untraceable:
         return outline.untraceable
     if not outline.gemms:
-        return "The model has no fp32 matrix product, so there is no epilogue to fuse."
+        return f"The model has no {precision} matrix product, so there is no epilogue to fuse."
     fused = FusedSteps(inside=outline.inside, gathered=outline.gathered, left=outline.left)
     products = "one matrix product" if len(outline.gemms) == 1 else f"{len(outline.gemms)} matrix products"
     return " ".join([f"Tracing found {products}.", *wording.of_note(fused)])
@@ -35,9 +35,10 @@ def constant_output(value: float) -> str:
 def across(standings: Sequence[Standing], models: int) -> list[str]:
     """Gives each family's mean gain, the first one's in full. `standings` are of some of that many models."""
     (family, first), *others = gains_by_family(standings).items()
+    precision, *more = {standing.case.precision for standing in standings}
+    alike = "each in its model's type" if more else f"{precision} against {precision}"
     sentences = [
-        f"{BEST_OF_A_FAMILY[family]} runs at {digits(first.geometric_mean)}x the speed of PyTorch's best, "
-        "fp32 against fp32.",
+        f"{BEST_OF_A_FAMILY[family]} runs at {digits(first.geometric_mean)}x the speed of PyTorch's best, {alike}.",
         f"That is the geometric mean over {first.count} of {models} models, "
         f"which range from {digits(first.low)}x to {digits(first.high)}x.",
     ]

@@ -22,6 +22,7 @@ def change(step: Step, case: CaseTimings, machine: Machine) -> str:
         "manual_coalesced": "Coalesce the loads" if machine.is_gpu else "Read contiguously",
         "manual_tiled": "Tile in shared memory" if machine.is_gpu else "Tile for the L1 cache",
         "manual_registers": "Tile in registers",
+        "manual_tensor_cores": "Our GEMM, epilogue inside",
         "separate": f"Call {library}, unfused",
         "fused": "Fuse its epilogue" if "separate" in case.rows else f"Call {library}, then fuse",
         "tuned": "Move to the tensor cores" if machine.is_gpu else "Pack the operands, for SIMD",
@@ -36,8 +37,8 @@ def evidence(found: StepEvidence | None) -> str:
             return f"{digits(factor)}x fewer {COUNTERS[counter]}"
         case BytesSaved():
             return f"{size(found.bytes)} less to read and write"
-        case ShareOfCeiling(row, share):
+        case ShareOfCeiling(row, unit, share):
             method = f"{products(row)} {row.work.unit} products, " if products(row) > 1 else ""
             decimals = 1 if share < SMALL_SHARE else 0
-            return f"{method}{share:.{decimals}%} of the {row.work.unit} ceiling"
+            return f"{method}{share:.{decimals}%} of the {unit} ceiling"
     return ""
