@@ -33,26 +33,30 @@ T* data(const char* name, const Tensor& tensor, at::IntArrayRef shape, const Ten
   return tensor.data_ptr<T>();
 }
 
-// With `any_layout`, x and the weight may each be the transpose of a contiguous matrix.
-Problem describe(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, const Tensor& y,
-                 bool any_layout = false) {
+// With `any_layout`, x and the weight may each be the transpose of a contiguous matrix. A gate has two `sides`.
+template <class T = float>
+ProblemOf<T> describe(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, const Tensor& y,
+                      bool any_layout = false, int64_t sides = 1) {
   TORCH_CHECK(x.dim() == 2 && weight.dim() == 2, "x and weight must be matrices");
   TORCH_CHECK(x.numel() > 0 && weight.numel() > 0, "x and weight must not be empty");
-  Problem p{x.size(0), x.size(1), weight.size(0)};
-  p.x_transposed = any_layout && !x.is_contiguous(), p.weight_transposed = any_layout && !weight.is_contiguous();
-  p.x = p.x_transposed ? data("x", x.t(), {p.in, p.batch}, x) : data("x", x, {p.batch, p.in}, x);
-  p.weight =
-      p.weight_transposed ? data("weight", weight.t(), {p.in, p.out}, x) : data("weight", weight, {p.out, p.in}, x);
-  p.bias = bias ? data("bias", *bias, {p.out}, x) : nullptr;
-  p.y = data("y", y, {p.batch, p.out}, x);
+  ProblemOf<T> p{{x.size(0), x.size(1), weight.size(0) / sides}};
+  const int64_t columns = sides * p.out;
+  p.x_transposed = any_layout && !x.is_contiguous();
+  p.weight_transposed = any_layout && !weight.is_contiguous();
+  p.x = p.x_transposed ? data<T>("x", x.t(), {p.in, p.batch}, x) : data<T>("x", x, {p.batch, p.in}, x);
+  p.weight = p.weight_transposed ? data<T>("weight", weight.t(), {p.in, columns}, x)
+                                 : data<T>("weight", weight, {columns, p.in}, x);
+  p.bias = bias ? data<T>("bias", *bias, {columns}, x) : nullptr;
+  p.y = data<T>("y", y, {p.batch, p.out}, x);
   return p;
 }
 
-void launch(const std::string& kernel, Kernel::Launcher launcher, Problem& p, const Tensor& x) {
+template <class T>
+void launch(const std::string& kernel, void (*launcher)(const ProblemOf<T>&), ProblemOf<T>& p, const Tensor& x) {
   const c10::DeviceGuard guard(x.device());
   std::vector<Tensor> scratch;  // torch's allocator orders reuse by stream, so these may go before the work ends
   p.allocate = [&](int64_t bytes) {
-    return scratch.emplace_back(at::empty({(bytes + 3) / 4}, x.options())).data_ptr();
+    return scratch.emplace_back(at::empty({(bytes + 3) / 4}, x.options().dtype(at::kFloat))).data_ptr();
   };
 #ifdef USE_CUDA
   p.stream = current_stream(x);
@@ -131,8 +135,10 @@ void scale_batchnorm(std::string kernel, const Tensor& x, const Tensor& weight, 
   run(kernel, Model::kScaleBatchNorm, p, x);
 }
 
-// `launcher` is the address of a generated one. The caller, fuselab/compiler/launch.py, knows the tensors' sizes.
-void run_traced(int64_t launcher, Problem p, at::TensorList operands, at::TensorList results, const Tensor& x) {
+// `launcher` is the address of a generated one. The caller, fuselab/compiler/launch.py, knows the tensors' sizes and
+// types. torch's half types lie in memory as the launcher's do.
+template <class T>
+void run_traced(int64_t launcher, ProblemOf<T> p, at::TensorList operands, at::TensorList results, const Tensor& x) {
   std::vector<void*> pointers;
   for (const at::TensorList list : {operands, results})
     for (const Tensor& tensor : list) {
@@ -140,20 +146,35 @@ void run_traced(int64_t launcher, Problem p, at::TensorList operands, at::Tensor
       pointers.push_back(tensor.data_ptr());
     }
   p.operands = pointers.data(), p.results = pointers.data() + operands.size();
-  launch("traced", reinterpret_cast<Kernel::Launcher>(launcher), p, x);
+  launch("traced", reinterpret_cast<void (*)(const ProblemOf<T>&)>(launcher), p, x);
 }
 
-void traced_gemm(int64_t launcher, const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias, Tensor& y,
-                 at::TensorList operands, at::TensorList results) {
-  run_traced(launcher, describe(x, weight, bias, y, true), operands, results, x);
+// Calls `visit` with a value of the tensor's type.
+template <class Visit>
+void with_type_of(const Tensor& tensor, Visit visit) {
+  if (tensor.scalar_type() == at::kBFloat16) return visit(at::BFloat16{});
+  if (tensor.scalar_type() == at::kHalf) return visit(at::Half{});
+  visit(float{});
+}
+
+void traced_gemm(int64_t launcher, int64_t sides, const Tensor& x, const Tensor& weight,
+                 const std::optional<Tensor>& bias, Tensor& y, at::TensorList operands, at::TensorList results) {
+  with_type_of(y, [&](auto value) {
+    run_traced(launcher, describe<decltype(value)>(x, weight, bias, y, true, sides), operands, results, x);
+  });
 }
 
 // The epilogue as a pass of its own. It finds z in the Problem's x, which may be y.
-void traced_pass(int64_t launcher, const Tensor& z, Tensor& y, at::TensorList operands, at::TensorList results) {
+void traced_pass(int64_t launcher, int64_t sides, const Tensor& z, Tensor& y, at::TensorList operands,
+                 at::TensorList results) {
   if (y.numel() == 0) return;  // CUDA refuses a grid of no blocks
-  Problem p{y.size(0), y.size(1), y.size(1), data("z", z, y.sizes(), z)};
-  p.y = data("y", y, y.sizes(), z);
-  run_traced(launcher, p, operands, results, z);
+  with_type_of(y, [&](auto value) {
+    using T = decltype(value);
+    ProblemOf<T> p{{y.size(0), sides * y.size(1), y.size(1)}};
+    p.x = data<T>("z", z, {p.batch, p.in}, z);
+    p.y = data<T>("y", y, y.sizes(), z);
+    run_traced(launcher, p, operands, results, z);
+  });
 }
 
 }  // namespace
@@ -173,8 +194,8 @@ DECLARE_OPERATORS(TORCH_EXTENSION_NAME) {
   m.def("scale_batchnorm(" LINEAR_ARGUMENTS
         ", Tensor scale, Tensor gamma, Tensor beta, Tensor(b!) running_mean, Tensor(c!) running_var"
         ", Tensor(d!) batches_tracked, float momentum, float eps, bool training) -> ()");
-  m.def("traced_gemm(int launcher, Tensor x, Tensor weight, Tensor? bias, " TRACED_ARGUMENTS ") -> ()");
-  m.def("traced_pass(int launcher, Tensor z, " TRACED_ARGUMENTS ") -> ()");
+  m.def("traced_gemm(int launcher, int sides, Tensor x, Tensor weight, Tensor? bias, " TRACED_ARGUMENTS ") -> ()");
+  m.def("traced_pass(int launcher, int sides, Tensor z, " TRACED_ARGUMENTS ") -> ()");
 }
 
 #ifdef USE_CUDA

@@ -7,6 +7,12 @@
 // Marks what a generated epilogue's library calls in the library that it is linked to, or offers to Python.
 #define FUSELAB_EXPORT __attribute__((visibility("default")))
 
+#ifdef __CUDACC__
+#define FUSELAB_HOST_AND_DEVICE __host__ __device__
+#else
+#define FUSELAB_HOST_AND_DEVICE
+#endif
+
 namespace fuselab {
 
 // A traced epilogue gathers a row's statistics in chunks of up to this many features. Tiles start at multiples of it.
@@ -19,6 +25,17 @@ struct Place {
 };
 
 struct Generated {};  // a base of every epilogue that was traced from a model
+
+// A gate makes each output from two columns of z = x W^T + b, its sides a and b, as SwiGLU's silu(a) * b does.
+// So y is half as wide as z. The sides are z's two halves, or its even and its odd columns.
+enum class Gate { kNone, kHalves, kInterleaved };
+
+FUSELAB_HOST_AND_DEVICE constexpr int sides_of(Gate gate) { return gate == Gate::kNone ? 1 : 2; }
+
+// The column of z with side 0 or 1 of a feature of y, which has `out` features.
+FUSELAB_HOST_AND_DEVICE constexpr int64_t column_of(Gate gate, int64_t feature, int side, int64_t out) {
+  return gate == Gate::kInterleaved ? 2 * feature + side : feature + side * out;
+}
 
 // kTransposedWeight is kLinear with a weight that is stored [in, out].
 enum class Model { kLinear, kTransposedWeight, kSigmoidResidual, kScaleBatchNorm };
@@ -39,28 +56,35 @@ struct Stack {
   int64_t x_stride = 0, weight_stride = 0;
 };
 
-// One call. Arrays are dense, row-major and aligned to a float, no more. No size is below 1.
-// A GEMM writes y from x, weight and bias. An epilogue finds the Linear layer's output in y and works in place.
-struct Problem {
+// What a kernel is told of a call, whatever the type of its values. No size is below 1.
+struct Call {
   int64_t batch, in, out;
-  const float* x;                          // [batch, in]
-  const float* weight;                     // [out, in]
-  const float* bias;                       // [out], or null
-  float* y;                                // [batch, out]
-  bool x_transposed, weight_transposed;    // stored [in, batch] or [in, out]; for the tuned Linear only
-  Stack stack;                             // for the tuned Linear on a GPU only, without a bias
-  float factor;                            // sigmoid_residual only
-  BatchNorm norm;                          // scale_batchnorm only
   void *const *operands, *const *results;  // a traced epilogue's further tensors; see traced/epilogue.h
   void* stream;                            // CUDA only
   std::function<void*(int64_t bytes)> allocate;
 
-  // Uninitialised memory on the problem's device, which lasts as long as the call's work.
+  // Uninitialised memory on the call's device, which lasts as long as its work.
   template <class T>
   T* scratch(int64_t count) const {
     return static_cast<T*>(allocate(count * static_cast<int64_t>(sizeof(T))));
   }
 };
+
+// A call with its arrays, which are dense, row-major and aligned to one value, no more.
+// A GEMM writes y from x, weight and bias. An epilogue finds the Linear layer's output in y and works in place.
+template <class T>
+struct ProblemOf : Call {
+  const T* x;                            // [batch, in]
+  const T* weight;                       // [out, in], and for a gate [2 * out, in]
+  const T* bias;                         // a value for each row of the weight, or null
+  T* y;                                  // [batch, out]
+  bool x_transposed, weight_transposed;  // stored [in, batch] or [in, out]; for the tuned Linear only
+  Stack stack;                           // for the tuned Linear on a GPU only, without a bias
+  float factor;                          // sigmoid_residual only
+  BatchNorm norm;                        // scale_batchnorm only
+};
+
+using Problem = ProblemOf<float>;  // only traced epilogues have other types
 
 // Statistics of each feature over consecutive groups of `rows` rows; the last group may be short.
 // As in Welford's algorithm, a mean and M2, the sum of squared deviations, merge without the cancellation of E[z^2] -
@@ -70,7 +94,7 @@ struct Partials {
   float* m2;    // [groups, out]
   int64_t rows, groups;
 
-  static Partials allocate(const Problem& p, int64_t rows) {
+  static Partials allocate(const Call& p, int64_t rows) {
     const int64_t groups = (p.batch + rows - 1) / rows;
     float* memory = p.scratch<float>(2 * groups * p.out);
     return {memory, memory + groups * p.out, rows, groups};

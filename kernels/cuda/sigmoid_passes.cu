@@ -8,6 +8,7 @@ namespace {
 template <class Step>
 struct Elementwise {
   static constexpr bool kComputes = true, kStatistics = false, kGathersRows = false;
+  static constexpr Gate kGate = Gate::kNone;
   Step step;
   __device__ auto of(int64_t feature) const { return step.of(feature); }
 };

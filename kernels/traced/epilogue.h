@@ -1,6 +1,7 @@
 // The base of every generated epilogue, for CUDA and for the CPU: its tensors, and the statistics that it gathers.
 //
 // The generated struct adds `of(feature)`, which returns the function from z and its Place to the value for y.
+// A gate's function takes its two sides in place of z. Either computes in floats, whatever type the arrays have.
 // The Problem's `operands` are what that reads. Its `results` are first the further matrices that it saves, and then
 // one array for each statistic, in the order of the enum.
 #pragma once
@@ -33,6 +34,7 @@ struct Rectangle {
 
 template <int kOperands, int kSaved, int kWanted = kNothing, int kChunkFeatures = kWidestChunk>
 struct Traced : Generated {
+  static constexpr Gate kGate = Gate::kNone;  // a gate's struct has its own
   static constexpr int kChunk = kChunkFeatures;
   static constexpr bool kStatistics = kWanted == kBatchMoments, kGathersRows = kWanted && !kStatistics;
   static constexpr int kResults = kSaved + (kStatistics ? 2 : kBits<kWanted>);
@@ -43,7 +45,7 @@ struct Traced : Generated {
   int64_t batch, out;
   Partials partials{};  // for kBatchMoments
 
-  explicit Traced(const Problem& p) : batch(p.batch), out(p.out) {
+  explicit Traced(const Call& p) : batch(p.batch), out(p.out) {
     for (int i = 0; i < kOperands; ++i) operands[i] = p.operands[i];
     for (int i = 0; i < kResults; ++i) results[i] = p.results[i];
   }
@@ -67,30 +69,41 @@ struct Traced : Generated {
     if (at.inside) static_cast<Stored<T>*>(results[result])[at.row * out + feature] = value;
   }
 
+  // Stores a gate's sides where they lie in z, which is then one of the results.
+  template <class T>
+  FUSELAB_INLINE void save_sides(int result, Gate gate, Place at, int64_t feature, T a, T b) const {
+    if (!at.inside) return;
+    T* z = static_cast<T*>(results[result]) + at.row * 2 * out;
+    z[column_of(gate, feature, 0, out)] = a;
+    z[column_of(gate, feature, 1, out)] = b;
+  }
+
   // Gathers the statistics of a tile of y that has just been stored, and so is in cache. A GPU's `threads` share it.
-  FUSELAB_INLINE void gather(const float* y, Rectangle tile, int thread, int threads) const {
+  template <class T>
+  FUSELAB_INLINE void gather(const T* y, Rectangle tile, int thread, int threads) const {
     const int rows = batch - tile.row < tile.rows ? batch - tile.row : tile.rows;
     const int features = out - tile.feature < tile.features ? out - tile.feature : tile.features;
     const int chunks = features > 0 ? (features + kChunk - 1) / kChunk : 0;
     for (int i = thread; i < rows * chunks; i += threads) {
       const int left = features - i % chunks * kChunk;
       const int64_t row = tile.row + i / chunks, chunk = tile.feature / kChunk + i % chunks;
-      const float* values = y + row * out + chunk * kChunk;
+      const T* values = y + row * out + chunk * kChunk;
       left >= kChunk ? gather_chunk(values, row, chunk) : gather_chunk(values, row, chunk, left);
     }
   }
 
   // `y` has the chunk's values. With the whole `count` this is straight-line code, which a CPU can vectorise across
   // neighbouring chunks.
-  FUSELAB_INLINE void gather_chunk(const float* y, int64_t row, int64_t chunk, int count = kChunk) const {
-    const auto value = [=](int i) FUSELAB_LAMBDA { return y[i]; };
+  template <class T>
+  FUSELAB_INLINE void gather_chunk(const T* y, int64_t row, int64_t chunk, int count = kChunk) const {
+    const auto value = [=](int i) FUSELAB_LAMBDA { return float(y[i]); };
     const auto plus = [](float a, float b) FUSELAB_LAMBDA { return a + b; };
     const float sum = reduce(count, value, plus), mean = sum / count;
-    const float m2 = reduce(count, [=](int i) FUSELAB_LAMBDA { return (y[i] - mean) * (y[i] - mean); }, plus);
+    const float m2 = reduce(count, [=](int i) FUSELAB_LAMBDA { return (value(i) - mean) * (value(i) - mean); }, plus);
     const float most = reduce(count, value, [](float a, float b) FUSELAB_LAMBDA { return math::maximum(a, b); });
     const float least = reduce(count, value, [](float a, float b) FUSELAB_LAMBDA { return math::minimum(a, b); });
     const float shift = fabsf(most) == INFINITY ? 0.f : most;  // or a chunk that is all -inf would give NaN
-    const float exponentials = reduce(count, [=](int i) FUSELAB_LAMBDA { return expf(y[i] - shift); }, plus);
+    const float exponentials = reduce(count, [=](int i) FUSELAB_LAMBDA { return expf(value(i) - shift); }, plus);
 
     // The compiler drops whichever of those is not kept.
     const int64_t index = row * ((out + kChunk - 1) / kChunk) + chunk;

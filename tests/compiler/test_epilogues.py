@@ -27,12 +27,6 @@ SPECIAL = torch.tensor([*SPECIAL, *(-value for value in SPECIAL[1:]), math.nan])
 WAYS = ["separate", "fused", "manual_naive", "manual_registers", "manual_registers_unfused", "tuned"]
 
 
-@pytest.fixture(autouse=True)
-def without_inductor(monkeypatch):
-    """What is left to Inductor runs as it stands. The tests of a sweep compile it."""
-    monkeypatch.setattr(traced, "_compiled", lambda subgraph: subgraph.module.forward)
-
-
 def made(name, model, device):
     if name == "tuned" and device.type == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")

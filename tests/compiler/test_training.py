@@ -14,8 +14,7 @@ from profiled import assert_same, operators_used
 
 
 @pytest.fixture(autouse=True)
-def without_inductor(monkeypatch, device):
-    monkeypatch.setattr(traced, "_compiled", lambda subgraph: subgraph.module.forward)
+def traced_anew(monkeypatch, device):
     monkeypatch.setattr(traced, "_kept", {})
     if device != "cpu" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")

@@ -4,24 +4,6 @@
 
 namespace fuselab {
 
-void tile_statistics(const Problem& p, const Tile& tile, const Partials& partials, const float* pending_scale) {
-  const int64_t at = tile.row / partials.rows * p.out + tile.feature, count = tile.features;
-  float* __restrict mean = partials.mean + at, * __restrict m2 = partials.m2 + at;
-  std::fill_n(mean, count, 0.f), std::fill_n(m2, count, 0.f);
-  for (int64_t r = 0; r < tile.rows; ++r) {
-    const float* z = tile.line(p, r);
-    for (int64_t f = 0; f < count; ++f) mean[f] += z[f];
-  }
-  for (int64_t f = 0; f < count; ++f) mean[f] /= static_cast<float>(tile.rows);
-  for (int64_t r = 0; r < tile.rows; ++r) {
-    const float* z = tile.line(p, r);
-    for (int64_t f = 0; f < count; ++f) m2[f] += (z[f] - mean[f]) * (z[f] - mean[f]);
-  }
-  if (!pending_scale) return;
-  const float* scale = pending_scale + tile.feature;
-  for (int64_t f = 0; f < count; ++f) mean[f] *= scale[f], m2[f] *= scale[f] * scale[f];
-}
-
 Partials tiled_statistics(const Problem& p, const float* pending_scale) {
   const Partials partials = Partials::allocate(p, 32);
   for_each_tile(p, partials.rows, 1024, 2,
@@ -35,7 +17,7 @@ constexpr int64_t kWidth = 64;  // features that are merged at a time
 
 // Merges the groups' means, and then their M2 and that of their means. It adds in float64 and in group order, so no
 // number of threads changes it. The mean is a plain sum, in which an Inf stays an Inf.
-void merge_features(const Problem& p, const Partials& in, int64_t first, int64_t count, float* whole_mean,
+void merge_features(const Call& p, const Partials& in, int64_t first, int64_t count, float* whole_mean,
                     float* whole_m2) {
   double mean[kWidth] = {}, m2[kWidth] = {};
   const auto rows_in = [&](int64_t group) -> double { return std::min(in.rows, p.batch - group * in.rows); };
@@ -68,7 +50,7 @@ void update_buffers(const Problem& p, int64_t first, int64_t count, const float*
 
 }  // namespace
 
-void merge(const Problem& p, const Partials& in, float* whole_mean, float* whole_m2) {
+void merge(const Call& p, const Partials& in, float* whole_mean, float* whole_m2) {
 #pragma omp parallel for schedule(static) if (worth_threads(in.groups * p.out))
   for (int64_t first = 0; first < p.out; first += kWidth)
     merge_features(p, in, first, std::min(kWidth, p.out - first), whole_mean + first, whole_m2 + first);

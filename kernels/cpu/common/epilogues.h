@@ -1,9 +1,11 @@
 // What a GEMM does with a finished tile of x W^T, while that tile is still in cache.
 //
 // A Gemm has `kTileRows` and `run(problem, epilogue)`, which calls `epilogue(tile)` once for each tile of that height.
+// For a gate it has `run_gated(problem, gate, epilogue)`, which calls `epilogue(tile, sides)`; see gate.h.
 #pragma once
 
 #include "cpu/common/batchnorm.h"
+#include "cpu/common/gate.h"
 #include "cpu/common/sigmoid.h"
 
 namespace fuselab {
@@ -70,6 +72,11 @@ struct TileByTile {
   template <class Epilogue>
   static void run(const Problem& p, Epilogue epilogue) {
     for_each_tile(p, kSide, kSide, p.in, [&](const Tile& tile) { product(p, tile), epilogue(tile); });
+  }
+
+  template <class Epilogue>
+  static void run_gated(const Problem& p, Gate gate, const Epilogue& epilogue) {
+    gate_tile_by_tile(p, gate, product, epilogue);
   }
 };
 

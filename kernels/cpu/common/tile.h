@@ -11,7 +11,11 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 struct Tile {
   int64_t row, rows, feature, features;
-  float* line(const Problem& p, int64_t r) const { return p.y + (row + r) * p.out + feature; }
+
+  template <class T>
+  T* line(const ProblemOf<T>& p, int64_t r) const {
+    return p.y + (row + r) * p.out + feature;
+  }
 };
 
 // Waking the other threads costs microseconds, which a small job does not win back.
@@ -19,7 +23,7 @@ inline bool worth_threads(int64_t operations) { return operations >= 32768; }
 
 // Calls `visit(tile)` for each tile. `cost` is the number of operations an output takes.
 template <class Visit>
-void for_each_tile(const Problem& p, int64_t rows, int64_t features, int64_t cost, Visit visit) {
+void for_each_tile(const Call& p, int64_t rows, int64_t features, int64_t cost, Visit visit) {
 #pragma omp parallel for collapse(2) schedule(static) if (worth_threads(p.batch * p.out * cost))
   for (int64_t row = 0; row < p.batch; row += rows)
     for (int64_t feature = 0; feature < p.out; feature += features)

@@ -2,29 +2,63 @@
 #pragma once
 
 #include "cpu/common/batchnorm.h"
+#include "cpu/common/gate.h"
 #include "traced/epilogue.h"
 
 namespace fuselab {
 
+// Calls `step(i)` for each i in [first, end), a vector at a time. A step is a function of its own because OpenMP would
+// give each object in the loop's body an array, and GCC could then not vectorise it.
+template <class Step>
+FUSELAB_INLINE void for_each_lane(int64_t first, int64_t end, const Step& step) {
+#pragma omp simd
+  for (int64_t i = first; i < end; ++i) step(i);
+}
+
 // y = epilogue(z + bias) over a tile. The epilogue comes by value, so that no store can be thought to change it.
-template <bool kBias, class Epilogue>
-void apply_traced(const Problem& p, const Tile& tile, const float* z, const Epilogue epilogue) {
-  const float* bias = p.bias;
+template <bool kBias, class T, class Epilogue>
+void apply_traced(const ProblemOf<T>& p, const Tile& tile, const T* z, const Epilogue epilogue) {
+  const T* bias = p.bias;
   const int64_t first = tile.feature, end = first + tile.features, out = p.out;
   for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
-    const float* from = z + row * out;
-    float* to = p.y + row * out;
-#pragma omp simd
-    for (int64_t f = first; f < end; ++f) to[f] = epilogue.of(f)(kBias ? from[f] + bias[f] : from[f], Place{row, true});
+    const T* from = z + row * out;
+    T* to = p.y + row * out;
+    for_each_lane(first, end, [&](int64_t f) FUSELAB_LAMBDA {
+      const float sum = kBias ? from[f] + bias[f] : float(from[f]);
+      to[f] = T(epilogue.of(f)(sum, Place{row, true}));
+    });
   }
 }
 
-template <class Epilogue>
-void gather_rows(const Problem& p, const Tile& tile, const Epilogue epilogue) {
+// The same for a gate: y = epilogue(a + its bias, b + its bias).
+template <bool kBias, class T, class Epilogue>
+void apply_gate(const ProblemOf<T>& p, const Tile& tile, const Sides<T> z, const Epilogue epilogue) {
+  constexpr Gate kGate = Epilogue::kGate;
+  const T* bias = p.bias;
+  const int64_t first = tile.feature, features = tile.features, out = p.out;
+  const int64_t apart = kGate == Gate::kInterleaved ? 1 : z.apart;  // as a constant, it lets a and b share their loads
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    const T* from = z.first + r * z.pitch;
+    T* to = tile.line(p, r);
+    const Place place{tile.row + r, true};
+    for_each_lane(0, features, [&](int64_t f) FUSELAB_LAMBDA {
+      float a = from[column_of(kGate, f, 0, out)];
+      float b = from[column_of(kGate, f, 0, out) + apart];
+      if constexpr (kBias) {
+        a += bias[column_of(kGate, first + f, 0, out)];
+        b += bias[column_of(kGate, first + f, 1, out)];
+      }
+      to[f] = T(epilogue.of(first + f)(a, b, place));
+    });
+  }
+}
+
+template <class T, class Epilogue>
+void gather_rows(const ProblemOf<T>& p, const Tile& tile, const Epilogue epilogue) {
   constexpr int kChunk = Epilogue::kChunk;
   const int64_t first = tile.feature / kChunk, end = first + tile.features / kChunk, rest = tile.features % kChunk;
   for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
-    const float* y = p.y + row * p.out;
+    const T* y = p.y + row * p.out;
 #pragma GCC ivdep
     for (int64_t chunk = first; chunk < end; ++chunk) epilogue.gather_chunk(y + chunk * kChunk, row, chunk);
     if (rest) epilogue.gather_chunk(y + end * kChunk, row, end, rest);
@@ -32,8 +66,8 @@ void gather_rows(const Problem& p, const Tile& tile, const Epilogue epilogue) {
 }
 
 // `for_each(finish)` calls `finish(tile)` for each tile of that height, once z holds it.
-template <class Epilogue, class ForEach>
-void finish_tiles(const Problem& p, const float* z, int64_t tile_rows, ForEach for_each) {
+template <class Epilogue, class T, class ForEach>
+void finish_tiles(const ProblemOf<T>& p, const T* z, int64_t tile_rows, ForEach for_each) {
   Epilogue epilogue(p);
   if constexpr (Epilogue::kStatistics) epilogue.partials = Partials::allocate(p, tile_rows);
   for_each([&](const Tile& tile) {
@@ -50,14 +84,31 @@ void finish_tiles(const Problem& p, const float* z, int64_t tile_rows, ForEach f
 
 template <class Gemm, class Epilogue>
 void launch_inside(const Problem& p) {
-  finish_tiles<Epilogue>(p, p.y, Gemm::kTileRows, [&](auto finish) { Gemm::run(p, finish); });
+  if constexpr (Epilogue::kGate == Gate::kNone) {
+    finish_tiles<Epilogue>(p, p.y, Gemm::kTileRows, [&](auto finish) { Gemm::run(p, finish); });
+  } else {
+    const Epilogue epilogue(p);
+    Gemm::run_gated(p, Epilogue::kGate, [&](const Tile& tile, const Sides<float>& z) {
+      p.bias ? apply_gate<true>(p, tile, z, epilogue) : apply_gate<false>(p, tile, z, epilogue);
+    });
+  }
 }
 
 // Reads z from the Problem's x. An epilogue that computes nothing must be given y there.
-template <class Epilogue>
-void launch_pass(const Problem& p) {
-  constexpr int64_t kRows = Epilogue::kStatistics ? 32 : 4;
-  finish_tiles<Epilogue>(p, p.x, kRows, [&](auto finish) { for_each_tile(p, kRows, 1024, 1, finish); });
+template <class Epilogue, class T>
+void launch_pass(const ProblemOf<T>& p) {
+  constexpr Gate kGate = Epilogue::kGate;
+  constexpr int64_t kRows = Epilogue::kStatistics ? 32 : 4, kFeatures = 1024;
+  if constexpr (kGate == Gate::kNone) {
+    finish_tiles<Epilogue>(p, p.x, kRows, [&](auto finish) { for_each_tile(p, kRows, kFeatures, 1, finish); });
+  } else {
+    const Epilogue epilogue(p);
+    const int64_t pitch = 2 * p.out, apart = column_of(kGate, 0, 1, p.out);
+    for_each_tile(p, kRows, kFeatures, 2, [&](const Tile& tile) {
+      const T* first = p.x + tile.row * pitch + column_of(kGate, tile.feature, 0, p.out);
+      apply_gate<false>(p, tile, Sides<T>{first, pitch, apart}, epilogue);
+    });
+  }
 }
 
 }  // namespace fuselab

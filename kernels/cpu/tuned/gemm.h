@@ -10,6 +10,7 @@ struct TunedGemm {
   static constexpr int64_t kTileRows = 48;
 
   using Callback = std::function<void(const Tile&)>;
+  using GateCallback = std::function<void(const Tile&, const Sides<float>&)>;
 
   // A block is what one thread computes at a stretch. Any `after_block` follows the epilogues of its tiles.
   FUSELAB_EXPORT static void multiply(const Problem& p, const Callback& epilogue, const Callback& after_block = {});
@@ -17,6 +18,13 @@ struct TunedGemm {
   template <class Epilogue>
   static void run(const Problem& p, const Epilogue& epilogue) {
     multiply(p, std::cref(epilogue));
+  }
+
+  FUSELAB_EXPORT static void multiply_gated(const Problem& p, Gate gate, const GateCallback& epilogue);
+
+  template <class Epilogue>
+  static void run_gated(const Problem& p, Gate gate, const Epilogue& epilogue) {
+    multiply_gated(p, gate, std::cref(epilogue));
   }
 };
 

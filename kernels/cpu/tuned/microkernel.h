@@ -14,14 +14,22 @@ struct Strip {
   int64_t row_pitch, column_pitch;
 };
 
-// Writes the product of a strip and a panel into a tile of y, or adds it. The tile is kColumns vectors wide.
+// Where a tile's sums go: into y, or into a gate's buffer.
+struct Destination {
+  float* first;
+  int64_t pitch;
+
+  Destination from(int64_t row, int64_t feature) const { return {first + row * pitch + feature, pitch}; }
+};
+
+// Writes the product of a strip and a panel into a tile's destination, or adds it. The tile is kColumns vectors wide.
 template <int kRows, int kColumns>
-void microkernel(const Problem& p, const Tile& tile, const Strip& strip, const float* panel, int64_t depth, bool adds) {
+void microkernel(Destination to, const Tile& tile, const Strip& strip, const float* panel, int64_t depth, bool adds) {
   const float* x[kRows];
   for (int r = 0; r < kRows; ++r) {
     const int64_t row = std::min<int64_t>(r, tile.rows - 1);
     x[r] = strip.first + row * strip.row_pitch;
-    for (int v = 0; v < kColumns; ++v) __builtin_prefetch(tile.line(p, row) + v * kLanes, 1);
+    for (int v = 0; v < kColumns; ++v) __builtin_prefetch(to.from(row, v * kLanes).first, 1);
   }
   Vector sums[kRows][kColumns] = {};
   const int64_t pitch = strip.column_pitch;
@@ -36,7 +44,7 @@ void microkernel(const Problem& p, const Tile& tile, const Strip& strip, const f
 #pragma GCC unroll 6
   for (int r = 0; r < kRows; ++r) {
     if (r >= tile.rows) break;
-    float* y = tile.line(p, r);
+    float* y = to.from(r, 0).first;
 #pragma GCC unroll 4
     for (int v = 0; v < kColumns; ++v, y += kLanes) {
       if (v < kColumns - 1 || in_last == kLanes) {

@@ -100,8 +100,9 @@ void scale_features(const Problem& p) {
   scale_kernel<<<count_tiles(p, 4, 256), 256, 0, stream_of(p)>>>(Operands(p), p.norm.scale);
 }
 
-void merge_groups(const Problem& p, Partials partials, Partials whole) {
-  launch_dependent(merge_kernel, ceil_div(p.out, 32), dim3(32, 32), p, Operands(p), partials, whole);
+void merge_groups(const Call& p, Partials partials, Partials whole) {
+  const Operands sizes(Problem{p});
+  launch_dependent(merge_kernel, ceil_div(p.out, 32), dim3(32, 32), p, sizes, partials, whole);
 }
 
 void normalise(const Problem& p, Partials partials, const float* pending_scale) {

@@ -44,7 +44,7 @@ struct FeatureNorm {
 void scale_features(const Problem& p);
 
 // Each feature's mean and M2 over the whole batch.
-FUSELAB_EXPORT void merge_groups(const Problem& p, Partials partials, Partials whole);
+FUSELAB_EXPORT void merge_groups(const Call& p, Partials partials, Partials whole);
 
 // Normalises y in one pass and updates the buffers. In eval mode `partials` is not read.
 // `pending_scale` is a scale that the statistics include but y does not yet.

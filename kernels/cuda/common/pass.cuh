@@ -5,30 +5,42 @@
 
 namespace fuselab {
 
-// A warp takes 128 neighbouring features of four rows, with one 16-byte load a row in each lane.
+// A warp takes 128 neighbouring features of four rows, with one load of four values a row in each lane.
 struct Pass {
   static constexpr int kWarps = 8, kRowsEach = 4, kFeatures = 128, tile_rows = kWarps * kRowsEach;
-  explicit Pass(const Problem&) {}
+  explicit Pass(const Call&) {}
 
-  template <class Epilogue>
-  void launch(const Problem& p, Epilogue epilogue) const;
+  template <class T, class Epilogue>
+  void launch(const ProblemOf<T>& p, Epilogue epilogue) const;
 };
 
 // One feature's mean and M2 over a tile of y that is in cache.
-__device__ inline void column_statistics(const Operands& a, const Tile& tile, int64_t feature,
-                                         const Partials& partials) {
-  const int rows = at_most(Pass::tile_rows, a.batch - tile.row);
-  const float* y = a.y + tile.row * a.out + feature;
+template <int kRows, class T>
+__device__ void column_statistics(const OperandsOf<T>& a, const Tile& tile, int64_t feature, const Partials& partials) {
+  const int rows = at_most(kRows, a.batch - tile.row);
+  const T* y = a.y + tile.row * a.out + feature;
   float sum = 0, m2 = 0;
-  for (int row = 0; row < rows; ++row) sum += y[row * a.out];
+  for (int row = 0; row < rows; ++row) sum += float(y[row * a.out]);
   const float mean = sum / rows;
-  for (int row = 0; row < rows; ++row) m2 += (y[row * a.out] - mean) * (y[row * a.out] - mean);
-  partials.mean[tile.group * a.out + feature] = mean, partials.m2[tile.group * a.out + feature] = m2;
+  for (int row = 0; row < rows; ++row) m2 += (float(y[row * a.out]) - mean) * (float(y[row * a.out]) - mean);
+  partials.mean[tile.group * a.out + feature] = mean;
+  partials.m2[tile.group * a.out + feature] = m2;
+}
+
+// Gathers the statistics that an epilogue wants, if any, from the tile of y that this block has just stored.
+template <int kRows, int kFeatures, class T, class Epilogue>
+__device__ void gather_from_y(const OperandsOf<T>& a, const Epilogue& epilogue, const Tile& tile) {
+  if constexpr (Epilogue::kGathersRows || Epilogue::kStatistics) __syncthreads();
+  if constexpr (Epilogue::kGathersRows)
+    epilogue.gather(a.y, {tile.row, kRows, tile.feature, kFeatures}, threadIdx.x, blockDim.x);
+  if constexpr (Epilogue::kStatistics)
+    if (const int64_t feature = tile.feature + threadIdx.x; threadIdx.x < kFeatures && feature < a.out)
+      column_statistics<kRows>(a, tile, feature, epilogue.partials);
 }
 
 // Reads z from the operands' x. An epilogue that computes nothing must be given y there.
-template <bool kAligned, class Epilogue>
-__global__ __launch_bounds__(32 * Pass::kWarps) void epilogue_pass(Operands a, Epilogue epilogue) {
+template <bool kAligned, class T, class Epilogue>
+__global__ __launch_bounds__(32 * Pass::kWarps) void epilogue_pass(OperandsOf<T> a, Epilogue epilogue) {
   const Tile tile(a.out, Pass::tile_rows, Pass::kFeatures);
   if constexpr (Epilogue::kComputes) {
     constexpr int kStride = kAligned ? 1 : 32;
@@ -47,19 +59,68 @@ __global__ __launch_bounds__(32 * Pass::kWarps) void epilogue_pass(Operands a, E
 #pragma unroll
     for (int r = 0; r < Pass::kRowsEach; ++r) z[r].template store<kAligned, kStride>(a.y + first + r * a.out, left(r));
   }
-  if constexpr (Epilogue::kGathersRows || Epilogue::kStatistics) __syncthreads();
-  if constexpr (Epilogue::kGathersRows)
-    epilogue.gather(a.y, {tile.row, Pass::tile_rows, tile.feature, Pass::kFeatures}, threadIdx.x, blockDim.x);
-  if constexpr (Epilogue::kStatistics)
-    if (const int64_t feature = tile.feature + threadIdx.x; threadIdx.x < Pass::kFeatures && feature < a.out)
-      column_statistics(a, tile, feature, epilogue.partials);
+  gather_from_y<Pass::tile_rows, Pass::kFeatures>(a, epilogue, tile);
 }
 
-template <class Epilogue>
-void Pass::launch(const Problem& p, Epilogue epilogue) const {
+// Both sides of four features of a gate.
+struct SideQuads {
+  Quad a, b;
+
+  // `z` is side a of the first feature. The others are kStride features apart, and `left` is as for a Quad.
+  template <Gate kGate, bool kAligned, int kStride, class T>
+  __device__ static SideQuads load(const T* z, int64_t out, int left) {
+    if constexpr (kGate == Gate::kHalves) {
+      return {Quad::load<kAligned, kStride>(z, left), Quad::load<kAligned, kStride>(z + out, left)};
+    } else if constexpr (kAligned) {
+      const Quad low = Quad::load<true>(z, left), high = Quad::load<true>(z + 4, left);
+      return {{low.v[0], low.v[2], high.v[0], high.v[2]}, {low.v[1], low.v[3], high.v[1], high.v[3]}};
+    } else {
+      return {Quad::load<false, 2 * kStride>(z, 2 * left), Quad::load<false, 2 * kStride>(z + 1, 2 * left)};
+    }
+  }
+};
+
+// The pass of a gate, whose z is twice as wide as y.
+template <bool kAligned, class T, class Epilogue>
+__global__ __launch_bounds__(32 * Pass::kWarps) void gate_pass(OperandsOf<T> a, Epilogue epilogue) {
+  constexpr Gate kGate = Epilogue::kGate;
+  constexpr int kStride = kAligned ? 1 : 32;
+  const Tile tile(a.out, Pass::tile_rows, Pass::kFeatures);
+  const int64_t row = tile.row + threadIdx.x / 32 * Pass::kRowsEach;
+  const int64_t feature = tile.feature + threadIdx.x % 32 * (kAligned ? 4 : 1);
+  const auto left = [&](int r) -> int { return row + r < a.batch ? a.out - feature : 0; };
+  SideQuads z[Pass::kRowsEach];
+#pragma unroll
+  for (int r = 0; r < Pass::kRowsEach; ++r) {
+    const T* first = a.x + (row + r) * 2 * a.out + column_of(kGate, feature, 0, a.out);
+    z[r] = SideQuads::load<kGate, kAligned, kStride>(first, a.out, left(r));
+  }
+  Quad y[Pass::kRowsEach];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto apply = epilogue.of(at_most(feature + i * kStride, a.out - 1));
+#pragma unroll
+    for (int r = 0; r < Pass::kRowsEach; ++r)
+      y[r].v[i] = apply(z[r].a.v[i], z[r].b.v[i], a.place(row + r, feature + i * kStride));
+  }
+#pragma unroll
+  for (int r = 0; r < Pass::kRowsEach; ++r)
+    y[r].template store<kAligned, kStride>(a.y + (row + r) * a.out + feature, left(r));
+}
+
+template <bool kAligned, class T, class Epilogue>
+auto pass_for() {
+  if constexpr (Epilogue::kGate == Gate::kNone)
+    return epilogue_pass<kAligned, T, Epilogue>;
+  else
+    return gate_pass<kAligned, T, Epilogue>;
+}
+
+template <class T, class Epilogue>
+void Pass::launch(const ProblemOf<T>& p, Epilogue epilogue) const {
   const bool aligned = rows_aligned(p.x, p.out) && rows_aligned(p.y, p.out);
-  const auto kernel = aligned ? epilogue_pass<true, Epilogue> : epilogue_pass<false, Epilogue>;
-  kernel<<<count_tiles(p, tile_rows, kFeatures), 32 * kWarps, 0, stream_of(p)>>>(Operands(p), epilogue);
+  const auto kernel = aligned ? pass_for<true, T, Epilogue>() : pass_for<false, T, Epilogue>();
+  kernel<<<count_tiles(p, tile_rows, kFeatures), 32 * kWarps, 0, stream_of(p)>>>(OperandsOf<T>(p), epilogue);
 }
 
 }  // namespace fuselab

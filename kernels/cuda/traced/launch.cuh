@@ -6,8 +6,8 @@
 
 namespace fuselab {
 
-template <class Gemm, class Epilogue>
-void launch_inside(const Problem& p) {
+template <class Gemm, class Epilogue, class T>
+void launch_inside(const ProblemOf<T>& p) {
   const Gemm gemm{p};
   Epilogue epilogue(p);
   if constexpr (Epilogue::kStatistics) epilogue.partials = Partials::allocate(p, gemm.tile_rows);
@@ -15,8 +15,8 @@ void launch_inside(const Problem& p) {
   if constexpr (Epilogue::kStatistics) merge_groups(p, epilogue.partials, epilogue.whole_batch());
 }
 
-template <class Epilogue>
-void launch_pass(const Problem& p) {
+template <class Epilogue, class T>
+void launch_pass(const ProblemOf<T>& p) {
   launch_inside<Pass, Epilogue>(p);
 }
 

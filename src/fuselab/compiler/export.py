@@ -12,7 +12,7 @@ from torch import nn
 from torch.export.graph_signature import InputKind, OutputKind
 
 from fuselab.compiler import nodes
-from fuselab.compiler.stages import Stages, cut, decompositions
+from fuselab.compiler.stages import Stages, cut, decompositions, type_of_products
 from fuselab.pytorch import private
 
 
@@ -88,4 +88,5 @@ def export(model: nn.Module, inputs: tuple[Any, ...]) -> Exported:
         graph.erase_node(check)
     _write_back(program)
     _inline_numbers(program, model)
-    return Exported(program, cut(program.graph_module), program.call_spec.out_spec)
+    stages = cut(program.graph_module, type_of_products(model, inputs))
+    return Exported(program, stages, program.call_spec.out_spec)

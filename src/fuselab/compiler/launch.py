@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from fuselab.build import libraries
 from fuselab.compiler import nodes
-from fuselab.compiler.program import Program, Z
+from fuselab.compiler.program import HALF_TYPES, Program, Type, Z
 from fuselab.compiler.source import translation_unit
 from fuselab.compiler.unfused import passes_of
 
@@ -45,6 +45,11 @@ def _launchers(
         return dict(zip(distinct, itertools.chain(*threads.map(addresses, groups)), strict=True))
 
 
+def _new_y(program: Program, like: Tensor, columns: int) -> Tensor:
+    """Allocates y for a z with that many columns, and the rows of `like`."""
+    return like.new_empty(like.shape[0], columns // program.sides, dtype=nodes.DTYPES[program.element])
+
+
 def _further_results(program: Program, y: Tensor) -> list[Tensor]:
     """Allocates the tensors that the program writes beside y."""
     return [y.new_empty(shape, dtype=nodes.DTYPES[kind]) for shape, kind in program.further_results(*y.shape)]
@@ -68,18 +73,41 @@ def reads_transposed(weight: Tensor) -> bool:
     return aligned and nodes.is_transposed(weight)
 
 
+def fits_inside(program: Program, device: torch.device) -> bool:
+    """True if our GEMMs can run the epilogue. A GPU's fp32 ones take no gate, which then follows as one pass."""
+    return program.gate == "kNone" or device.type != "cuda" or program.element in HALF_TYPES
+
+
 def inside(programs: Sequence[Program], gemm: str, library: str, device: torch.device) -> list[Launch]:
     """Builds each epilogue into the GEMM's own kernel. `gemm="transposed"` is for a weight that `reads_transposed`."""
     launchers = _launchers(tuple(programs), gemm, library, device)
     call = libraries.operators(library, device).traced_gemm.default
 
     def run(program: Program, launcher: int, x: Tensor, weight: Tensor, bias: Any, *operands: Tensor) -> list[Tensor]:
-        y = x.new_empty(x.shape[0], weight.shape[0])
+        y = _new_y(program, x, weight.shape[0])
         results = _further_results(program, y)
-        call(launcher, *_readable(x, weight, bias, gemm), y, [operand.contiguous() for operand in operands], results)
+        dense = [operand.contiguous() for operand in operands]
+        call(launcher, program.sides, *_readable(x, weight, bias, gemm), y, dense, results)
         return [y, *results]
 
     return [functools.partial(run, program, launchers[program]) for program in programs]
+
+
+def _plain(gemm: str | None, element: Type, library: str, device: torch.device) -> Callable[..., Tensor]:
+    """Makes a function from x, the weight and the bias to z, on that GEMM or on PyTorch's."""
+    if not gemm:
+        return lambda *operands: functional.linear(*operands).contiguous()
+    if element in HALF_TYPES:  # a library has only fp32 kernels
+        (without_steps,) = inside([Program(element=element)], gemm, library, device)
+        return lambda *operands: without_steps(*operands)[0]
+    linear = libraries.operators(library, device).linear
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        z = x.new_empty(len(x), len(weight))
+        linear("tuned" if gemm in TUNED_GEMMS else gemm, *_readable(x, weight, bias, gemm), z)
+        return z
+
+    return run
 
 
 def after(
@@ -88,21 +116,19 @@ def after(
     """Builds each epilogue to follow its GEMM, as one pass or as a pass a step. With no `gemm`, that is PyTorch's."""
     plans = [passes_of(program, fused=fused) for program in programs]
     launchers = _launchers(tuple(part for plan in plans for part in plan), None, library, device)
-    operators = libraries.operators(library, device)
+    traced_pass = libraries.operators(library, device).traced_pass
+    product = _plain(gemm, programs[0].element, library, device)
 
     def run(whole: Program, plan: Any, x: Tensor, weight: Tensor, bias: Any, *operands: Tensor) -> list[Tensor]:
-        if gemm:
-            z = x.new_empty(len(x), len(weight))
-            operators.linear(gemm, *_readable(x, weight, bias, gemm), z)
-        else:
-            z = functional.linear(x, weight, bias).contiguous()
+        z = product(x, weight, bias)
         known = {Z: z} | {value.name: given.contiguous() for value, given in zip(whole.operands, operands, strict=True)}
         statistics: list[Tensor] = []
         for part, launcher in plan:
             source = known[part.source]
-            y = source if fused or not part.computes else torch.empty_like(source)
+            in_place = part.sides == 1 and (fused or not part.computes)
+            y = source if in_place else _new_y(part, source, source.shape[1])
             results = _further_results(part, y)
-            operators.traced_pass(launcher, source, y, [known[value.name] for value in part.operands], results)
+            traced_pass(launcher, part.sides, source, y, [known[value.name] for value in part.operands], results)
             known[part.result] = y
             known.update(zip(part.saved, results, strict=False))
             statistics = results[len(part.saved) :]
@@ -114,19 +140,19 @@ def after(
     ]
 
 
-def batched(gemm: str | None, library: str, device: torch.device) -> Launch:
+def batched(gemm: str | None, element: Type, library: str, device: torch.device) -> Launch:
     """Makes a batched product of that GEMM, or of PyTorch's. Only the tuned library takes a whole stack at once."""
     operators = libraries.operators(library, device)
+    product = _plain(gemm, element, library, device)
 
     def run(left: Tensor, right: Tensor) -> list[Tensor]:
         if not gemm:
             return [torch.bmm(left, right)]
+        if library != "tuned":
+            pairs = zip(left.contiguous(), right.mT.contiguous(), strict=True)
+            return [torch.stack([product(x, weight, None) for x, weight in pairs])]
         ys = left.new_empty(*left.shape[:2], right.shape[2])
-        if library == "tuned":
-            operators.batched(left, right.mT, ys)
-        else:
-            for x, weight, y in zip(left.contiguous(), right.mT.contiguous(), ys, strict=True):
-                operators.linear(gemm, x, weight, None, y)
+        operators.batched(left, right.mT, ys)
         return [ys]
 
     return run

@@ -11,14 +11,20 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fuselab.compiler import operators
-from fuselab.compiler.program import Type
+from fuselab.compiler.program import HALF_TYPES, Type
 from fuselab.pytorch import private
 
 Size = int | torch.SymInt
-TYPES: dict[torch.dtype, Type] = {torch.float32: "float", torch.bool: "bool"}
+TYPES: dict[torch.dtype, Type] = {
+    torch.float32: "float",
+    torch.bool: "bool",
+    torch.bfloat16: "Bf16",
+    torch.float16: "Fp16",
+}
 DTYPES = {name: dtype for dtype, name in TYPES.items()}
+WITH_SIZES = ("view", "reshape", "_unsafe_view")  # their second argument is the new shape
 # They keep the order of the elements.
-RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach")
+RESHAPES = (*WITH_SIZES, "unsqueeze", "squeeze", "alias", "detach")
 VIEWS = (*RESHAPES, "permute", "t", "transpose", "expand", "slice", "select")
 # The entries of a node's meta that describe its own value or arguments. The rest say where it is from and how it runs.
 _OF_ITS_VALUE = ("val", "tensor_meta", "example_value", "eager_input_vals", "unbacked_bindings")
@@ -45,6 +51,14 @@ def is_reshape(node: Node) -> bool:
     if operator_of(node) not in RESHAPES or not (is_tensor(node) and is_tensor(node.args[0])):
         return False
     return value_of(node).dtype == value_of(node.all_input_nodes[0]).dtype
+
+
+def is_widening(node: Node) -> bool:
+    """True if the node casts a half type to float32, as decompositions do before they compute."""
+    if operator_of(node) not in operators.COPIES or not (is_tensor(node) and is_tensor(node.args[0])):
+        return False
+    narrow, wide = value_of(node.all_input_nodes[0]), value_of(node)
+    return TYPES.get(narrow.dtype) in HALF_TYPES and wide.dtype == torch.float32 and wide.device == narrow.device
 
 
 def rounds(node: Node) -> bool:

@@ -6,7 +6,10 @@ import json
 from typing import Literal, NamedTuple
 
 Z = "z"  # the name of the GEMM's output, bias included
-Type = Literal["float", "bool"]
+SIDES = ("a", "b")  # the names of its two parts in a gate
+Type = Literal["float", "bool", "Bf16", "Fp16"]  # as a value is stored. Every number is computed as a float
+HALF_TYPES: tuple[Type, ...] = ("Bf16", "Fp16")
+Gate = Literal["kNone", "kHalves", "kInterleaved"]  # as in kernels/problem.h
 Extent = Literal["scalar", "feature", "row", "matrix"]  # what a value varies with; a matrix varies with both
 # As in kernels/traced/epilogue.h, and in its order.
 Statistic = Literal["kSum", "kM2", "kMax", "kMin", "kExponentials", "kBatchMoments"]
@@ -32,6 +35,18 @@ class Program(NamedTuple):
     statistics: tuple[Statistic, ...] = ()  # of the result
     chunk: int = 0  # features in each of a row's partial statistics
     source: str = Z  # the name of what it is applied to
+    element: Type = "float"  # the type of the source and of y
+    gate: Gate = "kNone"  # a gate reads the source as its two SIDES, and its other values are half as wide
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The names by which its lines read the source."""
+        return (self.source,) if self.gate == "kNone" else SIDES
+
+    @property
+    def sides(self) -> int:
+        """How many of the source's columns make one feature of y."""
+        return len(self.arguments)
 
     @property
     def operands(self) -> list[Value]:
@@ -45,7 +60,7 @@ class Program(NamedTuple):
 
     def type_of(self, name: str) -> Type:
         """Returns the type of the value of that name."""
-        return next((value.type for value in self.values if value.name == name), "float")
+        return next((value.type for value in self.values if value.name == name), self.element)
 
     def needed_for(self, names: set[str]) -> tuple[Value, ...]:
         """Returns the values of those names and all that they are computed from, in their order."""
@@ -54,9 +69,18 @@ class Program(NamedTuple):
                 names = names.union(value.inputs)
         return tuple(value for value in self.values if value.name in names)
 
+    def arguments_read(self) -> set[str]:
+        """Returns those of its `arguments` that it uses."""
+        return {self.result, *(name for value in self.values for name in value.inputs)}.intersection(self.arguments)
+
+    def _width_of(self, name: str, out: int) -> int:
+        return self.sides * out if name == self.source else out
+
     def further_results(self, batch: int, out: int) -> list[tuple[tuple[int, ...], Type]]:
-        """Returns the shape and type of each tensor that it writes beside y."""
-        results: list[tuple[tuple[int, ...], Type]] = [((batch, out), self.type_of(name)) for name in self.saved]
+        """Returns the shape and type of each tensor that it writes beside y, which is [batch, out]."""
+        results: list[tuple[tuple[int, ...], Type]] = [
+            ((batch, self._width_of(name, out)), self.type_of(name)) for name in self.saved
+        ]
         if self.statistics == ("kBatchMoments",):
             results += [((out,), "float"), ((out,), "float")]  # each feature's mean and M2
         elif self.statistics:
@@ -66,9 +90,10 @@ class Program(NamedTuple):
 
     def values_moved(self, batch: int, out: int) -> int:
         """Counts the numbers that it reads and writes beside z and y, leaving out vectors."""
-        matrices = sum(value.extent == "matrix" for value in self.operands) + len(self.saved)
+        read = sum(out for value in self.operands if value.extent == "matrix")
+        written = sum(self._width_of(name, out) for name in self.saved)
         partials = len(self.statistics) * batch * out // self.chunk if self.chunk else 0
-        return batch * out * matrices + partials
+        return batch * (read + written) + partials
 
     def encoded(self) -> str:
         """Returns it as text with no quotes, since Inductor's C++ wrapper does not escape a string argument."""
@@ -78,6 +103,6 @@ class Program(NamedTuple):
 @functools.cache
 def decoded(text: str) -> Program:
     """Reads a program back from the text of `Program.encoded`."""
-    lines, result, saved, statistics, chunk, source = json.loads(base64.b64decode(text))
+    lines, result, saved, statistics, *rest = json.loads(base64.b64decode(text))
     values = tuple(Value(*line)._replace(inputs=tuple(line[4])) for line in lines)
-    return Program(values, result, tuple(saved), tuple(statistics), chunk, source)
+    return Program(values, result, tuple(saved), tuple(statistics), *rest)

@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from fuselab.compiler import nodes
 from fuselab.compiler.nodes import operator_of, value_of
-from fuselab.compiler.program import Statistic
+from fuselab.compiler.program import HALF_TYPES, Statistic
 from fuselab.pytorch import private
 
 aten = torch.ops.aten
@@ -112,13 +112,13 @@ def _can_be_merged(reduction: Reduction) -> bool:
     if reduction.kind not in known_kinds:
         return False
     result = value_of(reduction.node)
-    return result.dtype == torch.float32 and nodes.sizes_for_reshape(result) is not None
+    return nodes.TYPES.get(result.dtype) in ("float", *HALF_TYPES) and nodes.sizes_for_reshape(result) is not None
 
 
 def _direct(node: Node, out: int) -> list[Reduction]:
     """Returns a reduction for each result of the node that is used, or none unless all of them can be merged."""
     kinds = _kinds_of(node)
-    if not kinds or "val" not in node.meta:
+    if not kinds or "val" not in node.meta or node.kwargs.get("dtype") not in (None, torch.float32):
         return []
     segment = _segment(node, out)
     if segment is None:
@@ -163,12 +163,12 @@ def _sums_of_exponentials(source: Node, out: int) -> Iterator[Reduction]:
 
 
 def _reductions_of(source: Node, out: int) -> Iterator[Reduction]:
-    """Yields the reductions of the source, and those of its reshapes."""
+    """Yields the reductions of the source, and those of its reshapes and of its casts to float32."""
     yield from _sums_of_exponentials(source, out)
     for user in source.users:
         if not user.args or user.args[0] is not source:
             continue
-        if nodes.is_reshape(user):
+        if nodes.is_reshape(user) or nodes.is_widening(user):
             yield from _reductions_of(user, out)
         else:
             yield from _direct(user, out)
@@ -249,5 +249,8 @@ def replace(partial_reduction: PartialReduction, arrays: list[Node], batch: int)
             merged = arrays[0]
         else:
             merged = call(aten.div.Tensor, arrays[1], max(0, batch - reduction.correction))
-        shaped = call(aten.reshape.default, merged, nodes.sizes_for_reshape(value_of(reduction.node)))
+        result = value_of(reduction.node)
+        if result.dtype != torch.float32:  # the statistics are floats, whatever y is
+            merged = call(torch.ops.prims.convert_element_type.default, merged, result.dtype)
+        shaped = call(aten.reshape.default, merged, nodes.sizes_for_reshape(result))
         reduction.node.replace_all_uses_with(shaped)

@@ -1,15 +1,16 @@
 """Grows the elementwise region that follows a matrix product, and translates it into an epilogue's values."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from fuselab.compiler import constants, nodes, operators
+from fuselab.compiler.gates import Sides
 from fuselab.compiler.nodes import TYPES, Size, equal, is_tensor, operator_of, same_shape, value_of
-from fuselab.compiler.program import Extent, Program, Value, Z
+from fuselab.compiler.program import HALF_TYPES, SIDES, Extent, Gate, Program, Value, Z
 from fuselab.compiler.scopes import Scopes
 from fuselab.compiler.ties import Ties
 from fuselab.pytorch import private
@@ -28,16 +29,29 @@ def _is_elementwise(node: Node) -> bool:
     return operator_of(node) in (*operators.EXPRESSIONS, *operators.COPIES)
 
 
-def _computes_in_our_types(node: Node) -> bool:
-    """True if PyTorch computes it in float32 or bool. A comparison with a constant of another type may not."""
+def _promoted_type(node: Node) -> torch.dtype:
+    """Returns the type to which PyTorch casts an elementwise node's arguments."""
+    arguments = torch.fx.node.map_arg((*node.args, *node.kwargs.values()), value_of)
+    numbers = [argument for argument in arguments if isinstance(argument, torch.Tensor | int | float | complex)]
+    return private.promoted_type(*numbers)
+
+
+def _computes_in(node: Node, types: Collection[torch.dtype]) -> bool:
+    """True if PyTorch computes it in one of those types. A comparison with a constant of another type may not."""
     if not all(map(is_tensor, node.all_input_nodes)):  # a symbolic number
         return False
     if operator_of(node) in operators.COPIES:
         source = value_of(node.all_input_nodes[0]).dtype
-        return source in TYPES or (value_of(node).dtype == torch.float32 and not source.is_complex)
-    arguments = torch.fx.node.map_arg((*node.args, *node.kwargs.values()), value_of)
-    numbers = [argument for argument in arguments if isinstance(argument, torch.Tensor | int | float | complex)]
-    return private.promoted_type(*numbers) in TYPES
+        return source in types or (value_of(node).dtype == torch.float32 and not source.is_complex)
+    return _promoted_type(node) in types
+
+
+def _cast(text: str, argument: Node | bool | int | float, dtype: torch.dtype) -> str:
+    """Rounds an argument's text to `dtype`, if that is a half type which may not hold the argument."""
+    own = value_of(argument).dtype if isinstance(argument, Node) else type(argument)
+    if TYPES.get(dtype) not in HALF_TYPES or own in (dtype, torch.bool, bool):
+        return text
+    return f"math::rounded<{TYPES[dtype]}>({text})"
 
 
 def _jumps(node: Node) -> bool:
@@ -49,11 +63,15 @@ def _jumps(node: Node) -> bool:
 class Region:
     """The elementwise nodes that follow one product, and the epilogue's values that compute them."""
 
+    gate: Gate = "kNone"
+
     def __init__(self, product: Node, scopes: Scopes, ties: Ties) -> None:
         self.product = product
         self._scopes = scopes
         self._ties = ties
         self.batch, self.out = value_of(product).shape
+        self.dtype = value_of(product).dtype
+        self._types = {self.dtype, torch.float32, torch.bool}
         # The nodes that depend on the product, in the graph's order. A reshape shares its input's name.
         self.names: dict[Node, str] = {product: Z}
         self.sizes: dict[Node, Any] = {product: None}  # what reshapes a matrix into each node; None is no reshape
@@ -68,7 +86,8 @@ class Region:
 
         It stops at the first that it cannot take, so that no operand can depend on the product.
         """
-        while users := [user for node in self.names for user in node.users if user not in self.names]:
+        given = len(self.names)
+        while users := self._next_users():
             node = min(users)
             if not (self._scopes.are_shared(node, self.product) and self._ties.may_move(node)):
                 break
@@ -80,19 +99,27 @@ class Region:
                     self.names[node] = self._translated(node, "matrix")
             except _Unsupported:
                 break
-        while not self._is_worth_storing():
+        while len(self.names) > given and not self._is_worth_storing():
             self.names.popitem()
+
+    def _next_users(self) -> list[Node]:
+        """Lists the nodes outside the region that read the product, or anything in the region."""
+        return [user for node in self.names for user in node.users if user not in self.names]
+
+    def members(self) -> list[Node]:
+        """Lists the nodes whose place the call takes, in the graph's order."""
+        return list(self.names)
 
     def used_outside(self) -> list[Node]:
         """Lists the region's nodes that a node outside it reads. The epilogue must store those."""
-        return [node for node in self.names if any(user not in self.names for user in node.users)]
+        return [node for node in self.members() if any(user not in self.names for user in node.users)]
 
     def _is_worth_storing(self) -> bool:
         """True if the region leaves one matrix, or a few that Inductor would store too, as for a backward pass."""
         live = self.used_outside()
         names = {self.names[node] for node in live}
-        if not any(value_of(node).dtype == torch.float32 for node in live):
-            return len(self.names) == 1
+        if not any(value_of(node).dtype == self.dtype for node in live):
+            return False
         kept = {self.names[node] for node in live if nodes.is_stored_anyway(node)}
         return len(names) == 1 or (kept == names and len(names) <= MOST_STORED)
 
@@ -109,7 +136,7 @@ class Region:
         sizes = nodes.sizes_for_reshape(value)
         if sizes is not None:
             return sizes
-        if operator_of(node) in ("view", "reshape", "_unsafe_view"):
+        if operator_of(node) in nodes.WITH_SIZES:
             return node.args[1]
         raise _Unsupported
 
@@ -133,9 +160,9 @@ class Region:
 
         Names and steps are numbered within the region, so that two layers that are alike share a build.
         """
-        kind = TYPES.get(value_of(node).dtype)
-        if kind is None or len(self.values) >= MOST_VALUES:
+        if value_of(node).dtype not in self._types or len(self.values) >= MOST_VALUES:
             raise _Unsupported
+        kind = TYPES[value_of(node).dtype]
         call = nodes.step_of(node) if expression else ""
         if call and call not in self._steps:
             self._steps[call] = f"{nodes.step_names([call])[0]} {len(self._steps) + 1}"
@@ -147,16 +174,12 @@ class Region:
         """Adds the value that computes an elementwise node, after those of its operands, and returns its name."""
         if not _is_elementwise(node) or value_of(node).device != value_of(self.product).device:
             raise _Unsupported
-        if not _computes_in_our_types(node):
+        if not _computes_in(node, self._types):
             raise _Unsupported
         whole = value_of(node)
         inputs: list[str] = []
 
-        def text(argument: Any) -> Any:
-            if isinstance(argument, bool | int | float):
-                return operators.literal(argument)
-            if not isinstance(argument, Node):
-                return argument
+        def name_of(argument: Node) -> str:
             if argument in self.names:
                 name = self.names[argument]
             elif extent == "matrix":
@@ -170,9 +193,17 @@ class Region:
             inputs.append(name)
             return name
 
+        def text(argument: Any) -> Any:
+            if not isinstance(argument, Node | bool | int | float):
+                return argument
+            plain = name_of(argument) if isinstance(argument, Node) else operators.literal(argument)
+            # PyTorch compares a half value with a number in that type, but does arithmetic with it in float32.
+            return _cast(plain, argument, _promoted_type(node)) if operator in operators.EXACT else plain
+
         operator = operator_of(node)
         if operator in operators.COPIES:
-            return self._add("copy", node, extent, text(node.args[0]), inputs)
+            source = node.all_input_nodes[0]
+            return self._add("copy", node, extent, _cast(name_of(source), source, whole.dtype), inputs)
         if operator == "div" and value_of(node.all_input_nodes[0]).dtype == torch.bool:  # C++ would divide integers
             raise _Unsupported
         arguments = [text(given) for given in node.args]
@@ -224,3 +255,38 @@ class Region:
                 self.tensors[name] = node
             self._known[node, extent] = name
         return self._known[node, extent]
+
+
+class GatedRegion(Region):
+    """The region that follows the two sides of a gate. It is half as wide as the product."""
+
+    def __init__(self, sides: Sides, scopes: Scopes, ties: Ties) -> None:
+        super().__init__(sides.z, scopes, ties)
+        self.sides = sides
+        self.gate = sides.gate
+        self.out //= 2
+        self.names = {node: SIDES[side] for node, side in sides.side_of.items()}
+        self.sizes = {node: sides.sizes_of(node) for node in sides.side_of}
+
+    def _next_users(self) -> list[Node]:
+        users = [user for user in super()._next_users() if user not in self.sides.views]
+        return users + [user for user in self.sides.readers_of_the_whole() if user not in self.names]
+
+    def _operand(self, node: Node, extent: Extent, depth: int) -> str:
+        if node is self.product or node in self.sides.views:
+            raise _Unsupported
+        return super()._operand(node, extent, depth)
+
+    def members(self) -> list[Node]:
+        return [node for node in self.names if node not in self.sides.side_of]
+
+    def joins_the_sides(self) -> bool:
+        """True if what it stores is computed from both sides. Otherwise the product is only cut in two."""
+        stored = {self.names[node] for node in self.used_outside()}
+        needed = Program(tuple(self.values)).needed_for(stored)
+        return Program(needed, gate=self.gate).arguments_read() == set(SIDES)
+
+    def must_store_z(self) -> bool:
+        """True if a node outside the region reads z or a side of it, as a backward pass does."""
+        readers = (user for node in (self.product, *self.sides.views) for user in node.users)
+        return any(user not in self.names and user not in self.sides.views for user in readers)

@@ -1,7 +1,8 @@
-"""Replaces each fp32 matrix product of a functional ATen graph, and its epilogue, with one call."""
+"""Replaces each matrix product of a functional ATen graph, and its epilogue, with one call."""
 
 import operator
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fuselab.compiler import constants, nodes, reductions
+from fuselab.compiler import constants, gates, nodes, products, reductions
 from fuselab.compiler.nodes import insert, operator_of, value_of
-from fuselab.compiler.program import Program, decoded
-from fuselab.compiler.region import Region
-from fuselab.compiler.scopes import Scopes, asks_for_pytorch
+from fuselab.compiler.program import Program, Z, decoded
+from fuselab.compiler.reductions import PartialReduction
+from fuselab.compiler.region import GatedRegion, Region
+from fuselab.compiler.scopes import Scopes
 from fuselab.compiler.ties import Ties
 from fuselab.pytorch import private
 
@@ -37,13 +39,14 @@ def _fake_stack(left: Tensor, right: Tensor) -> Tensor:
 
 @torch.library.register_fake(GEMM.default, lib=library)
 def _fake_y(program: str, x: Tensor, weight: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0])
+    return x.new_empty(x.shape[0], weight.shape[0] // decoded(program).sides)
 
 
 @torch.library.register_fake(GEMM.several, lib=library)
 def _fake_results(program: str, x: Tensor, weight: Tensor, *_: Any) -> list[Tensor]:
-    further = decoded(program).further_results(x.shape[0], weight.shape[0])
-    return [_fake_y(program, x, weight), *(x.new_empty(shape, dtype=nodes.DTYPES[kind]) for shape, kind in further)]
+    y = _fake_y(program, x, weight)
+    further = decoded(program).further_results(*y.shape)
+    return [y, *(x.new_empty(shape, dtype=nodes.DTYPES[kind]) for shape, kind in further)]
 
 
 class Fusion(NamedTuple):
@@ -87,46 +90,6 @@ class Batched(NamedTuple):
         return [self.call]
 
 
-def _is_product(node: Node, targets: tuple[Any, ...]) -> bool:
-    """True for a call of one of those products that our GEMMs can compute."""
-    if node.target not in targets or not all(map(nodes.is_tensor, (node, *node.args))):
-        return False
-    tensors = [value_of(given) for given in (node, *node.all_input_nodes)]
-    plain = all(
-        t.dtype == torch.float32 and t.layout == torch.strided and not nodes.equal(t.numel(), 0) for t in tensors
-    )
-    # With a factor of 0 addmm ignores a NaN, and a multiplication would not.
-    factors = all(isinstance(factor, int | float) and factor != 0 for factor in node.kwargs.values())
-    return plain and factors and bool(node.users) and not asks_for_pytorch(node)
-
-
-def _with_a_plain_bias(node: Node) -> Node:
-    """Splits an addmm or a baddbmm that is no Linear layer into elementwise steps and a product, which it returns."""
-    if len(node.args) == 2:
-        return node
-    is_batched = node.target is aten.baddbmm.default
-    addend: Any = node.args[0]
-    alpha = node.kwargs.get("alpha", 1)
-    beta = node.kwargs.get("beta", 1)
-    if not is_batched and alpha == beta == 1 and nodes.same_shape(value_of(addend).shape, value_of(node).shape[1:]):
-        return node
-    call = partial(insert, node, like=node)
-    added = addend if beta == 1 else call(aten.mul.Tensor, addend, beta)
-    product = call(aten.bmm.default if is_batched else aten.mm.default, *node.args[1:])
-    scaled = product if alpha == 1 else call(aten.mul.Tensor, product, alpha)
-    node.replace_all_uses_with(call(aten.add.Tensor, scaled, added))
-    node.graph.erase_node(node)
-    return product
-
-
-def _weight_of(product: Node) -> Node:
-    """Returns a node with the product's weight as a Linear layer holds it: [out, in]."""
-    right: Any = product.args[-1]
-    if operator_of(right) == "t" or (operator_of(right) == "permute" and list(right.args[1]) == [1, 0]):
-        return right.args[0]
-    return insert(product, aten.permute.default, right, [1, 0], like=product)
-
-
 def _erase_if_unused(node: Node) -> None:
     """Removes the node if nothing reads it, and then likewise its inputs."""
     pending = [node]
@@ -137,24 +100,45 @@ def _erase_if_unused(node: Node) -> None:
             node.graph.erase_node(node)
 
 
-def _fuse(product: Node, scopes: Scopes, ties: Ties, *, with_epilogue: bool) -> Fusion:
-    """Replaces one product, its region and the first half of its reductions with a call of `GEMM`."""
-    region = Region(product, scopes, ties)
-    weight = _weight_of(product)
-    if with_epilogue:
-        region.grow()
+def _gated_region(product: Node, scopes: Scopes, ties: Ties) -> GatedRegion | None:
+    """Grows the region of the gate that follows a product, if one does."""
+    sides = gates.sides_of(product, product)
+    if not sides:
+        return None
+    region = GatedRegion(sides, scopes, ties)
+    region.grow()
+    return region if region.joins_the_sides() else None
+
+
+def _program_of(region: Region) -> Program:
+    """Makes the program that stores what the rest of the graph reads of a region. It gathers nothing yet."""
     live = region.used_outside()
     names = list(dict.fromkeys(region.names[node] for node in live))
-    last_float = next(node for node in reversed(live) if value_of(node).dtype == torch.float32)
-    result = region.names[last_float]
+    result = next(region.names[node] for node in reversed(live) if value_of(node).dtype == region.dtype)
     saved = tuple(name for name in names if name != result)
-    aliases = [node for node in live if region.names[node] == result] if with_epilogue else []
-    partial_reduction = reductions.find(aliases, region.out, partial(scopes.are_shared, product))
+    if isinstance(region, GatedRegion) and region.must_store_z():
+        saved += (Z,)
     values = Program(tuple(region.values)).needed_for(set(names))
-    program = Program(values, result, saved, partial_reduction.statistics, partial_reduction.chunk)
+    return Program(values, result, saved, element=nodes.TYPES[region.dtype], gate=region.gate)
+
+
+def _reductions_of(region: Region, scopes: Scopes) -> PartialReduction:
+    """Finds the reductions of the value that a region stores in y."""
+    result = _program_of(region).result
+    aliases = [node for node in region.used_outside() if region.names[node] == result]
+    return reductions.find(aliases, region.out, partial(scopes.are_shared, region.product))
+
+
+def _fuse(region: Region, partial_reduction: PartialReduction) -> Fusion:
+    """Replaces one product, its region and the first half of its reductions with a call of `GEMM`."""
+    product = region.product
+    weight = products.weight_of(product)
+    live = region.used_outside()
+    program = _program_of(region)._replace(statistics=partial_reduction.statistics, chunk=partial_reduction.chunk)
+    stored = (program.result, *program.saved)
 
     # Every operand comes before the region's last node, and every user outside the region after it.
-    put = max(region.names).next
+    put = max(region.members()).next
     bias = product.args[0] if len(product.args) == 3 else None
     operands = [region.tensors[value.name] for value in program.operands]
     arguments = program.encoded(), product.args[-2], weight, bias, operands
@@ -164,15 +148,21 @@ def _fuse(product: Node, scopes: Scopes, ties: Ties, *, with_epilogue: bool) -> 
     else:
         call = insert(put, GEMM.default, *arguments, like=product)
         outputs = [call]
-    reductions.replace(partial_reduction, outputs[1 + len(saved) :], region.batch)
+    reductions.replace(partial_reduction, outputs[len(stored) :], region.batch)
     for node in live:
-        matrix = outputs[(result, *saved).index(region.names[node])]
+        matrix = outputs[stored.index(region.names[node])]
         sizes = region.sizes[node]
         shaped = matrix if sizes is None else insert(put, aten.reshape.default, matrix, sizes, like=node)
         node.replace_all_uses_with(shaped, lambda user: user not in region.names)
+    views = region.sides.views if isinstance(region, GatedRegion) else []
+    if views and Z in stored:
+        for view in views:
+            if view < put:
+                put.prepend(view)
+        product.replace_all_uses_with(outputs[stored.index(Z)])
 
     computed = [region.recomputed[value.name] for value in program.values if value.name in region.recomputed]
-    computed += [node for node in region.names if node is not product and operator_of(node) not in nodes.RESHAPES]
+    computed += [node for node in region.members() if node is not product and operator_of(node) not in nodes.RESHAPES]
     gathered = [reduction.node for reduction in partial_reduction.reductions]
     fusion = Fusion(
         call,
@@ -181,7 +171,7 @@ def _fuse(product: Node, scopes: Scopes, ties: Ties, *, with_epilogue: bool) -> 
         inside=[nodes.step_of(node) for node in sorted(computed)],
         gathered=[nodes.step_of(node) for node in sorted(gathered)],
     )
-    for node in (*gathered, *reversed(region.names)):
+    for node in (*gathered, *reversed(region.members()), *reversed(views), product):
         _erase_if_unused(node)
     return fusion
 
@@ -192,30 +182,57 @@ def operands_of(product: Node) -> tuple[Tensor, Tensor]:
     return x, right.mT
 
 
-def rewrite_batched(graph: Graph, is_wanted: Callable[[Node], bool]) -> list[Batched]:
+def rewrite_batched(
+    graph: Graph, is_wanted: Callable[[Node], bool], dtype: torch.dtype = torch.float32
+) -> list[Batched]:
     """Replaces each batched product that `is_wanted` with a call of `BMM`, in place, and returns those calls."""
     targets = aten.bmm.default, aten.baddbmm.default
-    wanted = [node for node in graph.nodes if _is_product(node, targets) and is_wanted(node)]
-    products = list(map(_with_a_plain_bias, wanted))
-    for product in products:
+    wanted = [node for node in graph.nodes if products.is_product(node, targets, dtype) and is_wanted(node)]
+    plain = list(map(products.with_a_plain_bias, wanted))
+    for product in plain:
         product.target = BMM
-    return list(map(Batched, products))
+    return list(map(Batched, plain))
 
 
-def rewrite(graph: Graph, is_wanted: Callable[[Node], bool], *, with_epilogues: bool = True) -> list[Fusion]:
+class Reach(Enum):
+    """How much of what follows a product may go into its epilogue."""
+
+    NOTHING = auto()
+    STEPS = auto()  # elementwise ones, and the first half of reductions
+    GATES = auto()  # those, or a gate
+
+
+def rewrite(
+    graph: Graph,
+    is_wanted: Callable[[Node], bool],
+    reach_of: Callable[[Node], Reach],
+    dtype: torch.dtype = torch.float32,
+) -> list[Fusion]:
     """Rewrites the graph in place at each product that `is_wanted`, and returns their calls in the same order."""
     targets = aten.mm.default, aten.addmm.default
-    wanted = [node for node in graph.nodes if _is_product(node, targets) and is_wanted(node)]
+    wanted = [node for node in graph.nodes if products.is_product(node, targets, dtype) and is_wanted(node)]
     if not wanted:
         return []
     constants.cast(graph)
-    products = [_with_a_plain_bias(node) for node in wanted]
+    plain = list(map(products.with_a_plain_bias, wanted))
     scopes = Scopes(graph)
+    may_have_gates = [product for product in plain if reach_of(product) is Reach.GATES]
+    if may_have_gates:
+        products.spell_out_glu(graph)
+    for product in may_have_gates:
+        products.take_in_the_bias_of_a_gate(product, scopes)
     ties = Ties(graph)
     ties.store_what_is_indexed()
-    fusions = []
-    for product in products:
+
+    def fused(product: Node) -> Fusion:
         # On a GPU an epilogue bears on the product's schedule, and so on its last bits.
-        with_epilogue = with_epilogues and ties.may_move(product)
-        fusions.append(_fuse(product, scopes, ties, with_epilogue=with_epilogue))
-    return fusions
+        reach = reach_of(product) if ties.may_move(product) else Reach.NOTHING
+        if reach is Reach.GATES and (gated := _gated_region(product, scopes, ties)):
+            return _fuse(gated, PartialReduction())
+        region = Region(product, scopes, ties)
+        if reach is Reach.NOTHING:
+            return _fuse(region, PartialReduction())
+        region.grow()
+        return _fuse(region, _reductions_of(region, scopes))
+
+    return list(map(fused, plain))

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fuselab.compiler import nodes
-from fuselab.compiler.rewrite import Batched, Fusion, rewrite, rewrite_batched
+from fuselab.compiler.rewrite import Batched, Fusion, Reach, rewrite, rewrite_batched
 from fuselab.pytorch import private
+from fuselab.pytorch.tensors import leaves
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,13 +77,19 @@ def decompositions() -> dict[Any, Any]:
     return composite | inductors
 
 
-def cut(module: GraphModule) -> Stages:
-    """Replaces each matrix product and its epilogue with one call, in place, and groups the nodes between those."""
+def type_of_products(model: nn.Module, inputs: tuple[Any, ...]) -> torch.dtype:
+    """Returns the type whose products are ours: the half type of all the parameters and inputs, or else float32."""
+    types = {tensor.dtype for tensor in (*model.parameters(), *leaves(inputs)) if tensor.is_floating_point()}
+    return types.pop() if types in ({torch.bfloat16}, {torch.float16}) else torch.float32
+
+
+def cut(module: GraphModule, dtype: torch.dtype) -> Stages:
+    """Replaces each product in that type and its epilogue with one call, in place, and groups the nodes between."""
     graph = module.graph
     # A size that depends on the data cannot pass from one subgraph to the next, so all that follows is Inductor's.
     static = set(itertools.takewhile(lambda node: not free_symbols(node.meta.get("val")), graph.nodes))
-    products: list[Fusion | Batched] = [*rewrite_batched(graph, static.__contains__)]
-    products += rewrite(graph, static.__contains__)
+    products: list[Fusion | Batched] = [*rewrite_batched(graph, static.__contains__, dtype)]
+    products += rewrite(graph, static.__contains__, lambda _: Reach.GATES, dtype)
     ours = {product.call: product for product in products}
     body = [node for node in graph.nodes if node.op not in ("placeholder", "output") and not _picks_from(node, ours)]
     stages: list[Fusion | Batched | Subgraph] = []

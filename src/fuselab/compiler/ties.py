@@ -13,13 +13,13 @@ Wherever it is in doubt the search finds a tie, since that costs only a fusion.
 
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fuselab.compiler import nodes, operators
+from fuselab.compiler import gates, nodes, operators
 from fuselab.compiler.nodes import operator_of
 from fuselab.pytorch import private
 
@@ -111,9 +111,21 @@ class _Search:
             second_hand = sources
         return _Lineage(formula, sources, second_hand, saved, is_gradient=is_gradient)
 
+    def _tell_sides_apart(self, product: Node) -> None:
+        """Gives each side of a gate its lineage. If nothing else reads z, they share no value, and so are no picks."""
+        sides = gates.sides_of(product, product)
+        if not sides or any(reader.op != "output" for reader in sides.readers_of_the_whole()):
+            return
+        whole = self.lineages[product]
+        for node, side in sides.side_of.items():
+            self.lineages[node] = replace(whole, formula=self._number((whole.formula, side)))
+
     def visit(self, node: Node) -> None:
         """Records the node's lineage. Its inputs must have been visited."""
-        self.lineages[node] = self._of_a_call(node) if node.op == "call_function" else self._of_an_input(node)
+        if node not in self.lineages:
+            self.lineages[node] = self._of_a_call(node) if node.op == "call_function" else self._of_an_input(node)
+        if operator_of(node) in ("mm", "addmm") and nodes.is_tensor(node):
+            self._tell_sides_apart(node)
 
     def is_tie(self, node: Node) -> bool:
         """True if two copies of one value may meet at this node."""

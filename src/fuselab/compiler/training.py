@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fuselab.compiler.stages import Stages, cut, decompositions
+from fuselab.compiler.stages import Stages, cut, decompositions, type_of_products
 from fuselab.pytorch import private
 
 Run = Callable[..., Any]  # from a graph's placeholders to its results
@@ -19,9 +19,9 @@ def _named_state(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def _cut_a_copy(module: GraphModule) -> Stages:
+def _cut_a_copy(module: GraphModule, dtype: torch.dtype) -> Stages:
     """Leaves the graph as it is, since the tracer reads it again."""
-    return cut(GraphModule(module, copy.deepcopy(module.graph)))
+    return cut(GraphModule(module, copy.deepcopy(module.graph)), dtype)
 
 
 def _traced(template: nn.Module, compile_graph: Callable[..., Run], partition: Callable[..., Any]) -> Step:
@@ -32,12 +32,13 @@ def _traced(template: nn.Module, compile_graph: Callable[..., Run], partition: C
     return lambda model, inputs: traced(_named_state(model), inputs)
 
 
-def differentiable(template: nn.Module, assemble: Callable[[Stages], Run]) -> Step:
+def differentiable(template: nn.Module, inputs: tuple[Any, ...], assemble: Callable[[Stages], Run]) -> Step:
     """Makes a function that calls any model like `template`, and runs both passes on what `assemble` makes of them.
 
     Each pass is traced when it first runs, for those shapes.
     """
-    return _traced(template, lambda module, _: assemble(_cut_a_copy(module)), private.partition_as_inductor_does)
+    dtype = type_of_products(template, inputs)
+    return _traced(template, lambda module, _: assemble(_cut_a_copy(module, dtype)), private.partition_as_inductor_does)
 
 
 class _Partitioned(Exception):
@@ -54,5 +55,5 @@ def both_passes(model: nn.Module, inputs: tuple[Any, ...]) -> list[Stages]:
         with torch.enable_grad():
             _traced(model, lambda module, _: module.forward, partition)(model, inputs)
     except _Partitioned as graphs:
-        return list(map(_cut_a_copy, graphs.args))
+        return [_cut_a_copy(graph, type_of_products(model, inputs)) for graph in graphs.args]
     raise ValueError("no output has a gradient")

@@ -2,23 +2,26 @@
 
 import itertools
 
-from fuselab.compiler.program import Program, Type, Value, Z
+from fuselab.compiler.program import SIDES, Program, Type, Value, Z
 
 
 def _pass(whole: Program, stored: dict[str, Type], wanted: list[str]) -> Program | None:
     """Makes the pass that computes the `wanted` values from those that are `stored`.
 
-    Returns None if it would write no float, as a comparison does not. Such a step joins the next.
+    Returns None if it would write nothing of y's type, as a comparison does not. Such a step joins the next.
     """
-    operands = [Value(name, kind, "matrix") for name, kind in stored.items()]
-    lines = [value for value in whole.values if value.name not in stored]
-    values = Program((*operands, *lines)).needed_for(set(wanted))
-    source = next((value.name for value in values if stored.get(value.name) == "float"), Z)
-    result = next((name for name in reversed(wanted) if whole.type_of(name) == "float"), None)
+    result = next((name for name in reversed(wanted) if whole.type_of(name) == whole.element), None)
     if not result:
         return None
     saved = tuple(name for name in wanted if name != result)
-    return Program(tuple(value for value in values if value.name != source), result, saved, source=source)
+    operands = [Value(name, kind, "matrix") for name, kind in stored.items()]
+    lines = [value for value in whole.values if value.name not in stored]
+    values = Program((*operands, *lines)).needed_for(set(wanted))
+    if any(name in SIDES for value in values for name in value.inputs):
+        return Program(values, result, saved, element=whole.element, gate=whole.gate)
+    source = next((value.name for value in values if stored.get(value.name) == whole.element), Z)
+    rest = tuple(value for value in values if value.name != source)
+    return Program(rest, result, saved, source=source, element=whole.element)
 
 
 def passes_of(whole: Program, *, fused: bool) -> list[Program]:
@@ -26,15 +29,17 @@ def passes_of(whole: Program, *, fused: bool) -> list[Program]:
 
     The passes' values keep the names that they have in the whole.
     """
+    if whole.gate != "kNone":  # its passes leave z as it is, so they need not save it
+        whole = whole._replace(saved=tuple(name for name in whole.saved if name != Z))
     if fused:
         return [whole] if whole.computes or whole.statistics else []
-    from_z = {Z}
+    from_z = set(whole.arguments)
     for value in whole.values:
         if from_z.intersection(value.inputs):
             from_z.add(value.name)
     lines = (value for value in whole.values if value.name in from_z)
     steps = [list(step) for _, step in itertools.groupby(lines, key=lambda value: value.step)]
-    stored: dict[str, Type] = {Z: "float"}
+    stored: dict[str, Type] = {Z: whole.element}
     passes: list[Program] = []
     waiting: list[str] = []
     for number, step in enumerate(steps):
@@ -48,5 +53,5 @@ def passes_of(whole: Program, *, fused: bool) -> list[Program]:
     if waiting:
         return [whole]
     if whole.statistics:
-        passes.append(Program(result=whole.result, statistics=whole.statistics, chunk=whole.chunk, source=whole.result))
+        passes.append(whole._replace(values=(), saved=(), source=whole.result))
     return passes

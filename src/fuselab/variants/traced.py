@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fuselab.compiler import launch, nodes, source, training
 from fuselab.compiler.export import Exported, export
-from fuselab.compiler.program import Program
 from fuselab.compiler.rewrite import Fusion, operands_of
-from fuselab.compiler.stages import Stages, Subgraph
+from fuselab.compiler.stages import Stages, Subgraph, type_of_products
 from fuselab.compiler.unfused import passes_of
 from fuselab.pytorch import private
 from fuselab.pytorch.flags import Flags
@@ -23,6 +22,7 @@ from fuselab.spec.shapes import Gemm
 from fuselab.spec.workloads import Outline
 from fuselab.variants import Epilogue, Forward
 from fuselab.variants.baselines import INDUCTOR_OPTIONS
+from fuselab.verdicts.endings import Halt, Skipped
 
 T = TypeVar("T")
 MOST_KEPT = 4
@@ -94,15 +94,20 @@ def _compiled(subgraph: Subgraph) -> Forward:
     return run
 
 
+def _placed(fusion: Fusion, wanted: Epilogue) -> Epilogue:
+    """Returns where an epilogue runs in a variant that wants it there."""
+    return "fused" if wanted == "inside" and not launch.fits_inside(fusion.program, fusion.weight.device) else wanted
+
+
 def _launches(stages: Stages, way: _Way) -> dict[Node, launch.Launch]:
     """Builds the products, and returns their launches by node. All that take the same GEMM are built together."""
-    library, gemm, placement = way
-    by_kernel: dict[str | None, list[Fusion]] = {}
+    library, gemm, _ = way
+    by_kernel: dict[tuple[str | None, Epilogue], list[Fusion]] = {}
     for fusion in stages.fusions:
         transposed = gemm == "tuned" and launch.reads_transposed(fusion.weight)
-        by_kernel.setdefault("transposed" if transposed else gemm, []).append(fusion)
+        by_kernel.setdefault(("transposed" if transposed else gemm, _placed(fusion, way.placement)), []).append(fusion)
     launches: dict[Node, launch.Launch] = {}
-    for kernel, own in by_kernel.items():
+    for (kernel, placement), own in by_kernel.items():
         programs = [fusion.program for fusion in own]
         device = own[0].weight.device
         if kernel and placement == "inside":
@@ -111,7 +116,8 @@ def _launches(stages: Stages, way: _Way) -> dict[Node, launch.Launch]:
             built = launch.after(programs, kernel, library, device, fused=placement == "fused")
         launches.update(zip((fusion.call for fusion in own), built, strict=True))
     for stage in stages.batched:
-        launches[stage.call] = launch.batched(gemm, library, nodes.value_of(stage.call).device)
+        result = nodes.value_of(stage.call)
+        launches[stage.call] = launch.batched(gemm, nodes.TYPES[result.dtype], library, result.device)
     return launches
 
 
@@ -154,8 +160,14 @@ def _for_inference(model: nn.Module, inputs: tuple[Any, ...], way: _Way) -> Forw
 
 def _for_training(model: nn.Module, inputs: tuple[Any, ...], way: _Way) -> Forward:
     purpose = way, torch.are_deterministic_algorithms_enabled()
-    step = _remembered(purpose, model, inputs, lambda: training.differentiable(model, partial(_assembled, way=way)))
+    assemble = partial(_assembled, way=way)
+    step = _remembered(purpose, model, inputs, lambda: training.differentiable(model, inputs, assemble))
     return lambda *given: step(model, given)
+
+
+def _halt_unless_it_multiplies(gemm: str | None, dtype: torch.dtype) -> None:
+    if gemm and nodes.TYPES[dtype] not in source.GEMMS[gemm].elements:
+        raise Halt(Skipped(f"The model is in {str(dtype).removeprefix('torch.')}, which this GEMM does not multiply."))
 
 
 def compose(model: nn.Module, library: str, gemm: str | None, placement: Epilogue) -> Forward:
@@ -170,6 +182,7 @@ def compose(model: nn.Module, library: str, gemm: str | None, placement: Epilogu
         # The judge turns determinism on for some calls, and AOTAutograd refuses those unless it traced under it.
         mode = is_training, is_training and torch.are_deterministic_algorithms_enabled()
         if mode not in made:
+            _halt_unless_it_multiplies(gemm, type_of_products(model, inputs))
             make = _for_training if is_training else _for_inference
             made[mode] = make(model, inputs, _Way(library, gemm, placement))
         return made[mode](*inputs)
@@ -177,11 +190,15 @@ def compose(model: nn.Module, library: str, gemm: str | None, placement: Epilogu
     return forward
 
 
-def _moved(passes: Sequence[Program], batch: int, out: int) -> int:
-    """Counts the values that these passes read and write."""
-    moved = 0
-    for program in passes:
-        matrices = 2 if program.computes else 1  # it reads z, and may write y
+def _moved(fusion: Fusion, placement: Epilogue) -> int:
+    """Counts the values that a GEMM writes, and that its epilogue reads and writes."""
+    whole = fusion.program
+    batch, out = nodes.value_of(fusion.outputs[0]).shape
+    if placement == "inside":
+        return batch * out + whole.values_moved(batch, out)
+    moved = batch * out * whole.sides
+    for program in passes_of(whole, fused=placement == "fused"):
+        matrices = len(program.arguments_read()) + program.computes  # it reads its source, and may write y
         moved += matrices * batch * out + program.values_moved(batch, out)
     return moved
 
@@ -211,12 +228,10 @@ def _outline_of(passes: Sequence[Stages]) -> Outline:
     gemms = [Gemm(len(fusion.x), *reversed(fusion.weight.shape)) for fusion in fusions]
     ends = [node for subgraph in subgraphs for node in (*subgraph.inputs, *subgraph.outputs)]
     by_inductor = sum(tensor.numel() for tensor in _tensors(ends))
-    by_gemms = sum(gemm.batch * gemm.out_features for gemm in gemms)
-    moved = dict.fromkeys(("inside", "fused", "separate"), by_inductor + by_gemms)
-    for fusion, (batch, _, out) in zip(fusions, gemms, strict=True):
-        moved["inside"] += fusion.program.values_moved(batch, out)
-        moved["fused"] += _moved(passes_of(fusion.program, fused=True), batch, out)
-        moved["separate"] += _moved(passes_of(fusion.program, fused=False), batch, out)
+    moved = {
+        placement: by_inductor + sum(_moved(fusion, _placed(fusion, placement)) for fusion in fusions)
+        for placement in get_args(Epilogue)
+    }
     # A batched product counts as one tall product, and its further weights as values moved.
     for stage in (stage for stages in passes for stage in stages.batched):
         x, weight = operands_of(stage.call)
