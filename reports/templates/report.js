@@ -107,7 +107,16 @@ if (inFrame) for (const link of document.querySelectorAll("a[href^='http']")) li
 // A number stays on one line with its unit.
 const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
 for (let text; (text = texts.nextNode());) {
-  if (!text.parentElement.closest("pre, code")) text.data = text.data.replace(/(\d) (?=(µs|ms|[kMG]B|[MG]iB|TFLOP\/s)\b)/g, "$1\u00a0");
+  if (!text.parentElement.closest("pre, code")) text.data = text.data.replace(/(\d) (?=(µs|ms|[kMG]B|[MG]iB|[GT]FLOP\/s)\b)/g, "$1\u00a0");
+}
+
+// A browser would also break a sentence's line at the minus sign of an exponent.
+for (const sentence of document.querySelectorAll("p, dd, li, .cause")) {
+  for (const text of [...sentence.childNodes].filter(node => node.nodeType === Node.TEXT_NODE)) {
+    const parts = text.data.split(/([\d.]+e-\d+)/);
+    const unbroken = number => Object.assign(document.createElement("span"), { className: "whole", textContent: number });
+    if (parts.length > 1) text.replaceWith(...parts.map((part, place) => place % 2 ? unbroken(part) : part));
+  }
 }
 
 const wanted = document.getElementById(location.hash.slice(1)), asked = new URLSearchParams(location.search).get("filter");

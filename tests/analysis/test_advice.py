@@ -75,6 +75,13 @@ def test_it_says_where_the_choice_changes_and_what_was_not_tried():
     assert "a training step" in found.untried
 
 
+def test_where_nothing_is_fused_the_noise_between_separate_and_fused_is_no_gain():
+    apart = separate(1, 0, 1)
+    made = of_a_user(row("eager", 2), apart, row("fused", 1.5).model_copy(update={"work": apart.work}))
+    html = page.render(made, results.table(made)).html
+    assert "separate and fused make the same passes" in html and "of the prediction" not in html
+
+
 def test_a_users_report_opens_with_it_and_has_no_general_claims():
     rows = row("eager", 3), separate(1, 1, 1), row("fused", 2)
     own, built_in = (page.render(made, results.table(made))[0] for made in (of_a_user(*rows), sweep(*rows)))

@@ -20,6 +20,7 @@ class FusionGain(NamedTuple):
 
     shape: Shape
     effect: Effect
+    saves_a_pass: bool  # otherwise the two variants are alike, and the effect is noise
 
 
 def gains(cases: Sequence[CaseTimings]) -> list[FusionGain]:
@@ -27,7 +28,7 @@ def gains(cases: Sequence[CaseTimings]) -> list[FusionGain]:
     found = []
     for case in cases:
         if twins := library_twins(case):
-            found.append(FusionGain(case.shape, twins.fusion))
+            found.append(FusionGain(case.shape, twins.fusion, saves_a_pass=not twins.are_alike))
     return found
 
 
@@ -68,7 +69,7 @@ class Prediction:
 def prediction(case: CaseTimings, ceilings: Ceilings | None, *, on_gpu: bool) -> Prediction | None:
     """Predicts the saving from the bytes and the launches that fusing saves, and sets the measurement beside it."""
     twins = library_twins(case)
-    if not (twins and ceilings):
+    if not (twins and ceilings) or twins.are_alike:
         return None
     unfused, fused = twins
     bytes_saved = unfused.work.bytes - fused.work.bytes

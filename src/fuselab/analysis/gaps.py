@@ -25,6 +25,11 @@ class Twins(NamedTuple):
         """The gain from fusing."""
         return gain(self.fused, self.unfused)
 
+    @property
+    def are_alike(self) -> bool:
+        """True if both make the same passes, as where no epilogue has more than one step."""
+        return self.fused.work.bytes == self.unfused.work.bytes
+
 
 @dataclass(frozen=True)
 class Breakdown:

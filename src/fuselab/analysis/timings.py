@@ -94,6 +94,11 @@ class CaseTimings(NamedTuple):
         return [row for row in self.rows.values() if row.precision == self.precision]
 
     @property
+    def is_training(self) -> bool:
+        """True if its times are those of a training step."""
+        return any(row.backward for row in self.rows.values())
+
+    @property
     def has_gemm(self) -> bool:
         """True if the case is known to have a matrix product, whose work was counted for every row."""
         return bool(self.shape.flops) and all(row.work.flops for row in self.rows.values())

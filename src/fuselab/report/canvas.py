@@ -19,6 +19,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import Bbox
 
+from fuselab.analysis.timings import CaseTimings
 from fuselab.store.records import Row
 from fuselab.variants import registry
 
@@ -40,6 +41,7 @@ LABEL_HEIGHTS = (5, -11, 16, -22, 27, -33)  # in points above a dot, from the be
 MARKERS = "osD^vPX"
 WIDE = 10.0  # inches: the page's width on a laptop
 NARROW = 3.9  # and on a phone
+CHARACTERS_A_LINE = {WIDE: 70, NARROW: 48}  # for each of the two parts of a title
 FONT = "DejaVu Sans"  # Matplotlib's own, and as wide as any that a browser puts in its place
 SETTINGS: dict[Any, Any] = {
     "font.size": 9,
@@ -110,6 +112,16 @@ def shortened(name: str, most: int) -> str:
     tail = most // 3
     head = most - tail - 1
     return f"{name[:head]}…{name[-tail:]}"
+
+
+def title(case: CaseTimings, shape: str, machine: str, width: float) -> str:
+    """Says what a figure shows, and where it was measured: on one line, or on two for a phone."""
+    room = CHARACTERS_A_LINE[width]
+    shape = shortened(shape, room * 2 // 3)
+    what = f"{shortened(case.workload, room - len(shape) - len(' at '))} at {shape}"
+    how = f", {case.precision} training" if case.is_training else f", {case.precision}"
+    where = shortened(machine, CHARACTERS_A_LINE[NARROW] - len(how)) + how
+    return f"{what}, on {where}" if width == WIDE else f"{what}\n{where}"
 
 
 def _tick_label(value: float, smallest_plain: float) -> str:

@@ -13,6 +13,7 @@ from fuselab.report.wording import on_candidates, on_probes
 from fuselab.spec.terms import BASELINE
 from fuselab.store import results
 from fuselab.store.records import Row, Sweep
+from fuselab.verdicts import Precision
 
 MOST_DRAWN = 40  # candidates in one figure; the tables have them all
 
@@ -25,7 +26,7 @@ class _Entry(NamedTuple):
     line: dict[Any, Any]  # that row's, in the flat table
 
 
-def _precision(sweep: Sweep) -> str:
+def _precision(sweep: Sweep) -> Precision:
     """The class that was judged in. A reference written in a half type is judged in that, whatever was set."""
     of_eager = (row.precision for row in sweep.rows if row.variant == BASELINE)
     return next(of_eager, sweep.manifest.config["precision"])

@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter
 
 from fuselab.analysis.depth import DEPTH, Point
 from fuselab.report import canvas
-from fuselab.report.canvas import FAMILY_COLOURS, INK, WIDE, Picture, shortened, thinned
+from fuselab.report.canvas import FAMILY_COLOURS, INK, WIDE, Picture, thinned
 from fuselab.report.sizes import MOST_FIGURES, pattern
 from fuselab.store.records import Machine
 
@@ -24,7 +24,7 @@ def _draw(curve: Sequence[Point], machine: Machine, width: float) -> Figure:
     axes.plot(depths, gains, "o-", color=colour, lw=1.5, label="fused over separate")
     axes.fill_between(depths, lows, highs, color=colour, alpha=0.2, lw=0)
     if rooms := [(point.case.gemm.in_features, point.room) for point in curve if point.room]:
-        label = "the most that is left over PyTorch's best"
+        label = "the most that fusion could gain over PyTorch"
         axes.plot(*zip(*rooms, strict=True), "s--", color=FAMILY_COLOURS["tuned"], lw=1.5, ms=5, label=label)
     axes.axhline(1, color=INK, lw=0.8)
     axes.set_ylabel("speed-up")
@@ -32,9 +32,7 @@ def _draw(curve: Sequence[Point], machine: Machine, width: float) -> Figure:
     canvas.logarithmic(axes, "x", "depth (in features), on a log scale")
     axes.set_xticks(thinned(list(dict.fromkeys(depths)), MOST_TICKS[width]))
     case = curve[0].case
-    what = f"{shortened(case.workload, 20)} at {pattern(case, DEPTH)}"
-    separator = ", on " if is_wide else "\n"
-    title = f"{what}{separator}{shortened(machine.name, 34)}, {case.precision}"
+    title = canvas.title(case, pattern(case, DEPTH), machine.name, width)
     figure.suptitle(title, x=0.005, ha="left", fontweight="bold", fontsize=9)
     handles, _ = axes.get_legend_handles_labels()
     canvas.legend(figure, handles, columns=2 if is_wide else 1)

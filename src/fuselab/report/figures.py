@@ -21,19 +21,19 @@ from fuselab.report.notation import duration, listed, times
 from fuselab.spec.terms import BASELINE
 from fuselab.store.records import Row
 from fuselab.store.speedups import baseline_latency, speedup
-from fuselab.verdicts import Diagnosis
+from fuselab.verdicts import Diagnosis, Precision
 
 MOST_IN_A_COLUMN = 20  # models
 MOST_SPACED_OUT = 10  # models in a column; more stand closer together
 MAP_DECADES = 6  # of an error map's colours, on either side of the limit
 
 
-def _face(row: Row, precision: str) -> str:
+def _face(row: Row, precision: Precision) -> str:
     """The colour inside a row's marker, which is hollow unless the row is in that precision."""
     return FAMILY_COLOURS[row.family] if row.precision == precision else "white"
 
 
-def _note_on_hollow_dots(rows: Sequence[Row], precision: str) -> str:
+def _note_on_hollow_dots(rows: Sequence[Row], precision: Precision) -> str:
     return f" Hollow dots are not {precision}." if any(row.precision != precision for row in rows) else ""
 
 
@@ -55,7 +55,7 @@ def _latency_label(row: Row, case: CaseTimings) -> str:
     return f"{took} against {duration(eager.median)}: {times(effect)}" if eager and effect else took
 
 
-def _plot_latency(axes: Axes, place: int, row: Row, case: CaseTimings, precision: str) -> None:
+def _plot_latency(axes: Axes, place: int, row: Row, case: CaseTimings, precision: Precision) -> None:
     colour = FAMILY_COLOURS[row.family]
     axes.plot([row.latency.low, row.latency.high], [place, place], color=colour)
     axes.plot(row.latency.median, place, "o", color=colour, markerfacecolor=_face(row, precision), ms=7)
@@ -63,7 +63,7 @@ def _plot_latency(axes: Axes, place: int, row: Row, case: CaseTimings, precision
         axes.plot(eager.median, place, "|", color=INK, ms=10)
 
 
-def latencies(rows: Sequence[Row], case: CaseTimings, machine: str, precision: str) -> Picture:
+def latencies(rows: Sequence[Row], case: CaseTimings, machine: str, precision: Precision) -> Picture:
     """Draws each row's latency beside that of the eager which its speed-up is over."""
 
     def draw(width: float) -> Figure:
@@ -83,11 +83,8 @@ def latencies(rows: Sequence[Row], case: CaseTimings, machine: str, precision: s
             _name_the_lines(axes, [row.variant for row in rows], width, len(rows))
         else:
             axes.set(yticks=[], ylim=(len(rows) - 0.6, -0.9))
-        what = f"{shortened(case.workload, 20)} at {shortened(str(case.shape), 24)}"
-        separator = ", on " if is_wide else "\n"
-        axes.set_title(
-            what + separator + f"{shortened(machine, 40)}, {precision}", loc="left", fontweight="bold", fontsize=9
-        )
+        title = canvas.title(case._replace(precision=precision), str(case.shape), machine, width)
+        figure.suptitle(title, x=0.005, ha="left", fontweight="bold", fontsize=9)
         canvas.legend(figure, canvas.family_keys(rows), columns=5 if is_wide else 3)
         return figure
 
@@ -172,7 +169,7 @@ def time_by_kernel(case: CaseTimings) -> Picture | None:
     return canvas.in_both_widths(draw, caption)
 
 
-def accuracy(case: CaseTimings, precision: str) -> Picture | None:
+def accuracy(case: CaseTimings, precision: Precision) -> Picture | None:
     """Draws error against latency. A logarithmic axis has no place for a row without any error."""
     rows = [row for row in case.rows.values() if error(row) > 0]
     if len(rows) < 2:

@@ -47,11 +47,13 @@ def _cell_html(cell: _Cell, column: _Column, *, in_list: bool) -> str:
     return f"<td{attributes}{cell.attributes}>{cell.content}</td>"
 
 
-def table(items: Iterable[Any], headings: Sequence[str], id: str = "", *, caller: Callable[[Any], str]) -> Markup:
+def table(
+    items: Iterable[Any], headings: Sequence[str], id: str = "", *, wide: bool = False, caller: Callable[[Any], str]
+) -> Markup:
     """Makes a table, for Jinja's `call`. Its body gives an item's row: any attributes, and `<td>` before each cell.
 
-    A column in which every cell is empty is left out, and so is a table with no rows. A table with sentences in it
-    becomes a list on a phone, for which each number carries its heading.
+    A column in which every cell is empty is left out, and so is a table with no rows. A table that has sentences
+    or is `wide` becomes a list on a phone, for which each number carries its heading.
     """
     rows = [_TableRow.of(str(caller(item))) for item in items]
     columns = {
@@ -61,7 +63,8 @@ def table(items: Iterable[Any], headings: Sequence[str], id: str = "", *, caller
     }
     if not columns:
         return Markup()
-    is_list = any(column.kind == "text" for column in columns.values())
+    has_sentences = any(column.kind == "text" for column in columns.values())
+    is_list = has_sentences or wide
 
     def row_html(row: _TableRow) -> str:
         cells = (_cell_html(row.cells[place], column, in_list=is_list) for place, column in columns.items())
@@ -71,7 +74,7 @@ def table(items: Iterable[Any], headings: Sequence[str], id: str = "", *, caller
     body = "\n".join(map(row_html, rows))
     attributes = f' id="{id}"' if id else ""
     if is_list:
-        attributes += ' class="list"'
+        attributes += ' class="list sentences"' if has_sentences else ' class="list"'
     return Markup(
         f'<div class="scroll"><table{attributes}><thead><tr>{head}</tr></thead><tbody>\n{body}\n</tbody></table></div>'
     )

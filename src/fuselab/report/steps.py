@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from fuselab.analysis.steps import Step
 from fuselab.analysis.timings import CaseTimings
 from fuselab.report import canvas
-from fuselab.report.canvas import FAMILY_COLOURS, INK, NARROW, QUIET, WIDE, Picture, shortened
+from fuselab.report.canvas import FAMILY_COLOURS, INK, NARROW, QUIET, WIDE, Picture
 from fuselab.report.notation import duration, times
 from fuselab.report.wording import on_steps
 from fuselab.store.records import Machine
@@ -32,6 +32,7 @@ LAYOUTS = {
     NARROW: _Layout(left=0.1, right=3.8, step_height=0.56, above=0.66, below=0.45),
 }
 LEFT_EDGE, RIGHT_EDGE = 0, 1  # of the plot, in its own coordinates
+BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # of a text that a line may cross
 SHORTEST_ARROW = 0.035  # of the axis; a shorter one would be all head
 LEAST_SPAN = 4  # the margins beside the times are as wide as if those spanned at least this factor
 
@@ -58,6 +59,7 @@ def _write_gain(axes: Axes, place: int, gain: Effect, left_of_ms: float) -> None
     else:
         text = f"({times(gain)})"
         look = {"weight": "normal", "color": QUIET}
+    look["bbox"] = BACKING
     axes.annotate(
         text, (left_of_ms, place), (-8, 0), textcoords="offset points", ha="right", va="center", size=10, **look
     )
@@ -78,9 +80,8 @@ def _label(axes: Axes, place: int, step: Step, change: str, *, is_wide: bool) ->
         write(took, RIGHT_EDGE, offset=(56, 0), size=10, ha="right")
         write(on_steps.evidence(step.evidence), RIGHT_EDGE, offset=(72, 0), color=QUIET)
     else:
-        backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
-        write(change, LEFT_EDGE, offset=(0, 14), size=9.5, bbox=backing)
-        write(took, RIGHT_EDGE, offset=(0, 14), size=9.5, ha="right", bbox=backing)
+        write(change, LEFT_EDGE, offset=(0, 14), size=9.5, bbox=BACKING)
+        write(took, RIGHT_EDGE, offset=(0, 14), size=9.5, ha="right", bbox=BACKING)
 
 
 def _empty_plot(steps: Sequence[Step], case: CaseTimings, width: float) -> tuple[Figure, Axes]:
@@ -125,9 +126,7 @@ def _draw(steps: Sequence[Step], case: CaseTimings, machine: Machine, width: flo
             before_ms = steps[place - 1].row.latency.median
             _arrow(axes, place, before_ms=before_ms, after_ms=ms, colour=colour)
             _write_gain(axes, place, step.gain, left_of_ms=min(ms, before_ms))
-    what = f"{shortened(case.workload, 24)} at {shortened(str(case.shape), 28)}"
-    separator = ", on " if is_wide else "\n"
-    title = f"{what}{separator}{shortened(machine.name, 40)}, {case.precision}"
+    title = canvas.title(case, str(case.shape), machine.name, width)
     figure.text(0.07 / width, 1 - 0.05 / figure.get_figheight(), title, va="top", weight="bold")
     return figure
 

@@ -114,7 +114,9 @@ def errors(timed: Sequence[Row]) -> Grid | None:
 def verdicts(rows: Sequence[Row]) -> Grid | None:
     """Makes the grid of one workload's statuses."""
     cells = {(row.variant, str(row.shape)): STATUS_CELLS[row.verdict.status] for row in rows}
-    caption = "A dash is a skipped row. A blank is a shape that was added for a faulty variant only."
+    caption = "A dash is a skipped row."
+    if any(row.family == "faulty" for row in rows):
+        caption += " A blank is a shape that was added for a faulty variant only."
     return _grid(cells, corner="variant", caption=caption)
 
 

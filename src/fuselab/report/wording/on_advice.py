@@ -73,7 +73,7 @@ def _fuse(advice: Advice) -> list[str]:
         took = f", which take {duration(left.ms)}" if left.ms else ""
         is_larger = left.ms is not None and fused.ms is not None and left.ms > fused.ms
         hint = ": a kernel of your own should start there" if is_larger else ""
-        sentences.append(f"It does not fuse {_named(left)}{took}{hint}.")
+        sentences.append(f"{'It' if fused.names else 'fuselab'} does not fuse {_named(left)}{took}{hint}.")
     return sentences
 
 
@@ -103,11 +103,12 @@ def _why_untimed(row: Row | None) -> str:
 
 
 def _untried(advice: Advice) -> list[str]:
-    others = [f"other types than {advice.case.precision}"]
-    if not any(row.backward for row in advice.case.rows.values()):
+    others = []
+    if not advice.case.is_training:
         others.append("a training step")
     if not advice.on_gpu:
         others.append("a GPU")
+    others.append(f"other types than {advice.case.precision}")
     sentences = [f"This advice does not cover {joined(others, 'or')}."]
     if advice.untimed:
         reasons = [f"{name} {_why_untimed(row)}" for name, row in advice.untimed.items()]

@@ -17,6 +17,8 @@ def gains(found: Sequence[FusionGain]) -> str:
     """Gives the least gain and the largest."""
     if not found:
         return ""
+    if not any(gain.saves_a_pass for gain in found):
+        return "No product has two steps that fuselab can fuse after it, so separate and fused make the same passes."
     least = _gain_at_its_shape(min(found, key=lambda gain: gain.effect.value))
     most = _gain_at_its_shape(max(found, key=lambda gain: gain.effect.value))
     extent = f"from {least} to {most}" if len(found) > 1 else least
