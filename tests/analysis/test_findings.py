@@ -136,7 +136,7 @@ def test_the_summary_of_the_predictions_counts_what_the_table_shows_and_names_th
 @pytest.mark.parametrize(
     ("gemm", "epilogue", "words"),
     [
-        (90, 23, "would gain only 1.26x"),
+        (90, 23, "would gain 1.26x"),
         (150, 30, "set aside: it has 180 ms of kernels, in a call of 113 ms"),
         (105.6, 7.4, "set aside: its epilogue is too short to explain fusion's 1.17x"),
     ],

@@ -52,7 +52,7 @@ def test_every_comparison_is_within_the_half_type_and_what_was_not_tried_is_said
 def test_only_the_claims_that_a_half_type_can_test_are_listed_and_only_for_a_whole_epilogue():
     made = sweep(row("separate", 3), row("fused", 2))
     html, _ = render(in_half(made))
-    assert "Fusing the element-wise steps is a large gain" in html and "Atomics" not in html
+    assert "Fusing the element-wise steps is a large gain" in html and not re.search("Atomics|can match", html)
     assert 'id="claims"' not in render(in_half(made, outline=Outline(left=("batch_norm",))))[0]
 
 
@@ -85,6 +85,7 @@ def test_fusion_against_depth_has_the_gain_and_the_room_over_the_best_baseline()
 
 
 def test_a_sweep_of_the_depth_alone_opens_with_that_figure():
-    html, figure = render(of_a_user(in_half(sweep(*at_depth(100), *at_depth(400)))))
+    html, figure = render(in_half(sweep(*at_depth(100), *at_depth(400))))
+    assert "<h1>What is fusion worth at each depth, in bf16?" in html and "1.40x at 64x400x128 to 2.00x at" in html
     assert "at 64 x n x 128, on Test GPU, bf16" in figure.svg
     assert html.count("<figcaption>What fusion is worth against the depth") == 1

@@ -143,10 +143,10 @@ def _blocks_are_too_many(case: CaseTimings) -> Observation | None:
 IN_ANY_TYPE: dict[Claim, Observer] = {
     Claim.LIBRARY_BEATS_MANUAL: _library_beats_manual,
     Claim.FUSION_GAINS_MUCH: _beats("fused", "separate", LARGE_GAIN),
-    Claim.LIBRARY_IS_UNMATCHED: _library_is_unmatched,
     Claim.MANUAL_IS_LESS_ACCURATE: _manual_is_less_accurate,
 }
-ON_BUILT_IN_BATCHNORM: dict[Claim, Observer] = {  # these need kernels that only that workload has
+IN_FP32: dict[Claim, Observer] = {  # these need the tuned kernel, or the hand-written ones for BatchNorm
+    Claim.LIBRARY_IS_UNMATCHED: _library_is_unmatched,
     Claim.STRIDED_IS_SLOWER: _beats("separate", "separate_strided"),
     Claim.ATOMICS_ARE_SLOWER: _beats("separate", "separate_atomic"),
     Claim.BLOCKS_ARE_TOO_MANY: _blocks_are_too_many,
@@ -216,11 +216,12 @@ def _tested_omissions(sweep: Sweep) -> OmissionEvidence:
 
 
 def _tested(tests: dict[Claim, Observer], cases: Sequence[CaseTimings]) -> list[ClaimEvidence]:
-    return [ClaimEvidence(claim, [one for one in map(test, cases) if one]) for claim, test in tests.items()]
+    in_order = [claim for claim in Claim if claim in tests]
+    return [ClaimEvidence(claim, [one for one in map(tests[claim], cases) if one]) for claim in in_order]
 
 
 def claims(sweep: Sweep, cases: Sequence[CaseTimings]) -> Sequence[ClaimEvidence | OmissionEvidence]:
     """Tests the claims on those cases of built-in workloads. Some need kernels that exist only in fp32."""
     if sweep.manifest.config.get("precision") in HALF_TYPES:
         return _tested(IN_ANY_TYPE, cases)
-    return [*_tested(IN_ANY_TYPE | ON_BUILT_IN_BATCHNORM, cases), _tested_omissions(sweep)]
+    return [*_tested(IN_ANY_TYPE | IN_FP32, cases), _tested_omissions(sweep)]

@@ -202,14 +202,17 @@ def _first_screen(
         return opening(sweep, None), None
     first = parts[0]
     focus = first.focus
-    if first.breakdowns and first.steps and not first.recommendation:
-        main = first.steps
-    elif first.by_depth and first.varies_depth_only:
+    is_of_depth = first.varies_depth_only and bool(first.by_depth)
+    if is_of_depth:
         main = first.by_depth[0]
+    elif first.breakdowns and first.steps and not first.recommendation:
+        main = first.steps
     else:
         main = figures.latencies(_by_speed(focus), focus, machine, focus.precision)
     if first.recommendation:
         return Opening(f"How should {first.name} run?", first.recommendation.use), main
+    if is_of_depth:
+        return Opening(f"What is fusion worth at each depth, in {focus.precision}?", first.on_fusion[:1]), main
     return opening(sweep, focus), main
 
 

@@ -74,10 +74,10 @@ _ALL = (
     Variant("eager_bf16", "baseline", "eager with parameters and input already in bfloat16",
             builds_on="eager", precision="bf16"),
 
-    _kernels("separate", "separate_kernels",
-             "the library GEMM, then a kernel a step; statistics from coalesced tiles with partial results",
+    _kernels("separate", "separate_kernels", "the library GEMM, then a kernel a step",
              epilogue="separate", model_types=ANY_TYPE),
-    _kernels("separate_strided", "separate_kernels", "statistics from a block per feature, with strided reads",
+    _kernels("separate_strided", "separate_kernels",
+             "statistics from a block per feature with strided reads, and not from coalesced tiles",
              epilogue="strided", builds_on="separate", workloads=BATCHNORM),
     _kernels("separate_few_blocks", "separate_kernels", "the same strided reads from 256 blocks at most",
              epilogue="few_blocks", builds_on="separate_strided", workloads=BATCHNORM, devices=GPU),

@@ -22,7 +22,7 @@ from fuselab.store.records import Machine
 CLAIMS = {
     Claim.LIBRARY_BEATS_MANUAL: (
         "The library GEMM with a fused epilogue beats fusing everything by hand.",
-        "The gain of fused over the fastest manual GEMM. The third claim takes in any tuned kernel.",
+        "The gain of fused over the fastest manual GEMM, which leaves out the tuned kernel.",
     ),
     Claim.FUSION_GAINS_MUCH: (
         "Fusing the element-wise steps is a large gain.",
@@ -30,8 +30,7 @@ CLAIMS = {
     ),
     Claim.LIBRARY_IS_UNMATCHED: (
         "No hand-written GEMM can match {library}.",
-        "The gain of the fastest variant on {library} over the fastest hand-written one in the same type, "
-        "any tuned kernel included.",
+        "The gain of the fastest fp32 variant on {library} over the fastest hand-written one, tuned included.",
     ),
     Claim.MANUAL_IS_LESS_ACCURATE: (
         "A manual GEMM is less accurate.",

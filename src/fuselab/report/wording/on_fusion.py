@@ -70,7 +70,7 @@ def bound(found: GemmShare | GainPastTheBound | TraceConflict | None) -> str:
         case GemmShare():
             return (
                 f"The GEMM takes {found.gemm_ms / found.total_ms:.1%} of the kernels' time in separate, "
-                f"so even an epilogue that cost nothing would gain only {digits(found.largest_gain)}x."
+                f"so an epilogue that cost nothing would gain {digits(found.largest_gain)}x."
             )
         case GainPastTheBound(measured):
             why = f"its epilogue is too short to explain fusion's {times(measured)}"

@@ -22,7 +22,7 @@ def change(step: Step, case: CaseTimings, machine: Machine) -> str:
         "manual_coalesced": "Coalesce the loads" if machine.is_gpu else "Read contiguously",
         "manual_tiled": "Tile in shared memory" if machine.is_gpu else "Tile for the L1 cache",
         "manual_registers": "Tile in registers",
-        "manual_tensor_cores": "Our GEMM, epilogue inside",
+        "manual_tensor_cores": "Tensor cores, epilogue inside",
         "separate": f"Call {library}, unfused",
         "fused": "Fuse its epilogue" if "separate" in case.rows else f"Call {library}, then fuse",
         "tuned": "Move to the tensor cores" if machine.is_gpu else "Pack the operands, for SIMD",
