@@ -2,7 +2,7 @@
 
 import pytest
 
-from fuselab.analysis import advice, timings
+from fuselab.analysis import advice, models, timings, tuned
 from fuselab.report import page
 from fuselab.report.wording.on_advice import recommendation
 from fuselab.spec.workloads import Outline
@@ -57,6 +57,19 @@ def test_the_bound_is_over_the_best_baseline_and_the_larger_steps_are_named():
     assert "fuses tanh and add, which take 200 µs" in found.fuse
     assert "does not fuse silu and mul, which take 800 µs: a kernel of your own should start there" in found.fuse
     assert "start there" not in words(row("eager", 3), separate(1, 0.8, 0.2)).fuse
+
+
+def test_a_step_that_is_split_with_inductor_is_not_called_both_fused_and_unfused():
+    outline = Outline(gathered=("group_norm",), left=("group_norm", "hardtanh"))
+    found = words(row("eager", 3), separate(1, 0.2, 0.8), outline=outline).fuse
+    assert "fuses a part of group_norm, which takes 200 µs" in found
+    assert "does not fuse hardtanh, and the rest of group_norm, which take 800 µs" in found
+
+
+def test_the_back_end_does_not_stand_for_the_tuned_kernel_since_it_may_run_the_librarys():
+    made = sweep(row("eager", 3), row("fused", 2), row("compiled_fuselab", 1))
+    (case,) = timings.cases(made)
+    assert tuned.against_library(made, case) is None and models.standings([case])[0].gains.keys() == {"fused_epilogue"}
 
 
 def test_nothing_is_worth_fusing_where_a_baseline_is_all_products():

@@ -85,19 +85,27 @@ def room(case: CaseTimings) -> Room | None:
 class Steps:
     """Some of a model's steps, and their time beside the products, where a trace gives it."""
 
-    names: tuple[str, ...]
+    whole: tuple[str, ...]
+    in_part: tuple[str, ...]  # the epilogue has some of each of these, and Inductor the rest
     ms: float | None
+
+    @property
+    def count(self) -> int:
+        return len(self.whole) + len(self.in_part)
 
 
 def _steps(case: CaseTimings, outline: Outline) -> tuple[Steps, Steps]:
     """Returns the steps that fuselab fuses, timed as a kernel each, and those that it leaves to Inductor."""
-    fusable = (*outline.inside, *outline.gathered)
-    separate = _believable(case, "separate")
-    if not separate:
-        return Steps(fusable, None), Steps(outline.left, None)
-    beside = [(kernel.name, ms) for kernel, ms in own_times(separate) if kernel.role == "epilogue"]
-    ours_ms = sum(ms for name, ms in beside if OUR_PASS.search(name))
-    return Steps(fusable, ours_ms), Steps(outline.left, sum(ms for _, ms in beside) - ours_ms)
+    fusable = dict.fromkeys((*outline.inside, *outline.gathered))
+    shared = tuple(name for name in fusable if name in outline.left)
+    ours_ms = others_ms = None
+    if separate := _believable(case, "separate"):
+        beside = [(kernel.name, ms) for kernel, ms in own_times(separate) if kernel.role == "epilogue"]
+        ours_ms = sum(ms for name, ms in beside if OUR_PASS.search(name))
+        others_ms = sum(ms for _, ms in beside) - ours_ms
+    fused = Steps(tuple(name for name in fusable if name not in shared), shared, ours_ms)
+    left = Steps(tuple(name for name in outline.left if name not in shared), shared, others_ms)
+    return fused, left
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -121,6 +121,6 @@ def bound(case: CaseTimings) -> GemmShare | GainPastTheBound | TraceConflict | N
     gemm_ms = time_in(unfused, "gemm")
     share = GemmShare(gemm_ms, total_ms=gemm_ms + time_in(unfused, "epilogue"))
     twins = library_twins(case)
-    if twins and round(twins.fusion.value, 2) > round(share.largest_gain, 2):
+    if twins and round(twins.fusion.low, 2) > round(share.largest_gain, 2):
         return GainPastTheBound(twins.fusion)
     return share

@@ -46,8 +46,13 @@ def is_manual(row: Row) -> bool:
     return row.family == "manual_gemm"
 
 
+def is_back_end(row: Row) -> bool:
+    """True for fuselab's back end. It chooses between our GEMM and the library's, so its row stands for neither."""
+    return row.variant.partition("#")[0] == "compiled_fuselab"
+
+
 def is_tuned(row: Row) -> bool:
-    return row.family == "tuned"
+    return row.family == "tuned" and not is_back_end(row)
 
 
 def is_hand_written(row: Row) -> bool:
@@ -57,7 +62,7 @@ def is_hand_written(row: Row) -> bool:
 
 def is_library(row: Row) -> bool:
     """True if its GEMM is the library's."""
-    return not is_hand_written(row)
+    return not (is_hand_written(row) or is_back_end(row))
 
 
 def most_accurate(classes: Iterable[Precision]) -> Precision:
@@ -108,8 +113,8 @@ class CaseTimings(NamedTuple):
         return min(filter(wanted, self.competing), key=lambda row: row.latency.median, default=None)
 
     def best_of(self, family: Family) -> Row | None:
-        """Returns the fastest competing row of a family."""
-        return self.best(lambda row: row.family == family)
+        """Returns the fastest competing row of a family, other than the back end's."""
+        return self.best(lambda row: row.family == family and not is_back_end(row))
 
     def only(self, rows: Iterable[Row]) -> "CaseTimings":
         """Narrows it to those of its rows."""

@@ -41,8 +41,17 @@ def _use(advice: Advice) -> list[str]:
     return sentences
 
 
-def _named(steps: Steps) -> str:
-    return listed(list(dict.fromkeys(steps.names)), most=6)
+def _named(steps: Steps, part: str) -> str:
+    """Lists the steps. `part` goes before those of which only a part is meant."""
+    lists = [listed(steps.whole, most=6)] if steps.whole else []
+    if steps.in_part:
+        lists.append(f"{part} {listed(steps.in_part)}")
+    return ", and ".join(lists)
+
+
+def _taking(steps: Steps, how: str = "") -> str:
+    verb = "takes" if steps.count == 1 else "take"
+    return f", which {verb} {duration(steps.ms)}{how}" if steps.ms else ""
 
 
 def _bound(room: Room) -> str:
@@ -63,17 +72,15 @@ def _fuse(advice: Advice) -> list[str]:
     if not room.is_worthwhile:
         return [_bound(room)]
     sentences = [_bound(room)]
-    if fused.names:
-        apart = f", which take {duration(fused.ms)} as a kernel each" if fused.ms else ""
-        sentences.append(f"fuselab fuses {_named(fused)}{apart}.")
-    if fused.names and advice.fusion_gain:
+    if fused.count:
+        sentences.append(f"fuselab fuses {_named(fused, 'a part of')}{_taking(fused, ' unfused')}.")
+    if fused.count and advice.fusion_gain:
         outcome = f"{comparison(advice.fusion_gain)} {room.baseline.variant}"
-        sentences.append(f"With those in one pass after the library's GEMM, the model is {outcome}.")
-    if left.names:
-        took = f", which take {duration(left.ms)}" if left.ms else ""
+        sentences.append(f"With that in one pass after the library's GEMM, the model is {outcome}.")
+    if left.count:
         is_larger = left.ms is not None and fused.ms is not None and left.ms > fused.ms
         hint = ": a kernel of your own should start there" if is_larger else ""
-        sentences.append(f"{'It' if fused.names else 'fuselab'} does not fuse {_named(left)}{took}{hint}.")
+        sentences.append(f"fuselab does not fuse {_named(left, 'the rest of')}{_taking(left)}{hint}.")
     return sentences
 
 
@@ -94,9 +101,9 @@ def _sizes(advice: Advice) -> list[str]:
     return sentences
 
 
-def _why_untimed(row: Row | None) -> str:
-    if not row:
-        return "was not in the sweep"
+def _why_untimed(row: Row) -> str:
+    if row.verdict.status == "skipped":
+        return "was skipped"
     if row.verdict.status != "correct":
         return f"has the verdict {row.verdict.status}"
     return "had a disturbed timing" if row.timing else "was not timed"
@@ -110,8 +117,10 @@ def _untried(advice: Advice) -> list[str]:
         others.append("a GPU")
     others.append(f"other types than {advice.case.precision}")
     sentences = [f"This advice does not cover {joined(others, 'or')}."]
-    if advice.untimed:
-        reasons = [f"{name} {_why_untimed(row)}" for name, row in advice.untimed.items()]
+    reasons = [f"{name} {_why_untimed(row)}" for name, row in advice.untimed.items() if row]
+    if absent := [name for name, row in advice.untimed.items() if not row]:
+        reasons.append(f"{listed(absent)} {'was' if len(absent) == 1 else 'were'} not in the sweep")
+    if reasons:
         sentences.append(f"At {advice.case.shape}, {joined(reasons, 'and')}.")
     return sentences
 

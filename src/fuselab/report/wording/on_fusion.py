@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fuselab.analysis.fusion import CLOSE, FusionGain, GainPastTheBound, GemmShare, Prediction
 from fuselab.analysis.kernels import TraceConflict
-from fuselab.report.notation import digits, times
+from fuselab.report.notation import counted, digits, times
 from fuselab.report.wording import on_kernels
 
 
@@ -54,7 +54,8 @@ def predictions(found: Sequence[Prediction]) -> str:
     short = [one for one in found if one.falls_short]
     more = len(found) - close - len(short)
     noisy = sum(one.is_noisy for one in found)
-    sentences = [f"The time that it saves is within {CLOSE:.0%} of the prediction at {close} of {len(found)} shapes."]
+    shapes = counted(len(found), "shape")
+    sentences = [f"The time that it saves is within {CLOSE:.0%} of the prediction at {close} of {shapes}."]
     if short:
         sentences.append(_shortfalls(short))
     if more:
