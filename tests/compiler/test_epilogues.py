@@ -314,18 +314,26 @@ def test_generated_cuda_compiles(tmp_path):
         y = torch.where(matrix.cummax(0).values > 0, z * model.vector, matrix).tanh()
         return z, y, y.logsumexp(-1), y.var(-1), y.amin(-1)
 
+    def programs_of(model, dtype):
+        inputs = torch.randn(6, 5, dtype=dtype), torch.randn(6, 32, dtype=dtype)
+        return [fusion.program for fusion in export(model, inputs).stages.fusions]
+
     model = Many([everything, lambda z, model, _: model.norm(z)], 5, 32)
-    programs = [fusion.program for fusion in export(model, (torch.randn(6, 5), torch.randn(6, 32))).stages.fusions]
+    programs = programs_of(model, torch.float32)
     assert programs[0].saved and len(programs[0].statistics) == 5 and programs[1].statistics == ("kBatchMoments",)
+
+    gates = Many([lambda z, *_: (F.glu(z), z), lambda z, *_: z[:, ::2] * z[:, 1::2]], 5, 32)
+    halves = programs_of(model.bfloat16(), torch.bfloat16) + programs_of(gates.half(), torch.float16)
+    by_gemm = {"tuned": programs[:1], None: programs + halves, "tensor_cores": halves}
 
     def compile_for(gemm):
         file = tmp_path / f"{gemm}.cu"
-        file.write_text(source.translation_unit(programs[:1] if gemm == "tuned" else programs, gemm, cuda=True))
+        file.write_text(source.translation_unit(by_gemm.get(gemm, programs), gemm, cuda=True))
         libraries.compile_generated(file, file.with_suffix(".so"), None, 90)
         return file.with_suffix(".so").stat().st_size
 
     with ThreadPoolExecutor(2) as threads:
-        assert all(threads.map(compile_for, ["tuned", None, "naive", "registers"]))
+        assert all(threads.map(compile_for, ["tuned", None, "naive", "registers", "tensor_cores"]))
 
 
 @pytest.mark.parametrize("name", ["fused", "manual_naive", "tuned"])

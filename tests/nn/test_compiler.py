@@ -63,6 +63,27 @@ def test_a_training_step_runs_every_product_on_ours_and_is_correct(device, our_k
     assert calls_in(lambda: results_of(model, ours, x)) == (4, True, 0)
 
 
+def test_a_gate_runs_in_the_cpus_gemm_at_any_batch_and_length(our_kernels):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = nn.Linear(48, 80)
+
+        def forward(self, x):
+            a, b = self.up(x).chunk(2, -1)
+            return F.silu(a) * b
+
+    model = Gated()
+    ours = torch.compile(model, backend=compiler.backend, fullgraph=True, dynamic=True)
+    for shape in ((3, 50), (7, 2)):
+        x = torch.randn(*shape, 48)
+        assert_same(results_of(model, ours, x), results_of(model, model, x))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        ours(x.requires_grad_())
+    (call,) = (event for event in profile.events() if event.name.endswith("::traced_gemm"))
+    assert [14, 40] in call.input_shapes  # y is half as wide as the product
+
+
 def test_batched_products_run_on_ours(device, our_kernels):
     class Pairs(nn.Module):
         def __init__(self):
