@@ -105,6 +105,17 @@ def test_z_is_stored_only_for_another_reader_and_the_bytes_are_counted_so(no_gra
     assert dict(outline.moved) == {"inside": 60, "fused": 5 * 60, "separate": 7 * 60}
 
 
+def test_a_step_that_reads_only_a_mask_is_as_wide_as_the_gate(no_grad):
+    def epilogue(z, _):
+        a, b = z.chunk(2, -1)
+        mask, joined = a > 0, a * b
+        return torch.where(mask, 2.0, 3.0) + joined
+
+    model, x = Many([epilogue], 5, 12), torch.randn(6, 5)
+    assert traced.outline(model, (x,)).left == ()
+    assert_same(traced.compose(model, "standard", None, "separate")(x), model(x))
+
+
 def test_a_side_that_meets_a_pick_from_its_repetition_stays_with_inductor(no_grad):
     def epilogue(z, _):
         a, b = z.chunk(2, -1)

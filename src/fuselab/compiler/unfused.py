@@ -17,9 +17,9 @@ def _pass(whole: Program, stored: dict[str, Type], wanted: list[str]) -> Program
     operands = [Value(name, kind, "matrix") for name, kind in stored.items()]
     lines = [value for value in whole.values if value.name not in stored]
     values = Program((*operands, *lines)).needed_for(set(wanted))
-    if any(name in SIDES for value in values for name in value.inputs):
+    source = next((value.name for value in values if stored.get(value.name) == whole.element), None)
+    if not source or any(name in SIDES for value in values for name in value.inputs):
         return Program(values, result, saved, element=whole.element, gate=whole.gate)
-    source = next((value.name for value in values if stored.get(value.name) == whole.element), Z)
     rest = tuple(value for value in values if value.name != source)
     return Program(rest, result, saved, source=source, element=whole.element)
 
