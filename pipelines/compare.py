@@ -44,7 +44,7 @@ def _json_rows(old: Sweep, new: Sweep, found: regressions.Changes) -> list[dict[
     lines: dict[str, dict[str, Any]] = {}
     for sweep in (old, new):
         keys = [row.key for row in sweep.rows]
-        lines |= dict(zip(keys, results.for_json(results.table(sweep)), strict=True))
+        lines |= dict(zip(keys, results.rows_for_json(sweep), strict=True))
     changes = {change.key: change for change in found.rows}
     return [line | _json_keys(changes.get(key)) for key, line in lines.items()]
 

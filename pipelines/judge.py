@@ -228,7 +228,7 @@ class Judge:
 
     def _result(self, attempt: _Attempt, rows: list[Row]) -> Result:
         """Sums up a candidate's rows. The file that a text was saved as is called candidate.py."""
-        lines = results.for_json(results.table(Sweep(manifest=self._manifest, rows=rows)))
+        lines = results.rows_for_json(Sweep(manifest=self._manifest, rows=rows))
         # The first size that fails, or else the last, which is the largest.
         place = next((place for place, row in enumerate(rows) if row.verdict.status != "correct"), -1)
         row, line = rows[place], lines[place]

@@ -106,7 +106,7 @@ def print_json(
 ) -> None:
     """Prints the folder's rows as one JSON object, with `more` keys."""
     folder = measured.experiment.folder
-    answer = {"folder": str(folder.path), "report": str(folder.report), "rows": results.for_json(published.table)}
+    answer = {"folder": str(folder.path), "report": str(folder.report), "rows": results.rows_for_json(published.sweep)}
     print(json.dumps({**answer, **(more or {})}), file=stream)
 
 

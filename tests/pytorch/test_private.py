@@ -146,7 +146,8 @@ def test_autocast_and_autograd():
 
 def test_the_profiler_sees_a_named_block():
     with torch.autograd.profiler.profile(use_kineto=True) as profiler, private.profiled_as_operator("test::block"):
-        pass
+        assert private.is_profiling()
+    assert not private.is_profiling()
     assert "test::block" in [event.name for event in profiler.function_events]
 
 

@@ -33,6 +33,7 @@ CPU_FLAGS = ["-march=native", "-fopenmp", "-fno-trapping-math", "-fno-math-errno
 # Redundancy elimination would move a call such as expf under a branch, and its loop would not vectorise.
 GENERATED_FLAGS = ["-fno-tree-pre"]
 DISPATCHER_FLAGS = ["-O2", "-fvisibility=hidden"]
+SCRIPTS = sysconfig.get_path("scripts")  # the folder of this environment's programs
 _binaries: dict[str, Path] = {}  # of the libraries that this process has loaded
 _log = logging.getLogger("fuselab")
 
@@ -84,9 +85,8 @@ def nvcc_version() -> str | None:
 
 def make_tools_findable() -> None:
     """Lets torch's builder find ninja in a venv that is not active, and the headers of conda's CUDA toolkit."""
-    scripts = sysconfig.get_path("scripts")
-    if scripts not in os.get_exec_path():
-        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), scripts])
+    if SCRIPTS not in os.get_exec_path():
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), SCRIPTS])
     program = nvcc()
     if not program:
         return

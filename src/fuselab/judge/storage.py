@@ -23,7 +23,9 @@ READERS = 4
 
 def chunks(tensor: Tensor, device: torch.device | None = None) -> tuple[Tensor, ...]:
     """Splits a tensor's elements into pieces that suit `device`, by default its own."""
-    return tensor.detach().reshape(-1).split(CHUNK[(device or tensor.device).type])
+    flat = tensor.detach().reshape(-1)
+    size = CHUNK[(device or tensor.device).type]
+    return flat.split(size) if flat.numel() > size else (flat,)
 
 
 def sample_of(tensor: Tensor, count: int) -> Tensor:

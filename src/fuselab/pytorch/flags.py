@@ -52,10 +52,13 @@ def without_compiling() -> contextlib.AbstractContextManager[object]:
 
 
 def _read() -> dict[str, Any]:
+    """Reads every flag that can be read. It runs twice for each call of a variant."""
     values = {}
     for name, (read, _) in SWITCHES.items():
-        with contextlib.suppress(RuntimeError):  # the older two refuse once the newer ones contradict them
+        try:
             values[name] = read()
+        except RuntimeError:  # the older two refuse once the newer ones contradict them
+            continue
     return values
 
 

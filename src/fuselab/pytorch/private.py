@@ -73,6 +73,7 @@ without_dispatch_modes = _disable_current_modes
 without_autocast = torch._C._DisableAutocast
 below_autograd = torch._C._AutoDispatchBelowAutograd  # within it, an operator's call skips its Autograd kernel
 any_requires_grad = torch._C._any_requires_grad
+is_profiling = torch._C._autograd._profiler_enabled  # True while torch.profiler records this thread
 ProfiledTensor = torch._C._profiler._TensorMetadata
 profiled_as_operator = torch._C._profiler._RecordFunctionFast  # within it, the profiler sees an operator of that name
 

@@ -156,15 +156,20 @@ def _measured_columns(row: Row, eager: Row | None) -> Line:
     return line
 
 
-def table(sweep: Sweep) -> pd.DataFrame:
-    """Makes the flat table, with one line for each row, in the rows' order."""
+def _lines(sweep: Sweep) -> list[Line]:
+    """Makes one line for each row, in the rows' order. A line lacks the columns that do not apply to it."""
     eagers = {(row.workload, str(row.shape)): row for row in sweep.rows if row.variant == BASELINE}
     lines = []
     for row in sweep.rows:
         eager = eagers.get((row.workload, str(row.shape)))
         line = _identity_columns(row, sweep.manifest) | _verdict_columns(row) | _measured_columns(row, eager)
         lines.append(line | {"their_status": their_status(row, sweep.manifest)})
-    return pd.DataFrame(lines, columns=COLUMNS).astype(dict.fromkeys(NUMERIC, float))
+    return lines
+
+
+def table(sweep: Sweep) -> pd.DataFrame:
+    """Makes the flat table, with one line for each row, in the rows' order."""
+    return pd.DataFrame(_lines(sweep), columns=COLUMNS).astype(dict.fromkeys(NUMERIC, float))
 
 
 def _with_whole_counts(lines: pd.DataFrame) -> pd.DataFrame:
@@ -181,13 +186,16 @@ def write_csv(path: Path, lines: pd.DataFrame) -> None:
 
 
 def _json_value(value: Any) -> Any:
+    """Gives None for what is empty in a CSV, and for an infinite error, for which JSON has no number."""
     return None if pd.isna(value) or value in ("", math.inf) else value
 
 
 def for_json(lines: pd.DataFrame) -> list[dict[Any, Any]]:
-    """Turns a table into dicts that are keyed as the CSV.
-
-    What is empty there is None, and so is an infinite error, for which JSON has no number.
-    """
+    """Turns a table, such as a bench's scores, into dicts that are keyed as its CSV."""
     records = _with_whole_counts(lines).to_dict("records")
     return [{key: _json_value(value) for key, value in record.items()} for record in records]
+
+
+def rows_for_json(sweep: Sweep) -> list[Line]:
+    """Turns a sweep's rows into dicts that are keyed as its CSV. It makes no table, which would take 20 ms."""
+    return [{name: _json_value(line.get(name)) for name in COLUMNS} for line in _lines(sweep)]
