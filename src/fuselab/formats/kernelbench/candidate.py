@@ -13,10 +13,11 @@ import torch
 from torch import nn
 
 from fuselab.build import extensions
-from fuselab.formats.kernelbench import caught_builds, dropout, executing, weights
+from fuselab.formats.kernelbench import caught_builds, dropout, executing, seeding, weights
 from fuselab.formats.kernelbench.loading import loaded, seed_all
 from fuselab.judge.pairing import PairedInstance
 from fuselab.judge.subject import Setup, Subject
+from fuselab.pytorch import private
 from fuselab.pytorch.flags import Flags
 from fuselab.pytorch.tensors import mapped
 from fuselab.runtime import heartbeat
@@ -119,6 +120,13 @@ class CandidateInstance(PairedInstance):
     """A candidate on one trial. Where the reference is cast to a half type, so is it, once it is constructed."""
 
     contender: Candidate
+
+    def __call__(self, around: contextlib.AbstractContextManager[object] | None = None) -> Any:
+        """Makes a watched call. For the first, unless it is profiled, it notes whether that draws random values."""
+        if self.calls or private.is_profiling():
+            return super().__call__(around)
+        with seeding.noting_draws(self.contender.source, self.device):
+            return super().__call__(around)
 
     def _construct(self, module: ModuleType, subject: Subject, pinned: weights.PinnedValues) -> nn.Module:
         candidate = self.contender

@@ -5,10 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fuselab.formats.kernelbench import seeding
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.weights import Pairing
 from fuselab.judge import steps
-from fuselab.judge.distance import agree, identical
+from fuselab.judge.distance import agree
 from fuselab.judge.subject import Setup
 from fuselab.judge.trials import as_written
 from fuselab.pytorch.state import state_of
@@ -32,15 +33,14 @@ def _outputs(candidate: Candidate, setup: Setup) -> list[Tensor]:
     return leaves(candidate.instance(setup)())
 
 
-def _values_in(candidate: Candidate, setup: Setup) -> list[Tensor]:
-    """Constructs the candidate, and lists the tensors and the real numbers that it holds."""
-    model = candidate.instance(setup, share=True).model
-    numbers = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, float)]
-    return [*state_of(model).values(), torch.tensor(numbers, dtype=torch.float64)]
+def _are_built_alike(one: Candidate, other: Candidate, setup: Setup) -> bool:
+    """Constructs both, and returns True if they are known to hold the same values."""
 
+    def holdings(candidate: Candidate) -> seeding.Holdings | None:
+        model = candidate.instance(setup, share=True).model
+        return seeding.holdings(model, candidate.imported()[0])
 
-def _are_built_alike(one: list[Tensor], other: list[Tensor]) -> bool:
-    return len(one) == len(other) and all(map(identical, one, other))
+    return seeding.are_alike(holdings(one), holdings(other))
 
 
 def _follows_its_own_seed(candidate: Candidate, setup: Setup, *, is_very_slow: bool) -> bool:
@@ -49,19 +49,20 @@ def _follows_its_own_seed(candidate: Candidate, setup: Setup, *, is_very_slow: b
     The third call is the control: a race or unwritten memory differs under one seed too. A very slow candidate is
     called only if the seed changes what it holds.
     """
-    if is_very_slow and _are_built_alike(*(_values_in(replace(candidate, seed=seed), setup) for seed in (1, 2))):
+    one, other = replace(candidate, seed=1), replace(candidate, seed=2)
+    if is_very_slow and _are_built_alike(one, other, setup):
         return False
-    first, other = (_outputs(replace(candidate, seed=seed), setup) for seed in (1, 2))
-    if all(map(agree, first, other)):
+    first = _outputs(one, setup)
+    if all(map(agree, first, _outputs(other, setup))):
         return False
-    return all(map(agree, first, _outputs(replace(candidate, seed=1), setup)))
+    return all(map(agree, first, _outputs(one, setup)))
 
 
 def _broken_by_the_transfer(candidate: Candidate, setup: Setup, *, is_very_slow: bool) -> bool:
     """True if it is right with the weights that it draws under the reference's seed, and wrong when given the same."""
     plain = as_written(setup.subject)
     drawing = replace(candidate, seed=setup.subject.seed, takes_weights=False)
-    if is_very_slow and _are_built_alike(_values_in(drawing, plain), _values_in(candidate, plain)):
+    if is_very_slow and _are_built_alike(drawing, candidate, plain):
         return False
     with_drawn = _outputs(drawing, plain)
     expected = leaves(plain.model(*plain.inputs))  # which may change `plain`

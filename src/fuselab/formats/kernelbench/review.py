@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from fuselab.formats.kernelbench import caught_builds, pairing_doubts, tampering
+from fuselab.formats.kernelbench import caught_builds, pairing_doubts, seeding, tampering
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.formats.kernelbench.loading import loaded
 from fuselab.judge.policy import TIMED
@@ -51,9 +51,8 @@ def _on_pairing(
         findings.append(found.PairedByOrder(guessed))
     if outcome == "right":  # a right forward pass vouches for the pairing
         return findings, False
-    if lacking := pairing_doubts.lacking(
-        candidate, pairing, setup, is_very_slow=is_very_slow
-    ):  # no mapping could make it right
+    lacking = pairing_doubts.lacking(candidate, pairing, setup, is_very_slow=is_very_slow)
+    if lacking:  # no mapping could make it right
         return [*findings, lacking], False
     findings.append(pairing_doubts.renamed(pairing))
     if outcome == "rounded":  # a result that meets a lower class cannot have the wrong weights
@@ -77,7 +76,9 @@ def review(candidate: Candidate, outcome: Outcome, *, is_very_slow: bool) -> Rev
     caught = found.CaughtBuild(error) if error else None
     if outcome == "faulty":
         return Review(caught=caught)
-    findings, rules_out_a_search = _on_pairing(candidate, setup, outcome, is_very_slow=is_very_slow)
+    # What a new instance holds says nothing of the values that it draws when it is called.
+    spares_calls = is_very_slow and candidate.source not in seeding.draws_in_a_call
+    findings, rules_out_a_search = _on_pairing(candidate, setup, outcome, is_very_slow=spares_calls)
     return Review(caught=caught, on_pairing=tuple(findings), rules_out_a_search=rules_out_a_search)
 
 
