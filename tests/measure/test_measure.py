@@ -1,12 +1,13 @@
 import itertools
+import math
 import random
 import subprocess
 import sys
-import time
 
 import pytest
 
 from cases import built_in_case, timed_with
+from fuselab.measure import timing
 from fuselab.measure.sampling import MAX_ROUNDS, MIN_ROUNDS, interleave
 from fuselab.measure.statistics import FEWEST_SAMPLES
 from fuselab.measure.stopwatch import Reading, Stopwatch
@@ -47,15 +48,21 @@ def test_a_sample_of_short_calls_leaves_out_those_that_the_host_held_up_and_the_
     assert (sample_of(calls), sample_of(calls[:1]), sample_of(calls[-1:])) == (9, 8, 30)
 
 
-@pytest.mark.parametrize(("call_s", "between_flushes"), [(0, 2), (0.003, 1)])
-def test_a_short_call_on_a_cpu_follows_one_of_its_own_and_then_the_flush(monkeypatch, call_s, between_flushes):
+@pytest.mark.parametrize(("call_ms", "between_flushes"), [(0.1, 2), (3, 1)])
+def test_a_short_call_on_a_cpu_follows_one_of_its_own_and_then_the_flush(monkeypatch, call_ms, between_flushes):
     events = []
 
     def noting(letter):
-        return lambda _: events.append(letter) or time.sleep(call_s)
+        return lambda _: events.append(letter)
 
+    def timing_by_no_clock(_, call, expected_launch_ms):
+        call()
+        return Reading(call_ms, call_ms)
+
+    monkeypatch.setattr(Stopwatch, "time", timing_by_no_clock)
+    monkeypatch.setattr(timing, "WARM_S", math.inf)  # a busy machine must not cut the warm-up short
     monkeypatch.setattr(Stopwatch, "flush", lambda _: events.append("|"))
-    timed_with(built_in_case(shape=(2, 2, 2)), {"eager": noting("a"), "eager_bf16": noting("b")})
+    timed_with(built_in_case(shape=(2, 2, 2)), {"eager": noting("a"), "eager_bf16": noting("b")}, budget_s=1000)
     *spans, _ = "".join(events).split("|")[-8:]
     assert all(len(span) == between_flushes for span in spans)
     assert between_flushes == 1 or all(one[-1] == following[0] for one, following in itertools.pairwise(spans))
