@@ -17,6 +17,7 @@ from fuselab.plan.experiment import Experiment
 from fuselab.plan.request import matching
 from fuselab.profiling import counters
 from fuselab.report import views
+from fuselab.report.notation import counted
 from fuselab.run import provenance, texts
 from fuselab.spec import config
 from fuselab.spec.cases import Case
@@ -72,6 +73,17 @@ def _chosen_rows(settings: config.Config, sweep: Sweep, experiment: Experiment) 
     return chosen
 
 
+def _refuse_confined_candidates(settings: config.Config, rows: Sequence[Row]) -> None:
+    """Refuses to run a candidate with the user's rights unasked. Nsight Compute's process is no sandbox."""
+    names = list(dict.fromkeys(row.variant for row in rows if row.family == "candidate"))
+    if names and settings.confine:
+        others = f" and {counted(len(names) - 1, 'other candidate')}" if len(names) > 1 else ""
+        raise UsageError(
+            f"under Nsight Compute, {names[0]}{others} would run unconfined, with your rights and your environment. "
+            "Choose the candidates that you trust with variants=, and give confine=false"
+        )
+
+
 def _plan_of(row: Row, sweep: Sweep, experiment: Experiment) -> CasePlan:
     """Rebuilds the case and the variant of a row."""
     selection = experiment.selection
@@ -107,11 +119,12 @@ def _by_process(rows: Sequence[Row]) -> list[list[Row]]:
 
 
 def main(arguments: Namespace) -> int:
-    settings = config.load(arguments.overrides)
+    settings = config.load(arguments.overrides, size_names=())  # which lets in the keys for candidates
     folder = SweepFolder(arguments.folder)
     sweep = folder.read()
     experiment = _unchanged_experiment(sweep.manifest, folder)
     rows = _chosen_rows(settings, sweep, experiment)
+    _refuse_confined_candidates(settings, rows)
     found: list[KernelCounters] = []
     for group in _by_process(rows):
         found += _collect(group, sweep, experiment, settings.build_timeout_s)

@@ -47,7 +47,7 @@ def test_a_metric_that_the_gpu_lacks_costs_only_its_own_column(tmp_path, monkeyp
 
 
 @pytest.mark.slow
-def test_a_checks_candidate_is_called_under_ncu_unless_it_was_edited(tmp_path, monkeypatch, capsys):
+def test_a_checks_candidate_is_called_under_ncu_only_by_leave_and_unless_it_was_edited(tmp_path, monkeypatch, capsys):
     """A stand-in for ncu runs the program on the CPU, and reports one kernel."""
     noting = LINEAR.candidate(top=f"if 'UNDER_NCU' in os.environ: open('{tmp_path}/ran', 'w')")
     check(tmp_path, LINEAR, {"mine": noting}, "batch=5")
@@ -64,7 +64,10 @@ def test_a_checks_candidate_is_called_under_ncu_unless_it_was_edited(tmp_path, m
     (tmp_path / "ncu").write_text(script)
     (tmp_path / "ncu").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    assert cli.main(["profile", str(folder.path), "variants=mine"]) == 0 and (tmp_path / "ran").exists()
+    assert cli.main(["profile", str(folder.path)]) == 2 and not (tmp_path / "ran").exists()
+    assert "mine would run unconfined" in capsys.readouterr().err
+    assert cli.main(["profile", str(folder.path), "variants=mine", "confine=false"]) == 0
+    assert (tmp_path / "ran").exists()
     assert [(k.variant, k.values) for k in folder.read().counters.kernels] == [("mine", {"dram_read_bytes": 64})]
     (tmp_path / "attempts/mine.py").write_text(LINEAR.candidate())
     assert cli.main(["profile", str(folder.path)]) == 2 and "candidate mine has changed" in capsys.readouterr().err

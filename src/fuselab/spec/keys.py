@@ -73,6 +73,7 @@ EXPERIMENT = Key(
     "experiment", "smoke", "smoke, default, headline, depth or full: the shapes, and how long to time them"
 )
 PROBLEMS = Key("problems", "[1-20,33]", "numbers and ranges; all scores over whole levels")
+PROFILE_CONFINE = Key("confine", "false", "is needed for a candidate, which runs under ncu with your rights")
 BENCH_WORKLOADS = Key("workloads", "smallest", "of definitions: smallest, largest, numbers, ranges or uuids")
 
 OF_SWEEP = (EXPERIMENT, WORKLOADS, VARIANTS, *SIZES, FILE_SIZE, *SHAPES, MODE, PRECISION, BACKWARD, *MEASURING)
@@ -80,7 +81,7 @@ OF_CHECK = (FILE_SIZE, *SIZES, VARIANTS, MODE, *JUDGING, *MEASURING)
 OF_BENCH = (PROBLEMS, BENCH_WORKLOADS, *OF_CHECK)
 OF_REPEAT = (*MEASURING, WORKLOADS, VARIANTS, *SIZES, FILE_SIZE, *SHAPES, MODE, *JUDGING, PROBLEMS)
 OF_COMPARE = (Key("threshold", "0.05", "the least change that counts as faster or slower"),)
-OF_PROFILE = (WORKLOADS, VARIANTS, *SIZES, BUILD_TIMEOUT)
+OF_PROFILE = (WORKLOADS, VARIANTS, *SIZES, BUILD_TIMEOUT, PROFILE_CONFINE)
 
 
 def listing(keys: Iterable[Key]) -> str:
