@@ -5,10 +5,10 @@ import re
 import pytest
 from matplotlib.text import Annotation
 
-from fuselab.analysis import overview, scores, timings, winners
+from fuselab.analysis import candidates, overview, scores, timings, winners
 from fuselab.report import canvas, figures, page
 from fuselab.report.sweep import opening
-from fuselab.report.wording import on_bench, on_winners
+from fuselab.report.wording import on_bench, on_candidates, on_winners
 from fuselab.store import results
 from fuselab.verdicts import Diagnosis
 from made_up import bench, row, sweep
@@ -80,6 +80,15 @@ def test_ties_in_a_bench_are_called_ties():
 
 def test_a_bench_in_which_nothing_was_judged_has_no_score():
     assert "%" not in headline(bench(a={1: ["skipped"], 2: ["skipped"]}))
+
+
+def test_a_check_does_not_count_candidates_that_were_not_judged_against_their_author():
+    def tally(*statuses):
+        return on_candidates.tally(candidates.outcomes(bench(a={1: statuses}).rows))[0]
+
+    assert tally(2.0, "wrong") == "1 of 2 candidates is correct."
+    assert tally(2.0, "skipped", "unjudged") == "1 of 3 candidates is correct, and 2 could not be judged."
+    assert tally("skipped", "skipped") == "None of the 2 candidates could be judged."
 
 
 def test_the_headline_counts_what_the_table_of_differences_lists():

@@ -87,3 +87,14 @@ def test_the_filter_comes_back_with_back_and_with_the_address(page, browser):
 def test_a_phrase_names_rows(page, words, count):
     page.fill("#filter", words)
     assert shown(page) == count
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_every_score_is_in_sight_beside_a_long_name(browser, tmp_path, width):
+    made = bench(**{"a_long_name_of_a_model_at_temperature_0.8": {1: [2.0, "wrong"], 2: ["skipped", 1.5]}})
+    file = tmp_path / "report.html"
+    file.write_text(report.render(made, results.table(made)).html)
+    page = browser.new_page(viewport={"width": width, "height": 800})
+    page.goto(file.as_uri())
+    assert page.locator("#scores td").count() >= 12
+    assert page.locator("#scores").evaluate("e => e.parentElement.scrollWidth <= e.parentElement.clientWidth")

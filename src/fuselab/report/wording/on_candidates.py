@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fuselab.analysis import candidates
 from fuselab.analysis.candidates import AgainstEager, Fastest, GapByRole, HiddenFromTrace, NoLibraryGemm, Outcome
 from fuselab.analysis.kernels import TraceConflict
+from fuselab.analysis.scores import NOT_JUDGED
 from fuselab.analysis.timings import gain
 from fuselab.report.notation import comparison, comparison_with_interval, digits, duration, is_or_are, listed
 from fuselab.report.wording import on_kernels
@@ -23,7 +24,11 @@ def tally(outcomes: Sequence[Outcome]) -> list[str]:
         sentences = [f"The verdict on {outcomes[0].row.variant} is {outcomes[0].status}."]
     else:
         correct = sum(outcome.status == "correct" for outcome in outcomes)
-        sentences = [f"{correct} of {len(outcomes)} candidates {is_or_are(correct)} correct."]
+        unjudged = sum(outcome.status in NOT_JUDGED for outcome in outcomes)
+        if unjudged == len(outcomes):
+            return [f"None of the {unjudged} candidates could be judged."]
+        aside = f", and {unjudged} could not be judged" if unjudged else ""
+        sentences = [f"{correct} of {len(outcomes)} candidates {is_or_are(correct)} correct{aside}."]
     if missed := len(candidates.missed_by_kernelbench(outcomes)):
         sentences.append(f"KernelBench's test would pass {missed} that {is_or_are(missed)} wrong.")
     return sentences
