@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fuselab.nn
-from fuselab.nn import disable, enable
+from fuselab.nn import disable, enable, rule
+from fuselab.pytorch.flags import Flags
 from profiled import assert_same, launches
 
 
@@ -190,6 +191,26 @@ def test_less_precision_is_pytorchs(randn):
         count = launches(lambda: x @ x)
         flags.fp32_precision = before
     assert count == 0
+
+
+def test_bfx9_is_pytorchs_only_on_a_gpu_where_cublas_has_it(monkeypatch):
+    flags = torch.backends.cuda.matmul
+    x = torch.randn(32, 32)
+
+    def objection_on(capability):
+        monkeypatch.setattr(rule, "capability_of", lambda _: capability)
+        return rule.objection(rule.Product(4096, 4096, 4096, matrices=1), torch.device("cuda"))
+
+    with Flags().applied():  # which restores the setting
+        try:
+            flags.fp32_precision = "bfx9"
+        except RuntimeError:
+            pytest.skip("this torch has no bfx9")
+        with enable():
+            assert launches(lambda: x @ x) == 1
+        monkeypatch.setattr(rule, "kernels_of", lambda _: rule.Kernels.TRITON)
+        assert (objection_on(90), objection_on(100)) == (None, "fp32_precision is bfx9")
+    assert flags.fp32_precision != "bfx9"
 
 
 @pytest.mark.slow

@@ -71,6 +71,8 @@ TRACERS = {
 
 @pytest.mark.parametrize("name", TRACERS)
 def test_other_tracers_record_the_plain_layer(pair, x, name, no_grad):
+    if name in ("script", "trace") and not hasattr(torch.jit, name):
+        pytest.skip("this torch no longer has TorchScript")
     plain, ours = (layer.eval() for layer in pair)
     assert_same(TRACERS[name](ours, x)(x.cos()), plain(x.cos()))
 
