@@ -11,6 +11,7 @@ import pytest
 
 from attempts import LINEAR, MLP, put
 from commands import fuselab, runs_in
+from manual import unprinted
 
 EXAMPLE = Path(__file__).parents[2] / "examples/bench"
 QUICK = ["device=cpu", "variants=eager", "timing.budget_s=0.01"]
@@ -59,6 +60,7 @@ def test_the_example_gives_rows_scores_and_kernelbenchs_files(example):
         "2": [(0, True, True), (1, False, False)],
     }
     assert len(answer["left_out"]) == 2 and "notes<b>.py" in done.stderr and "no problem 9 of level 1" in done.stderr
+    assert unprinted("docs/bench.md", done.stderr) == []
     runs = runs_in(home)[1]
     assert len(runs) == len(table) + 1 and runs[0].data.metrics["second.level1.fast_0"] == 0.5
 
@@ -71,7 +73,8 @@ def test_the_report_leads_from_each_sample_to_its_verdict_and_can_be_rebuilt(exa
     assert len(set(targets)) == 9 and all(page.count(f'id="{target}"') == 1 for target in targets)
     assert "notes&lt;b&gt;" in page and "notes<b>" not in page
     assert "level1_3_Linear_max_centred" in page.partition('<h2 id="undecidable">')[2].partition("<h2")[0]
-    assert "first, level 1, problem 1, sample 0" in page.partition('<h2 id="differ">')[2].partition("<h2")[0]
+    differences = page.partition('<h2 id="differ">')[2].partition("<h2")[0]
+    assert "first, level 1, problem 1, sample 0" in differences.replace("&nbsp;", " ")
     (home / "out/report.html").unlink()
     assert fuselab(home, "report", "out").returncode == 0 and (home / "out/report.html").read_text() == page
 

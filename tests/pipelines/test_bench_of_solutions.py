@@ -8,6 +8,7 @@ import pytest
 
 from attempts import put
 from commands import fuselab, runs_in
+from manual import unprinted
 from sol_files import EXAMPLE, definition, lines, put_solutions, solution, workload
 
 QUICK = ["variants=eager", "timing.budget_s=0.01", "trace=false"]
@@ -38,7 +39,7 @@ def test_the_example_gives_both_verdicts_scores_traces_and_a_report(tmp_path):
         "softmax_recomputed-solution": ("correct", "PASSED"),
     }
     assert "bad<b>.json breaks the schema at spec.languages" in done.stderr
-    assert "SOL-ExecBench's test passes 1 attempt that fuselab does not" in done.stderr
+    assert unprinted("docs/sol.md", done.stderr.replace("1 invalid, ", "")) == []  # that one is not the example's
     assert runs_in(tmp_path)[1][0].data.metrics["solutions.level1.fast_0"] == pytest.approx((1 / 5 + 1) / 2)
 
     traces = traces_in(tmp_path / "out/runs/solutions/traces/scaled_rms_norm.jsonl")

@@ -6,20 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from markdown_it import MarkdownIt
 
 import fuselab.nn
 from fuselab import Judge
 from fuselab.models import SigmoidResidual
 from fuselab.testing import WrongKernel
+from manual import PAGES, ROOT, tokens
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 GEMM_SIGMOID = ROOT / "examples/gemm_sigmoid"
-
-
-def tokens(page):
-    return MarkdownIt("js-default").parse(page.read_text())
 
 
 def anchors(page):
