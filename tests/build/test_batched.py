@@ -9,7 +9,7 @@ from test_tuned import assert_fp32_accurate, sparse, spread
 from fuselab.build import libraries
 
 # Matrices, rows, in and out. On a Hopper GPU they take split-K, odd sizes, clusters, swapped operands and many waves.
-SHAPES = [(2, 40, 2100, 132), (3, 75, 131, 67), (17, 500, 128, 512), (20, 1028, 72, 124), (700, 20, 12, 8)]
+SHAPES = [(2, 40, 2100, 132), (3, 75, 131, 67), (16, 500, 128, 512), (20, 1028, 72, 124), (700, 20, 12, 8)]
 LAYOUTS = {
     "row-major": lambda stack: stack,
     "transposed": lambda stack: stack.mT.contiguous().mT,

@@ -1,22 +1,21 @@
 // The tuned GEMM as a generated epilogue takes it.
 #pragma once
 
+#include "cuda/traced/launch.cuh"
 #include "cuda/tuned/launch.cuh"
 
 namespace fuselab {
 
-// The kernel for small problems has no tiles, so an epilogue that gathers statistics always takes the large one.
-struct TunedGemm : tuned::SplitGemm<> {
-  using SplitGemm::SplitGemm;
+template <class Epilogue>
+using TunedGemm = tuned::PlannedGemm<Epilogue, tuned::RowMajorWeight>;
 
-  template <class Epilogue>
-  void launch(const Problem& p, Epilogue epilogue) const {
-    if constexpr (!Epilogue::kStatistics && !Epilogue::kGathersRows)
-      if (const tuned::SmallGemm small(p); small.is_faster) return small.launch(p, epilogue);
-    SplitGemm::launch(p, epilogue);
-  }
-};
+template <class Epilogue>
+using TransposedGemm = tuned::PlannedGemm<Epilogue, tuned::TransposedWeight>;
 
-using TransposedGemm = tuned::SplitGemm<tuned::TransposedWeight>;
+// Runs an epilogue inside a GEMM that must know its type from the start, as these two do to choose their plan.
+template <template <class> class Gemm, class Epilogue>
+void launch_inside(const Problem& p) {
+  launch_inside<Gemm<Epilogue>, Epilogue>(p);
+}
 
 }  // namespace fuselab

@@ -10,7 +10,7 @@
 //
 // A batched product is one launch, whose work items run through the matrices.
 //
-// The kernel is persistent and warp-specialised: one block per SM loops over the tiles of schedule.cuh.
+// The kernel is persistent and warp-specialised: one block per SM loops over the tiles of schedule.h.
 //   warps 0-7   two consumer warpgroups, 64 features each. They run mainloop.cuh and the epilogue.
 //   warp 8      a producer: one thread loads the weight by TMA.
 //   warp 9      a producer for x. In a cluster of two, one block multicasts hi and the other lo.

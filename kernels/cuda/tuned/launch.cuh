@@ -1,7 +1,8 @@
-// The host's side of the tuned GEMM: split x, describe the operands to TMA, launch.
+// Launches a plan of the tuned GEMM: splits x, describes the operands to TMA, and starts the plan's kernel.
 #pragma once
 
 #include "cuda/tuned/gemm.cuh"
+#include "cuda/tuned/plan.h"
 #include "cuda/tuned/small.cuh"
 
 namespace fuselab::tuned {
@@ -42,47 +43,69 @@ cudaError_t launch_tiles(const Problem& p, const Schedule& schedule, Epilogue ep
   return cudaLaunchKernelEx(&config, kernel, args, epilogue);
 }
 
-// `Weight` is how x lies in memory.
 template <class Weight, class Epilogue>
-bool launch_swapped_if_faster(const Problem& p, Epilogue epilogue) {
-  const auto schedule = choose_swapped_schedule(p);
-  if (!schedule) return false;
-  const auto launch = schedule->tile_rows == 256 ? launch_tiles<256, Weight, Epilogue>
-                                                 : launch_tiles<kShortestSwapped, Weight, Epilogue>;
-  launch(swap_operands(p), *schedule, epilogue, p.bias);
-  return true;
+cudaError_t launch_unswapped(const Problem& p, const Schedule& schedule, Epilogue epilogue) {
+  switch (schedule.tile_rows) {
+    case 32:
+      return launch_tiles<32, Weight>(p, schedule, epilogue);
+    case 64:
+      return launch_tiles<64, Weight>(p, schedule, epilogue);
+    case 128:
+      return launch_tiles<128, Weight>(p, schedule, epilogue);
+    default:
+      return launch_tiles<256, Weight>(p, schedule, epilogue);
+  }
 }
 
-template <class Weight = RowMajorWeight>
-struct SplitGemm {
-  Schedule schedule;
+// Computes y^T = W x^T. x takes the weight's place, so `X` is RowMajorWeight or TransposedWeight, as x lies.
+template <class X, class Epilogue>
+void launch_swapped(const Problem& p, const Schedule& schedule, Epilogue epilogue) {
+  Problem swapped = p;
+  std::swap(swapped.batch, swapped.out);
+  std::swap(swapped.x, swapped.weight);
+  std::swap(swapped.x_transposed, swapped.weight_transposed);
+  std::swap(swapped.stack.x_stride, swapped.stack.weight_stride);
+  swapped.bias = nullptr;
+  const auto launch =
+      schedule.tile_rows == 256 ? launch_tiles<256, X, Epilogue> : launch_tiles<kShortestSwapped, X, Epilogue>;
+  launch(swapped, schedule, epilogue, p.bias);
+}
+
+// The kind of an epilogue, as far as its type tells.
+template <class Epilogue>
+constexpr EpilogueKind kKindOf = std::is_same_v<Epilogue, ScaleBatchNorm>          ? EpilogueKind::kBatchNormInEval
+                                 : Epilogue::kStatistics || Epilogue::kGathersRows ? EpilogueKind::kStatistics
+                                                                                   : EpilogueKind::kElementwise;
+
+template <class Weight>
+constexpr OperandLayout kLayoutOf =
+    std::is_same_v<Weight, TransposedWeight> ? OperandLayout::kTransposed : OperandLayout::kRowMajor;
+
+// Launches any plan but one for the whole batch, which has an epilogue of its own: see `launch_whole_batch`.
+// It compiles only the kernels that candidates.h offers to this epilogue and this layout of the weight.
+template <class Weight = RowMajorWeight, class Epilogue>
+void launch_plan(const Problem& p, const Plan& plan, Epilogue epilogue) {
+  if constexpr (has_small_kernel(kKindOf<Epilogue>, kLayoutOf<Weight>))
+    if (plan.config.method == Method::kSmall) return launch_small(p, plan.small_grid, epilogue);
+  if constexpr (kCanSwap<256, Epilogue>)
+    if (plan.config.method == Method::kSwapped) {
+      // A transposed x is swapped only with a transposed weight.
+      const auto launch = p.x_transposed ? launch_swapped<Weight, Epilogue> : launch_swapped<RowMajorWeight, Epilogue>;
+      return launch(p, plan.schedule, epilogue);
+    }
+  launch_unswapped<Weight>(p, plan.schedule, epilogue);
+}
+
+// The three steps as one Gemm, in the sense of common/epilogues.cuh. The plan depends on the epilogue's type.
+template <class Epilogue, class Weight = RowMajorWeight>
+struct PlannedGemm {
+  Plan plan;
   int tile_rows;
-  explicit SplitGemm(const Schedule& schedule) : schedule(schedule), tile_rows(schedule.tile_rows) {}
-  explicit SplitGemm(const Problem& p) : SplitGemm(choose_schedule(p)) {}
 
-  template <class Epilogue>
-  void launch(const Problem& p, Epilogue epilogue) const {
-    if constexpr (kCanSwap<256, Epilogue>) {
-      if (!p.x_transposed && launch_swapped_if_faster<RowMajorWeight>(p, epilogue)) return;
-      if constexpr (std::is_same_v<Weight, TransposedWeight>)
-        if (p.x_transposed && rows_aligned(p.x, p.batch) && launch_swapped_if_faster<Weight>(p, epilogue)) return;
-    }
-    launch_unswapped(p, epilogue);
-  }
+  explicit PlannedGemm(const Problem& p)
+      : plan(plan_for(describe(p, kKindOf<Epilogue>, kLayoutOf<Weight>))), tile_rows(plan.config.tile_rows) {}
 
-  template <class Epilogue>
-  cudaError_t launch_unswapped(const Problem& p, Epilogue epilogue) const {
-    switch (tile_rows) {
-      case 32:
-        return launch_tiles<32, Weight>(p, schedule, epilogue);
-      case 64:
-        return launch_tiles<64, Weight>(p, schedule, epilogue);
-      case 128:
-        return launch_tiles<128, Weight>(p, schedule, epilogue);
-      default:
-        return launch_tiles<256, Weight>(p, schedule, epilogue);
-    }
-  }
+  void launch(const Problem& p, Epilogue epilogue) const { launch_plan<Weight>(p, plan, epilogue); }
 };
 
 }  // namespace fuselab::tuned

@@ -3,9 +3,6 @@
 
 namespace fuselab::tuned {
 
-static const Kernel kernel("tuned", Model::kLinear, [](const Problem& p) {
-  const SmallGemm small(p);
-  small.is_faster ? small.launch(p, Identity{}) : fuse_nothing<SplitGemm<>>(p);
-});
+static const Kernel kernel("tuned", Model::kLinear, fuse_nothing<PlannedGemm<Identity>>);
 
 }  // namespace fuselab::tuned

@@ -4,12 +4,18 @@
 namespace fuselab::tuned {
 
 static const Kernel kernel("tuned", Model::kScaleBatchNorm, [](const Problem& p) {
-  if (const SmallGemm small(p); small.is_faster) return small.launch(p, ScaleBatchNorm{p.norm});
-  if (p.norm.training) {
-    const auto schedule = choose_whole_batch_schedule(p);
-    if (schedule && launch_whole_batch(p, *schedule)) return;
+  const EpilogueKind kind = p.norm.training ? EpilogueKind::kBatchNormInTraining : EpilogueKind::kBatchNormInEval;
+  Descriptor descriptor = describe(p, kind, OperandLayout::kRowMajor);
+  Plan plan = plan_for(descriptor);
+  if (plan.config.method == Method::kWholeBatch) {
+    if (launch_whole_batch(p, plan.schedule)) return;
+    descriptor.whole_batch_refused = true;
+    plan = plan_for(descriptor);
   }
-  fuse_scale_batchnorm<SplitGemm<>>(p);
+  if (!needs_second_pass(descriptor, plan.config.method)) return launch_plan(p, plan, ScaleBatchNorm{p.norm});
+  const Partials partials = Partials::allocate(p, plan.config.tile_rows);
+  launch_plan(p, plan, ScaleBatchNorm{p.norm, partials});
+  normalise(p, partials);
 });
 
 }  // namespace fuselab::tuned

@@ -3,9 +3,6 @@
 
 namespace fuselab::tuned {
 
-static const Kernel kernel("tuned", Model::kSigmoidResidual, [](const Problem& p) {
-  const SmallGemm small(p);
-  small.is_faster ? small.launch(p, SigmoidResidual{p.factor}) : fuse_sigmoid_residual<SplitGemm<>>(p);
-});
+static const Kernel kernel("tuned", Model::kSigmoidResidual, fuse_sigmoid_residual<PlannedGemm<SigmoidResidual>>);
 
 }  // namespace fuselab::tuned

@@ -4,13 +4,10 @@
 // and a share of the columns; then warp f finishes feature f.
 #pragma once
 
-#include <algorithm>
-
 #include "cuda/common/epilogues.cuh"
+#include "cuda/tuned/plan.h"
 
 namespace fuselab::tuned {
-
-constexpr int kSmallBatch = 128;
 
 // Sums 16 values over the warp, halving their number at each exchange. Lanes 2 i and 2 i + 1 return sum i.
 __device__ inline float warp_sums(float (&values)[16]) {
@@ -79,25 +76,11 @@ __global__ __launch_bounds__(1024) void small_gemm(Operands a, Epilogue epilogue
   for_each_row([&](int row, float value) { a.y[row * out + feature] = value; });
 }
 
-struct SmallGemm {
-  int groups, shares;
-  bool is_faster;
-
-  explicit SmallGemm(const Problem& p) : groups(ceil_div(p.batch, 4)) {
-    const int64_t steps = ceil_div(p.in, 128), blocks = ceil_div(p.out, 4);
-    // At least the four warps that finish, and no more than lets every block start at once.
-    shares = std::max<int64_t>(ceil_div(4, groups), at_most(steps, (blocks > 128 ? 16 : 32) / groups));
-    // Every block reads all of x, so past this much work the tensor cores win in spite of their two launches.
-    is_faster = p.stack.matrices == 1 && !p.x_transposed && p.batch <= kSmallBatch && ceil_div(steps, shares) <= 4 &&
-                groups * shares * blocks * ceil_div(steps, shares) <= 12000;
-  }
-
-  template <class Epilogue>
-  void launch(const Problem& p, Epilogue epilogue) const {
-    const bool aligned = rows_aligned(p.x, p.in) && rows_aligned(p.weight, p.in);
-    const auto kernel = aligned ? small_gemm<true, Epilogue> : small_gemm<false, Epilogue>;
-    kernel<<<ceil_div(p.out, 4), dim3(32, groups, shares), 0, stream_of(p)>>>(Operands(p), epilogue);
-  }
-};
+template <class Epilogue>
+void launch_small(const Problem& p, const SmallGrid& grid, Epilogue epilogue) {
+  const bool aligned = rows_aligned(p.x, p.in) && rows_aligned(p.weight, p.in);
+  const auto kernel = aligned ? small_gemm<true, Epilogue> : small_gemm<false, Epilogue>;
+  kernel<<<grid.blocks, dim3(32, grid.groups, grid.shares), 0, stream_of(p)>>>(Operands(p), epilogue);
+}
 
 }  // namespace fuselab::tuned

@@ -1,7 +1,7 @@
 // Split-K: where there are too few tiles to fill the GPU, several blocks each sum a range of one tile's columns.
 #pragma once
 
-#include "cuda/tuned/schedule.cuh"
+#include "cuda/tuned/fragment.cuh"
 
 namespace fuselab::tuned {
 

@@ -5,8 +5,8 @@
 // stores of further matrices coalesce, and then one lane gets a whole row, so its statistics need no shuffles.
 #pragma once
 
+#include "cuda/tuned/fragment.cuh"
 #include "cuda/tuned/ptx.cuh"
-#include "cuda/tuned/schedule.cuh"
 
 namespace fuselab::tuned {
 

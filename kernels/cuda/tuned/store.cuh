@@ -1,8 +1,8 @@
 // Stores a tile straight from the accumulators' layout.
 #pragma once
 
+#include "cuda/tuned/fragment.cuh"
 #include "cuda/tuned/ptx.cuh"
-#include "cuda/tuned/schedule.cuh"
 
 namespace fuselab::tuned {
 

@@ -3,6 +3,6 @@
 
 namespace fuselab::tuned {
 
-static const Kernel kernel("tuned", Model::kTransposedWeight, fuse_nothing<SplitGemm<TransposedWeight>>);
+static const Kernel kernel("tuned", Model::kTransposedWeight, fuse_nothing<PlannedGemm<Identity, TransposedWeight>>);
 
 }  // namespace fuselab::tuned

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/tuned/fp64.cuh"
-#include "cuda/tuned/schedule.cuh"
+#include "cuda/tuned/fragment.cuh"
 #include "cuda/tuned/split.cuh"
 
 namespace fuselab::tuned {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cuda/tuned/ptx.cuh"
-#include "cuda/tuned/schedule.cuh"
+#include "cuda/tuned/schedule.h"
 #include "cuda/tuned/split.cuh"
 #include "cuda/tuned/tensor_map.cuh"
 

@@ -5,7 +5,7 @@ namespace fuselab::tuned {
 
 // A cooperative launch is refused where the process may use only some of the SMs, as under MPS or in a green context.
 bool launch_whole_batch(const Problem& p, const Schedule& schedule) {
-  if (SplitGemm<>(schedule).launch_unswapped(p, WholeBatchNorm{p.norm}) == cudaSuccess) return true;
+  if (launch_unswapped<RowMajorWeight>(p, schedule, WholeBatchNorm{p.norm}) == cudaSuccess) return true;
   cudaGetLastError();  // clears the refusal
   return false;
 }

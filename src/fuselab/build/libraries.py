@@ -231,12 +231,26 @@ def generated(text: str, library: str, device: torch.device) -> Path:
     return _made_once(folder / "epilogue.so", make)
 
 
-def rule() -> ctypes.CDLL:
-    """Builds and loads the dispatch heuristic by itself, which takes under a second."""
-    source = KERNELS / "nn/rule.cpp"
-    folder = _folder("rule", [source, KERNELS / "cpu/tuned/partition.h"], None)
+def _plain_library(name: str, source: Path, *headers: Path) -> ctypes.CDLL:
+    """Builds and loads one file of plain C++, in about a second. `headers` are those outside its own folder."""
+    folder = _folder(name, [source, *headers], None)
     command = [*os.environ.get("CXX", "c++").split(), "-O1", "-fPIC"]
-    return ctypes.CDLL(str(_made_once(folder / "rule.so", functools.partial(_compile, command, source))))
+    return ctypes.CDLL(str(_made_once(folder / f"{name}.so", functools.partial(_compile, command, source))))
+
+
+def rule() -> ctypes.CDLL:
+    """Builds and loads the dispatch heuristic by itself."""
+    return _plain_library("rule", KERNELS / "nn/rule.cpp", KERNELS / "cpu/tuned/partition.h")
+
+
+def plans() -> ctypes.CDLL:
+    """Builds and loads the tuned CUDA GEMM's choice of a plan by itself. It needs no CUDA."""
+    return _plain_library("plans", KERNELS / "cuda/tuned/plan_on_cpu.cpp")
+
+
+def exported_by(library: str, device: torch.device) -> ctypes.CDLL:
+    """Builds and loads a library of operators, and returns the C functions that it exports beside them."""
+    return ctypes.CDLL(str(_binaries[operators(library, device).name]))
 
 
 def dispatcher_sources() -> list[Path]:
