@@ -2,12 +2,9 @@
 // It is plain C++, so that a test can walk a schedule on a CPU.
 #pragma once
 
-#ifdef __CUDACC__
-#define FUSELAB_HOST_DEVICE __host__ __device__
-#else
-#define FUSELAB_HOST_DEVICE
 #include <algorithm>
-#endif
+
+#include "problem.h"
 
 namespace fuselab::tuned {
 
@@ -40,12 +37,12 @@ struct Schedule {
   bool swapped;      // it is for the transposed product, with the weight as x and x as the weight
   bool whole_batch;  // all tiles of the same features run at the same time, so an epilogue can see the whole batch
 
-  FUSELAB_HOST_DEVICE int tiles() const { return matrices * down * across * cluster; }
-  FUSELAB_HOST_DEVICE int work_items() const { return tiles() * k_splits; }
+  FUSELAB_HOST_AND_DEVICE int tiles() const { return matrices * down * across * cluster; }
+  FUSELAB_HOST_AND_DEVICE int work_items() const { return tiles() * k_splits; }
   bool waits() const { return whole_batch && down > 1; }  // whether blocks wait for each other
 
   // Rasterisation: items that run at the same time fill a band of rows, so both operands are mostly found in L2.
-  FUSELAB_HOST_DEVICE Work operator[](unsigned item) const {
+  FUSELAB_HOST_AND_DEVICE Work operator[](unsigned item) const {
     const unsigned rank = item & (cluster - 1), k_split = item / cluster % k_splits, number = item / cluster / k_splits;
     const unsigned matrix = number / (down * across), place = number - matrix * down * across;
     const unsigned top = place / (band * across) * band, within = place - top * across;

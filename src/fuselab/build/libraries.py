@@ -245,7 +245,7 @@ def rule() -> ctypes.CDLL:
 
 def plans() -> ctypes.CDLL:
     """Builds and loads the tuned CUDA GEMM's choice of a plan by itself. It needs no CUDA."""
-    return _plain_library("plans", KERNELS / "cuda/tuned/plan_on_cpu.cpp")
+    return _plain_library("plans", KERNELS / "cuda/tuned/plan_on_cpu.cpp", KERNELS / "problem.h")
 
 
 def exported_by(library: str, device: torch.device) -> ctypes.CDLL:
