@@ -11,6 +11,7 @@ import torch
 from fuselab.build import plans
 
 FACTORS = (1.5, 0.7, 1.3, 0.6)  # by which the made-up GPU's constants differ from the present ones, in turn
+SEED_OF_SMALL_SHAPES = 93  # its first layer and its first batched product are quick to time
 
 
 @pytest.fixture
@@ -80,8 +81,7 @@ def test_no_limits_take_a_shape_that_lost(script):
 def test_each_kind_of_product_is_timed_and_described_as_that_kind(script):
     fitting, described = script("fit_rule"), {}
     for kind in fitting.KINDS:
-        choices = fitting.random_subjects(kind, count=4, seed=1, device="cpu")
-        subject, product = next(one for one in choices if min(one[0].x.shape) > 1 and one[1].out_features > 1)
+        ((subject, product),) = fitting.random_subjects(kind, count=1, seed=SEED_OF_SMALL_SHAPES, device="cpu")
         row = fitting.time_one(kind, subject, product)
         assert row["speed_up"] > 0 and (row["batch"], row["in"]) == subject.x.shape[-2:]
         flags = ("x_transposed", "weight_transposed", "indirect", "has_epilogue")

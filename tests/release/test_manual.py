@@ -65,7 +65,14 @@ def test_a_broken_link_is_found(tmp_path):
 
 
 def test_no_other_page_has_an_example_that_is_not_run_here():
-    assert {page.name for page in PAGES if examples(page)} == {"README.md", "testing.md", "nn.md", "bench.md"}
+    with_examples = {page.name for page in PAGES if examples(page)}
+    assert with_examples == {"README.md", "testing.md", "nn.md", "bench.md", "tuned.md"}
+
+
+def test_the_example_of_a_plan_lists_its_candidates(capsys):
+    (example,) = examples(ROOT / "docs/tuned.md")
+    run(example, "cpu")
+    assert "Method.SWAPPED" in capsys.readouterr().out
 
 
 def test_the_readmes_example_tells_a_right_kernel_from_a_wrong_one(rms_norm):
