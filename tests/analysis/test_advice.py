@@ -1,9 +1,11 @@
 """What a sweep recommends for a user's model."""
 
+import re
+
 import pytest
 
 from fuselab.analysis import advice, models, timings, tuned
-from fuselab.report import page
+from fuselab.report import page, terminal
 from fuselab.report.wording.on_advice import recommendation
 from fuselab.spec.workloads import Outline
 from fuselab.store import results
@@ -86,6 +88,16 @@ def test_it_says_where_the_choice_changes_and_what_was_not_tried():
     assert "eager at 8x64x64; compiled_fuselab at 1024x1024x1024" in found.sizes.replace(" x ", "x")
     assert "compiled has the verdict crashed and compiled_autotuned was not in the sweep" in found.untried
     assert "a training step" in found.untried
+
+
+def test_a_shape_or_a_workload_at_which_nothing_ran_is_named_with_the_reason():
+    too_slow = {"status": "skipped", "cause": "It is too slow.", "checks": ()}
+    rows = row("eager", 1, shape=SMALL), row("fused", shape=SMALL, **too_slow), row("eager", **too_slow)
+    assert words(*rows).untried.endswith("Nothing ran at 1024x1024x1024. It is too slow.")
+    table = results.table(sweep(*rows, row("eager", workload="scale_batchnorm", **too_slow)))
+    assert re.findall("Nothing ran.*", terminal.of_variants(table, [])) == [
+        "Nothing ran for scale_batchnorm. It is too slow."
+    ]
 
 
 def test_where_nothing_is_fused_the_noise_between_separate_and_fused_is_no_gain():

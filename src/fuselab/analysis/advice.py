@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fuselab.analysis import timings
+from fuselab.analysis import overview, timings
 from fuselab.analysis.kernels import own_times, time_in, trace_conflict
 from fuselab.analysis.timings import CaseTimings, gain
 from fuselab.spec.shapes import Shape
@@ -123,6 +123,7 @@ class Advice:
     untimed: dict[
         str, Row | None
     ]  # the usable variants of its type that `case` lacks, with their rows if they have any
+    skipped: list[Row]  # one for each shape at which no variant ran
     on_gpu: bool
 
 
@@ -150,5 +151,6 @@ def advice(sweep: Sweep, of_one_workload: Sequence[CaseTimings]) -> Advice | Non
         shapes_by_choice=shapes_by_choice,
         rooms=[found for one in by_size if (found := room(one))],
         untimed={name: rows.get(name) for name in of_its_type if name not in case.rows},
+        skipped=overview.wholly_skipped(row for row in sweep.rows if row.workload == case.workload),
         on_gpu=sweep.manifest.machine.is_gpu,
     )

@@ -1,11 +1,13 @@
 """The ranking of a sweep's variants, and what went wrong in it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from fuselab.analysis.timings import most_accurate
+from fuselab.spec.shapes import Shape
 from fuselab.store.records import Row, Sweep
 
 CAUGHT = ("wrong", "crashed")  # the statuses that a faulty variant should get
@@ -96,6 +98,14 @@ def nothing_ran(sweep: Sweep) -> NothingRan | None:
     if sweep.rows and all(row.verdict.status == "skipped" for row in sweep.rows):
         return NothingRan(sweep.rows[0])
     return None
+
+
+def wholly_skipped(rows: Iterable[Row]) -> list[Row]:
+    """Finds the cases in which every variant was skipped, and returns the first row of each."""
+    by_case: dict[tuple[str, Shape], list[Row]] = {}
+    for row in rows:
+        by_case.setdefault((row.workload, row.shape), []).append(row)
+    return [own[0] for own in by_case.values() if all(row.verdict.status == "skipped" for row in own)]
 
 
 def failures(sweep: Sweep) -> list[Row]:

@@ -239,6 +239,7 @@ def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
     constants = {name: outline.constant for name, outline in outlines.items() if outline.constant is not None}
     failed = failures.shown(sweep)
     types = timings.types_by_workload(sweep)
+    skipped = overview.wholly_skipped(sweep.rows)
     in_half = half_types.of(sweep)
     return {
         "question": question,
@@ -255,6 +256,10 @@ def content(sweep: Sweep, table: pd.DataFrame) -> dict[str, Any]:
             name: tables.errors(timed)
             for name in manifest.workloads
             if (timed := _timed_rows(sweep, name)) and all(part.name != name for part in parts)
+        },
+        "not_run": {
+            name: on_overview.skipped_cases([row for row in skipped if row.workload == name])
+            for name in manifest.workloads
         },
         "standings": standings,
         "on_gaps": on_models.gaps(models.gaps_over([part.focus for part in parts])),

@@ -91,6 +91,15 @@ def _workloads_in_brief(tables: dict[str, pd.DataFrame]) -> list[str]:
     return lines + _cut_short(by_cause, "such causes", MOST_CAUSES)
 
 
+def _not_run(tables: dict[str, pd.DataFrame]) -> list[str]:
+    """Says why for each workload whose rows were all skipped, unless every workload's were: that is a finding."""
+    causes = {workload: own.cause.iloc[0] for workload, own in tables.items() if (own.status == "skipped").all()}
+    if len(causes) == len(tables):
+        return []
+    lines = [f"  Nothing ran for {workload}. {cause}" for workload, cause in causes.items()]
+    return _cut_short(lines, "such workloads", MOST_CAUSES)
+
+
 def of_variants(table: pd.DataFrame, findings: Sequence[str]) -> str:
     """Sums up a sweep: each workload's fastest variants, the rows' statuses, and what went wrong."""
     by_workload = {str(workload): own for workload, own in table.groupby("workload", sort=False)}
@@ -98,6 +107,7 @@ def of_variants(table: pd.DataFrame, findings: Sequence[str]) -> str:
         lines = _workloads_in_brief(by_workload)
     else:
         lines = [line for workload, own in by_workload.items() for line in _workload_in_full(workload, own)]
+    lines += _not_run(by_workload)
 
     lines.append("")
     is_faulty = table.family == "faulty"

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from fuselab.analysis.advice import WORTHWHILE, Advice, Room, Steps
 from fuselab.report.notation import comparison, digits, duration, joined, listed, with_interval
+from fuselab.report.wording import on_overview
 from fuselab.store.records import Row
 
 HOW_TO_GET = {
@@ -31,7 +32,8 @@ def _use(advice: Advice) -> list[str]:
             f"At {advice.case.shape}, {rival.variant} reads {with_interval(effect.inverse)} as fast as {row.variant}.",
             "Sweep again on a quieter machine, or with a larger timing.budget_s.",
         ]
-    sentences = [f"Use {HOW_TO_GET[row.variant]}."]
+    use = "Use" if row.precision == "fp32" else f"In {row.precision}, use"
+    sentences = [f"{use} {HOW_TO_GET[row.variant]}."]
     took = f"At {advice.case.shape}, {row.variant} takes {duration(row.latency.median)}"
     if not (rival and effect):
         return [*sentences, f"{took}, and nothing else that one call gives was timed."]
@@ -88,7 +90,7 @@ def _sizes(advice: Advice) -> list[str]:
     by_choice = advice.shapes_by_choice
     count = sum(map(len, by_choice.values()))
     if count == 1:
-        return ["Only one size was timed."]
+        return ["Only one size has a reliable timing."]
     if len(by_choice) == 1 and None not in by_choice:
         sentences = ["The choice is the same at every size that was timed."]
     else:
@@ -122,6 +124,8 @@ def _untried(advice: Advice) -> list[str]:
         reasons.append(f"{listed(absent)} {'was' if len(absent) == 1 else 'were'} not in the sweep")
     if reasons:
         sentences.append(f"At {advice.case.shape}, {joined(reasons, 'and')}.")
+    if advice.skipped:
+        sentences.append(on_overview.skipped_cases(advice.skipped))
     return sentences
 
 

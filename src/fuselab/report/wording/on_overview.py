@@ -22,6 +22,14 @@ def surprise(found: Surprise) -> str:
     raise TypeError(found)
 
 
+def skipped_cases(rows: Sequence[Row]) -> str:
+    """Says at which of a workload's shapes nothing ran, given a row of each, and why at the first of them."""
+    if not rows:
+        return ""
+    why = rows[0].verdict.cause if len(rows) == 1 else f"At the first: {rows[0].verdict.cause}"
+    return f"Nothing ran at {listed([str(row.shape) for row in rows])}. {why}"
+
+
 def disturbed(timed: Sequence[Row]) -> str:
     """Says at which shapes some of a workload's timings are left out, and why."""
     shapes = list(dict.fromkeys(str(row.shape) for row in timed if row.timing and row.timing.disturbed))
