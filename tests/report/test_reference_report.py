@@ -124,6 +124,9 @@ def test_on_a_phone_figures_keep_their_size_and_causes_are_on_the_screen(page):
     edges = page.evaluate("[...document.querySelectorAll('.cause, td.text')].map(c => c.getBoundingClientRect().right)")
     assert len(scales) > 15 and min(scales) > 0.8 and max(edges) <= 375
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    widths = page.evaluate("[...document.querySelectorAll('table:not(.grid)')].map(table => table.scrollWidth)")
+    lines = page.evaluate("[...document.querySelectorAll('main .whole')].map(number => number.getClientRects().length)")
+    assert max(widths) <= 375 and len(lines) > 10 and set(lines) == {1}
 
 
 @pytest.mark.needs(*CHROMIUM)
