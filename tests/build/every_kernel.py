@@ -8,7 +8,7 @@ import torch
 from test_tuned import MORE_SHAPES, SHAPES, sparse
 
 from cases import built_in_case
-from epilogues import Staged
+from epilogues import Gates, Staged
 from fuselab.build import libraries
 from fuselab.formats.kernelbench.loading import subject_of
 from fuselab.judge.trials import trials_for
@@ -58,12 +58,19 @@ def attention(device):
 
 
 def traced_epilogues(device):
-    traced._compiled = lambda subgraph: subgraph.module.forward  # what Inductor writes is not ours to check
     for batch, width, out in Staged.SHAPES:
         with torch.device(device):
             model, inputs = Staged(width, out), (torch.randn(batch, width), torch.randn(batch, out))
         for_users_models(VARIANTS["tuned"]).make(model)(*inputs)
     return len(Staged.SHAPES)
+
+
+def gates_in_a_half_type(device, gemm, placement):
+    for batch, width, out in FOR_ALL:
+        model = Gates(width, out).to(device, torch.bfloat16)
+        inputs = [torch.randn(batch, size).to(device, torch.bfloat16) for size in (width, out)]
+        traced.compose(model, "standard", gemm, placement)(*inputs)
+    return len(FOR_ALL)
 
 
 def main(families):
@@ -92,6 +99,10 @@ def main(families):
                         calls += 1
     if "tuned" in families and here.capability == 90:
         calls += sparse_and_transposed(here.device) + traced_epilogues(here.device)
+    if "separate_kernels" in families:
+        calls += gates_in_a_half_type(here.device, None, "separate")
+    if "manual_gemm" in families and here.capability >= 80:
+        calls += gates_in_a_half_type(here.device, "tensor_cores", "inside")
     if "batched" in families:
         calls += batched_products(here.device)
     if "attention" in families:
@@ -100,5 +111,6 @@ def main(families):
 
 
 if __name__ == "__main__":
+    traced._compiled = lambda subgraph: subgraph.module.forward  # what Inductor writes is not ours to check
     with torch.no_grad():
         main(sys.argv[1:])

@@ -8,19 +8,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
-from epilogues import Many, assert_no_tie_is_lost
+from epilogues import Gates, Many, assert_no_tie_is_lost, clamped, swiglu
 from fuselab.compiler.export import export
 from fuselab.variants import traced
 from profiled import assert_same
-
-
-def swiglu(a, b):
-    return F.silu(a) * b
-
-
-def clamped(z, model):
-    a, b = z[..., ::2].clamp(max=0.5), z[..., 1::2].clamp(-0.5, 0.5)
-    return (b + 1) * a * torch.sigmoid(1.702 * a) * model.vector[::2]
 
 
 def half_of(z):
@@ -50,22 +41,6 @@ NO_GATES = {
 
 def programs_of(model, *inputs):
     return [fusion.program for fusion in export(model, inputs).stages.fusions]
-
-
-class Gates(nn.Module):
-    """Both kinds of gate, each with and without a bias, a transposed weight, and another reader of z."""
-
-    def __init__(self, depth, width):
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(depth, 2 * width, bias=bias) for bias in (True, False))
-        self.weights = nn.Parameter(torch.randn(2, depth, 2 * width) / depth**0.5)
-        self.vector = nn.Parameter(torch.randn(2 * width))
-
-    def forward(self, x, matrix):
-        halves, interleaved = self.layers[0](x), self.layers[1](x)
-        a, b = (x @ self.weights[0]).chunk(2, -1)
-        both = swiglu(*halves.chunk(2, -1)) + matrix, clamped(interleaved, self), swiglu(a, b)
-        return [*both, clamped(x @ self.weights[1] + self.vector, self), b, interleaved]
 
 
 def assert_gates_are_right(way, sizes, device, dtype=torch.float32):

@@ -180,6 +180,31 @@ class Staged(nn.Module):
         return [gated, gated.logsumexp(-1), gated.var(-1), mask, pooled, (x @ self.weight).softmax(-1)]
 
 
+def swiglu(a, b):
+    return F.silu(a) * b
+
+
+def clamped(z, model):
+    a, b = z[..., ::2].clamp(max=0.5), z[..., 1::2].clamp(-0.5, 0.5)
+    return (b + 1) * a * torch.sigmoid(1.702 * a) * model.vector[::2]
+
+
+class Gates(nn.Module):
+    """Both kinds of gate, each with and without a bias, a transposed weight, and another reader of z."""
+
+    def __init__(self, depth, width):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(depth, 2 * width, bias=bias) for bias in (True, False))
+        self.weights = nn.Parameter(torch.randn(2, depth, 2 * width) / depth**0.5)
+        self.vector = nn.Parameter(torch.randn(2 * width))
+
+    def forward(self, x, matrix):
+        halves, interleaved = self.layers[0](x), self.layers[1](x)
+        a, b = (x @ self.weights[0]).chunk(2, -1)
+        both = swiglu(*halves.chunk(2, -1)) + matrix, clamped(interleaved, self), swiglu(a, b)
+        return [*both, clamped(x @ self.weights[1] + self.vector, self), b, interleaved]
+
+
 def assert_no_tie_is_lost(truths, eagers, results, *, floor):
     """Holds each result to four times eager's error, plus a relative `floor`. A lost tie is off by a percent or more.
 
