@@ -111,7 +111,7 @@ for (let text; (text = texts.nextNode());) {
 }
 
 // A browser would also break a sentence's line at the minus sign of an exponent.
-for (const sentence of document.querySelectorAll("p, dd, li, .cause")) {
+for (const sentence of document.querySelectorAll("p, dd, li, .cause, td.text")) {
   for (const text of [...sentence.childNodes].filter(node => node.nodeType === Node.TEXT_NODE)) {
     const parts = text.data.split(/([\d.]+e-\d+)/);
     const unbroken = number => Object.assign(document.createElement("span"), { className: "whole", textContent: number });

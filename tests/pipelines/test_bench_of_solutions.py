@@ -47,7 +47,7 @@ def test_the_example_gives_both_verdicts_scores_traces_and_a_report(tmp_path):
     assert len(traces) == 2 and traces["rms_in_place"]["workload"]["uuid"] == "rms-7"
     assert right["performance"]["speedup_factor"] > 0 == wrong["performance"]["speedup_factor"]
     assert wrong["log"].startswith("fuselab: wrong. The cause is")
-    page = (tmp_path / "out/report.html").read_text()
+    page = (tmp_path / "out/report.html").read_text().replace("<wbr>", "")
     assert "KernelBench" not in page and "bad<b>" not in page and "solutions/rms_no_weight/solution.json" in page
 
 

@@ -11,7 +11,7 @@ from fuselab.store import results
 from made_up import bench
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs(*CHROMIUM)]
-CAUSE = "The output differs from the truth on the timed input, because line 12 leaves out the bias. " * 2
+CAUSE = "The output is off by 5.4e-06 on the timed input, because line 12 leaves out the bias. " * 2
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +98,7 @@ def test_every_score_is_in_sight_beside_a_long_name(browser, tmp_path, width):
     page.goto(file.as_uri())
     assert page.locator("#scores td").count() >= 12
     assert page.locator("#scores").evaluate("e => e.parentElement.scrollWidth <= e.parentElement.clientWidth")
+
+
+def test_a_number_in_a_tables_cause_stays_on_one_line(page):
+    assert page.locator("#rows td.text .whole").first.text_content() == "5.4e-06"

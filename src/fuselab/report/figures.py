@@ -207,6 +207,7 @@ def error_map(diagnosis: Diagnosis) -> Picture:
         interpolation="none",
     )
     axes.set(xlabel="column (index)", ylabel="row (index)")
+    axes.locator_params(integer=True)
     axes.grid(False)
     bar = figure.colorbar(image, label="error / limit")
     bar.set_ticks([-6, -3, 0, 3, 6], labels=["1e-6", "1e-3", "1", "1e3", "1e6"])
