@@ -13,6 +13,8 @@ def is_plain(x: Tensor) -> bool:
         return True
     if x.storage_offset():
         return False
+    if x.is_contiguous():  # as most are
+        return True
     outermost_first = sorted(range(x.dim()), key=x.stride, reverse=True)
     return x.permute(outermost_first).is_contiguous()
 
