@@ -18,8 +18,8 @@ from fuselab.pytorch import private
 aten = torch.ops.aten
 ROOT = Path(__file__).parents[2]
 PRIVATE = ROOT / "src/fuselab/pytorch/private.py"
-# Attributes with an underscore that are Python's own: of a named tuple, of `os` and of `sys`.
-PYTHONS_OWN = {"_asdict", "_fields", "_make", "_replace", "_exit", "_current_frames"}
+# Attributes with an underscore that are Python's own: of a named tuple, of ctypes, of `os` and of `sys`.
+PYTHONS_OWN = {"_asdict", "_fields", "_fields_", "_make", "_replace", "_exit", "_current_frames"}
 OF_A_LAYER = {name for name in dir(nn.Module()) if name.startswith("_")}
 # These look for torch's modules by name, and import or call nothing.
 NAMED_IN_TEXT = {
