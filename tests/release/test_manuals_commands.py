@@ -6,6 +6,7 @@ It is stopped where the slow work would begin. The tests of `pipelines` and `tra
 import argparse
 import contextlib
 import functools
+import os
 import re
 import runpy
 import shlex
@@ -123,7 +124,8 @@ def run_make(words):
     Path("python").write_text("#!/bin/sh\nprintf '%s\\t' python \"$@\"; echo\n")
     Path("python").chmod(0o755)
     command = ["make", "--silent", "--file", ROOT / "Makefile", "DIR=DIR", *words, "PYTHON=./python"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    readers = {"PATH": os.environ["PATH"]}  # without the variables of a make that runs these tests
+    printed = subprocess.run(command, env=readers, capture_output=True, text=True, check=True).stdout
     for line in printed.splitlines():
         if line.startswith("python\t"):
             run_python(line.split("\t")[1:-1])
