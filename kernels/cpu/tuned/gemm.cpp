@@ -45,8 +45,7 @@ void multiply_tile(const Problem& p, const Tile& tile, Destination to, int64_t c
   }
 }
 
-template <class Epilogue>
-void multiply_block(const Problem& p, const Tile& block, Destination to, float* panels, const Epilogue& epilogue) {
+void multiply_block(const Problem& p, const Tile& block, Destination to, float* panels, const Callback& epilogue) {
   for (int64_t column = 0; column < p.in; column += kDepth) {
     const int64_t depth = std::min(kDepth, p.in - column);
     pack_block(p, block, column, depth, panels);
@@ -74,10 +73,11 @@ void multiply_both_sides(const Problem& wide, Gate gate, const Tile& block, floa
   for (int run = 0; run < runs.count; ++run) {
     const Tile& columns = runs.columns[run];
     const Destination to{buffer + run * runs.values_each(), columns.features};
-    multiply_block(wide, columns, to, panels, [&](const Tile& done) {
+    const auto after_tile = [&](const Tile& done) {
       if (run + 1 < runs.count) return;
       epilogue(Tile{done.row, done.rows, block.feature, block.features}, runs.sides_in(buffer, done.row - block.row));
-    });
+    };
+    multiply_block(wide, columns, to, panels, std::cref(after_tile));
   }
 }
 

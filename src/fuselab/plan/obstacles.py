@@ -91,5 +91,5 @@ def too_slow_in_half(case: Case, config: Config, ceilings: Ceilings | None) -> E
         return None
     return Skipped(
         f"This device multiplies slowly in {case.model_type}, so a call would take about {seconds:.2g} s; "
-        f"use smaller sizes, or raise timing.max_call_s={limit_s:g}."
+        f"use smaller sizes, or raise timing.max_call_s from {limit_s:g}."
     )

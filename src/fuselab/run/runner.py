@@ -160,4 +160,4 @@ class CaseRunner:
             return failure.ending
         if seconds is None:
             return None
-        return endings.Skipped(f"A call would take about {seconds:.2g} s; raise timing.max_call_s={limit_s:g}.")
+        return endings.Skipped(f"A call would take about {seconds:.2g} s; raise timing.max_call_s from {limit_s:g}.")
