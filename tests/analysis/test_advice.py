@@ -94,6 +94,7 @@ def test_a_shape_or_a_workload_at_which_nothing_ran_is_named_with_the_reason():
     too_slow = {"status": "skipped", "cause": "It is too slow.", "checks": ()}
     rows = row("eager", 1, shape=SMALL), row("fused", shape=SMALL, **too_slow), row("eager", **too_slow)
     assert words(*rows).untried.endswith("Nothing ran at 1024x1024x1024. It is too slow.")
+    assert "Nothing ran" not in words(*rows[:2], row("faulty_no_residual", **too_slow)).untried
     table = results.table(sweep(*rows, row("eager", workload="scale_batchnorm", **too_slow)))
     assert re.findall("Nothing ran.*", terminal.of_variants(table, [])) == [
         "Nothing ran for scale_batchnorm. It is too slow."

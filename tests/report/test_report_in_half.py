@@ -84,6 +84,12 @@ def test_fusion_against_depth_has_the_gain_and_the_room_over_the_best_baseline()
     assert [point.room for point in curve] == pytest.approx([3 / 1, 6 / 4])
 
 
+def test_the_figure_of_depths_says_where_it_has_no_bound():
+    untraced = [row(name, 1, shape=(64, 200, 128)) for name in ("separate", "fused")]
+    html, _ = render(sweep(*at_depth(100), *untraced, *at_depth(400)))
+    assert "It has no point at 200, for want of" in html
+
+
 def test_a_sweep_of_the_depth_alone_opens_with_that_figure():
     html, figure = render(in_half(sweep(*at_depth(100), *at_depth(400))))
     assert "<h1>What is fusion worth at each depth, in bf16?" in html and "1.40x at 64x400x128 to 2.00x at" in html

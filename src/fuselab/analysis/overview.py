@@ -101,10 +101,14 @@ def nothing_ran(sweep: Sweep) -> NothingRan | None:
 
 
 def wholly_skipped(rows: Iterable[Row]) -> list[Row]:
-    """Finds the cases in which every variant was skipped, and returns the first row of each."""
+    """Finds the cases in which every variant was skipped, and returns the first row of each.
+
+    Faulty variants do not count, since each adds a shape of its own to the sweep.
+    """
     by_case: dict[tuple[str, Shape], list[Row]] = {}
     for row in rows:
-        by_case.setdefault((row.workload, row.shape), []).append(row)
+        if row.family != "faulty":
+            by_case.setdefault((row.workload, row.shape), []).append(row)
     return [own[0] for own in by_case.values() if all(row.verdict.status == "skipped" for row in own)]
 
 

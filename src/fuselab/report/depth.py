@@ -1,5 +1,6 @@
 """The figure of what fusion is worth against the depth of the product."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,6 +10,7 @@ from matplotlib.ticker import FuncFormatter
 from fuselab.analysis.depth import DEPTH, Point
 from fuselab.report import canvas
 from fuselab.report.canvas import FAMILY_COLOURS, INK, WIDE, Picture, thinned
+from fuselab.report.notation import listed
 from fuselab.report.sizes import MOST_FIGURES, pattern
 from fuselab.store.records import Machine
 
@@ -23,9 +25,10 @@ def _draw(curve: Sequence[Point], machine: Machine, width: float) -> Figure:
     colour = FAMILY_COLOURS["fused_epilogue"]
     axes.plot(depths, gains, "o-", color=colour, lw=1.5, label="fused over separate")
     axes.fill_between(depths, lows, highs, color=colour, alpha=0.2, lw=0)
-    if rooms := [(point.case.gemm.in_features, point.room) for point in curve if point.room]:
+    if any(point.room for point in curve):
+        rooms = [point.room or math.nan for point in curve]  # a NaN leaves a gap in the line
         label = "the most that fusion could gain over PyTorch"
-        axes.plot(*zip(*rooms, strict=True), "s--", color=FAMILY_COLOURS["tuned"], lw=1.5, ms=5, label=label)
+        axes.plot(depths, rooms, "s--", color=FAMILY_COLOURS["tuned"], lw=1.5, ms=5, label=label)
     axes.axhline(1, color=INK, lw=0.8)
     axes.set_ylabel("speed-up")
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
@@ -43,6 +46,10 @@ def _figure(curve: Sequence[Point], machine: Machine) -> Picture:
     caption = "What fusion is worth against the depth of the largest product. The band is the 95% interval."
     if any(point.room for point in curve):
         caption += " The dashed line is the best baseline's time over that of the library's products alone."
+        if missing := [str(point.case.gemm.in_features) for point in curve if not point.room]:
+            caption += (
+                f" It has no point at {listed(missing)}, for want of a baseline or of a trace that fits its timing."
+            )
     return canvas.in_both_widths(partial(_draw, curve, machine), caption)
 
 
