@@ -41,7 +41,7 @@ def layers(*, gpu: bool) -> Iterator[Subject]:
 
 def fused_layers() -> Iterator[Subject]:
     """Yields the plain form of a layer that we fuse, at a deep, a shallow and a small shape."""
-    for batch, in_features, out_features in ((512, 1024, 1024), (4096, 64, 2048), (128, 256, 256)):
+    for batch, in_features, out_features in ((512, 1024, 1024), (4096, 64, 2048), (128, 256, 256), (4, 16, 16)):
         layer = SigmoidResidual(in_features, out_features, 2.0)
         yield Subject(f"{batch} x {in_features} x {out_features}", layer, torch.randn(batch, in_features))
 

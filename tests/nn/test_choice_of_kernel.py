@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 import fuselab.nn
-from fuselab.build import libraries
+from fuselab.build import KERNELS, libraries
 from fuselab.build.cache import cache_folder
 from fuselab.nn import dispatch, rule
 from profiled import launches
@@ -226,3 +227,12 @@ def test_a_product_whose_workspace_does_not_fit_runs_on_pytorch(where, our_kerne
     assert done.returncode == 0, done.stderr
     names = ("Linear", "LinearSigmoidResidual", "LinearScaleBatchNorm", "back end", "backward")
     assert done.stdout.splitlines() == [f"{name} False True" for name in names]
+
+
+def test_the_quick_bound_on_size_is_the_heuristics_own_and_yields_to_the_setting(monkeypatch):
+    bounds = re.findall(r"kLeastFlopsOn\w+ = ([\de.]+)", (KERNELS / "nn/rule.h").read_text())
+    assert min(map(float, bounds)) == rule.LEAST_FLOPS
+    x = torch.empty(100, 100)
+    assert rule.is_too_small(x, 199) and not rule.is_too_small(x, 200)
+    monkeypatch.setenv("FUSELAB_KERNELS", "always")
+    assert not rule.is_too_small(x, 1)

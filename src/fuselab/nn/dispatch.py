@@ -49,7 +49,7 @@ def _is_worth_loading(name: str, values: int, shape: torch.Size, device: torch.d
 
     The last argument is the number of threads, which the answer depends on.
     """
-    if setting == "never" or device.type not in ("cpu", "cuda") or len(shape) != 2 or not shape[1]:
+    if setting == "never" or device.type not in ("cpu", "cuda") or not shape[1]:
         return False
     product = rule.Product(values // shape[1], shape[1], shape[0], matrices=1, has_epilogue=name != "linear")
     return _has_dispatcher() or not rule.objection(product, device)
@@ -59,9 +59,12 @@ def _load_and_call(name: str, x: Any, weight: Any, *rest: Any) -> Tensor | None:
     """Stands in for a layer's function of the dispatcher, which is not built until one of our kernels will run."""
     if type(x) not in TENSORS or type(weight) not in TENSORS or x.dtype is not torch.float32:
         return None
+    shape = weight.shape
+    if len(shape) != 2 or rule.is_too_small(x, shape[0]):
+        return None
     values = x.numel()  # a tensor under the JIT's tracer
     if type(values) is int and _is_worth_loading(
-        name, values, weight.shape, x.device, rule.setting(), torch.get_num_threads()
+        name, values, shape, x.device, rule.setting(), torch.get_num_threads()
     ):
         return getattr(load(), name)(x, weight, *rest)
     return None

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from fuselab import models
-from fuselab.nn import dispatch, traced
+from fuselab.nn import dispatch, rule, traced
 from fuselab.pytorch import private
 
 M = TypeVar("M", bound=nn.Module)
@@ -55,6 +55,13 @@ def _can_be_skipped(layer: nn.Module | None, kind: type[nn.Module]) -> bool:
     )
 
 
+def _is_worth_offering(x: Tensor, gemm: nn.Module) -> bool:
+    """True if a fused kernel may stand in for the Linear layer, and the call is not too small for one."""
+    if type(gemm) is Linear and not is_compiling() and rule.is_too_small(x, gemm.out_features):
+        return False
+    return _can_be_skipped(gemm, Linear)
+
+
 class LinearSigmoidResidual(models.SigmoidResidual):
     """Computes `sigmoid(z) * scaling_factor + z`, where `z = Linear(x)`. Its state is `gemm.*`."""
 
@@ -63,14 +70,14 @@ class LinearSigmoidResidual(models.SigmoidResidual):
         accelerate(self)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not is_scripting():
-            gemm = self.gemm
-            if _can_be_skipped(gemm, Linear):
+        gemm = self.gemm
+        if not is_scripting():  # noqa: SIM102
+            if _is_worth_offering(x, gemm):
                 kernels = traced if is_compiling() else dispatch.native
                 y = kernels.sigmoid_residual(x, gemm.weight, gemm.bias, self.scaling_factor)
                 if y is not None:
                     return y
-        z = self.gemm(x)  # TorchScript has no super()
+        z = gemm(x)  # TorchScript has no super()
         return torch.sigmoid(z) * self.scaling_factor + z
 
 
@@ -82,9 +89,10 @@ class LinearScaleBatchNorm(models.ScaleBatchNorm):
         accelerate(self)
 
     def forward(self, x: Tensor) -> Tensor:
+        gemm = self.gemm
+        bn = self.bn
         if not is_scripting():
-            gemm, bn = self.gemm, self.bn
-            fits = _can_be_skipped(gemm, Linear) and _can_be_skipped(bn, nn.BatchNorm1d) and bn.track_running_stats
+            fits = _is_worth_offering(x, gemm) and _can_be_skipped(bn, nn.BatchNorm1d) and bn.track_running_stats
             if fits and "parametrizations" not in private.child_table(self):  # or `scale` might be computed twice
                 kernels = traced if is_compiling() else dispatch.native
                 y = kernels.scale_batchnorm(
@@ -93,7 +101,7 @@ class LinearScaleBatchNorm(models.ScaleBatchNorm):
                 )  # fmt: skip
                 if y is not None:
                     return y
-        return self.bn(self.gemm(x) * self.scale)
+        return bn(gemm(x) * self.scale)
 
 
 def _change_class(model: M, old: type[nn.Linear], new: type[nn.Linear]) -> M:

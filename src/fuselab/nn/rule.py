@@ -16,6 +16,7 @@ from fuselab.build import builds_tuned, libraries
 from fuselab.nn.failures import warn
 from fuselab.pytorch.gpu import capability_of
 
+LEAST_FLOPS = 4e6  # of any product that is ours: kLeastFlopsOnCpu in rule.h
 ANY_SIZE = 2**16  # stands for a size that is not known yet. The operator chooses again when it runs
 # Three fp16 products beat one in fp32 only where the tensor cores are several times faster: not on consumer GPUs.
 TRITON_CAPABILITIES = (80, 90, 100, 103)
@@ -87,6 +88,17 @@ def setting() -> str:
     if value not in ("auto", "always", "never"):
         raise ValueError(f"FUSELAB_KERNELS must be auto, always or never, not {value!r}")
     return value
+
+
+# os.environ takes as long to miss a name as a tiny product takes to run.
+_getenv = ctypes.PyDLL(None).getenv
+_getenv.restype = ctypes.c_char_p
+
+
+def is_too_small(x: Any, out_features: int) -> bool:
+    """True if a layer's product is too small to be ours on any device. It is far quicker than the whole heuristic."""
+    values = x.numel() if type(x) is Tensor else None  # which is a tensor under the JIT's tracer
+    return type(values) is int and 2 * values * out_features < LEAST_FLOPS and not _getenv(b"FUSELAB_KERNELS")
 
 
 @functools.cache
