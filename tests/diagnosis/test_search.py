@@ -15,6 +15,7 @@ from fuselab.diagnosis import Kind, budget, mistakes, operators, search
 from fuselab.diagnosis.graph import list_operators
 from fuselab.diagnosis.mistakes import changes
 from fuselab.diagnosis.mutant import Original, mutant
+from fuselab.judge.counting import Counter
 from fuselab.judge.subject import Setup, Subject
 from fuselab.verdicts import Result, Status
 
@@ -256,6 +257,24 @@ def test_a_search_that_is_cut_short_says_so_and_repeats(folder, monkeypatch):
     first, again = (verdict_on(attempt.problem, attempt.source, folder) for _ in range(2))
     assert 0 < first.diagnosis.tried == again.diagnosis.tried < whole.diagnosis.tried
     assert "cut short" in first.cause and "cut short" not in whole.cause
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Conv2d, torch.nn.ConvTranspose2d])
+@torch.no_grad()
+def test_a_convolution_counts_only_when_it_is_computed(layer):
+    model = torch.nn.Sequential(layer(4, 6, 3, stride=2, groups=2), torch.nn.ReLU())
+    setup = setup_with(model, torch.rand(5, 4, 9, 9))
+    with Counter() as counter:
+        model(*setup.inputs)
+    original = Original(setup)
+    convolution, relu = (
+        node.mistake("constant", "", lambda call: call()) for node in list_operators(original.restored())
+    )
+    runs = []
+    for mistake in (relu, relu, convolution):
+        mutant(original, [mistake])
+        runs.append(original.convolved_flops / counter.flops)
+    assert runs == [1, 1, 2]
 
 
 def test_an_operator_with_a_large_operand_is_not_opened(folder, monkeypatch):

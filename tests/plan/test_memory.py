@@ -1,10 +1,16 @@
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from fuselab.plan.memory import BYTES_TO_CALL, MemoryBudget
+from attempts import Problem, write
+from cases import reference_case
+from fuselab.formats.kernelbench import files, sizes
+from fuselab.plan.memory import BYTES_TO_CALL, MemoryBudget, share_of_device, share_still_needed, workers_for
 from fuselab.spec.methods import FOR_VARIANTS
+
+GPU = SimpleNamespace(cores=16, free_bytes=80 * 2**30)
 
 
 def case_of(elements):
@@ -24,3 +30,24 @@ def test_a_case_waits_until_it_fits_and_one_over_the_budget_runs_alone(first, se
         assert entered.wait(10 if together else 0.1) == together
         raise KeyError  # a failure gives the room back too
     assert entered.wait(10)
+
+
+@pytest.fixture
+def scores(tmp_path):
+    """A case on a GPU whose input and output are tiny beside the scores between them."""
+    problem = Problem("n = 2**15", "torch.rand(n, 8)", "", "pass", "return (x @ x.T).expand(4, -1, -1)[0] @ x")
+    reference, _ = write(tmp_path, problem, {})
+    return reference_case(files.read_reference(reference), "cuda:0")
+
+
+def test_a_large_intermediate_result_leaves_room_for_fewer_workers(scores):
+    largest = sizes.largest_step(scores.workload, scores.shape)
+    assert largest == 2**30
+    assert (workers_for(scores, GPU), workers_for(replace(scores, largest_step=largest), GPU)) == (12, 2)
+
+
+def test_a_case_needs_less_as_it_is_judged_but_keeps_room_for_a_timing(scores):
+    case = replace(scores, largest_step=2**28)
+    shares = [share_still_needed(case, GPU, unjudged=6 - done, to_time=done) for done in range(6)]
+    assert shares == sorted(shares, reverse=True) and shares[0] == share_of_device(case, 6, GPU)
+    assert share_still_needed(case, GPU, unjudged=0, to_time=1) > share_of_device(case, 1, GPU)

@@ -17,8 +17,9 @@ from fuselab.run.builder import Builder
 from fuselab.run.dispatch import Dispatcher
 from fuselab.run.progress import Progress
 from fuselab.run.truths import CaseTruths, TruthStore
+from fuselab.runtime.process import Failure
 from fuselab.variants.registry import VARIANTS
-from fuselab.verdicts.endings import MachineFailed
+from fuselab.verdicts.endings import CompilerRefused, MachineFailed
 from fuselab.verdicts.findings import TrialWithoutTruth
 
 KEPT = 100  # elements
@@ -61,6 +62,22 @@ def test_long_builds_come_first_and_then_those_of_large_cases(plan, monkeypatch)
     assert [list(own) for own in builds] == [["small"], ["large"], ["long"]]
     builds[0]["small"].result(10)
     assert built == ["long", "large", "small"]
+
+
+@pytest.mark.parametrize("refusals", [0, 1, 2])
+def test_only_a_build_with_the_whole_header_can_be_refused_for_good(plan, refusals):
+    planned = plan("attempt", 1)
+    tasks = []
+
+    def call_in_sandbox(occupant, returns, task):
+        tasks.append(task.func.name.partition(":")[2])
+        if len(tasks) <= refusals:
+            raise Failure(CompilerRefused(f"error {len(tasks)}"))
+
+    builder = Builder(SimpleNamespace(call_in_sandbox=call_in_sandbox), MACHINE)
+    ending = builder._candidate(planned.case, planned.variants[1])
+    assert tasks == (["build_quickly", "build"] if refusals else ["build_quickly"])
+    assert ending == (CompilerRefused("error 2") if refusals == 2 else None)
 
 
 def test_what_is_built_goes_side_by_side_and_only_one_large_workload_holds_its_truths(plan):

@@ -93,3 +93,12 @@ def test_timings_never_overlap_each_other_or_any_work():
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(case, range(40)))
     assert sorted(map(tuple, seen)) == [(number,) for number in range(40)]
+
+
+def test_a_seat_that_shrinks_makes_room_and_cannot_grow_again():
+    seats = Seats({"cuda:0": "gpu-a"})
+    with seats.take(0.8) as seat:
+        assert not gets_a_seat(seats, 0.5)
+        seat.shrink(0.5)
+        seat.shrink(0.7)
+        assert gets_a_seat(seats, 0.5) and not gets_a_seat(seats, 0.6)

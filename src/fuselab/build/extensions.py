@@ -15,20 +15,31 @@ from fuselab.pytorch import private
 LINE_NUMBERS = "-lineinfo"  # for compute-sanitizer; it does not change the machine code
 HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"  # a compiler fills gigabytes, a fault a page
 HEADER = "torch/extension.h"
+DEVICE_PASS_HEADERS = Path(__file__).with_name("device_pass")
 _unlocked: set[Path] = set()
+
+
+def _add_nvcc_flag(flag: str) -> None:
+    """Gives nvcc a flag that is no part of its command, so ninja does not build again for the lack of it."""
+    os.environ["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} {flag}".strip()
 
 
 def settle_in(folder: Path) -> None:
     """Makes this process work and build in that folder."""
     os.chdir(folder)
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
-    os.environ["NVCC_APPEND_FLAGS"] = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} {LINE_NUMBERS}".strip()
+    _add_nvcc_flag(LINE_NUMBERS)
     os.environ.setdefault("GLIBC_TUNABLES", HUGE_PAGES)  # only a program that starts from now on reads it
 
 
 def prefer_headers(headers: Path) -> None:
     """Makes this process's compilers look in that folder before they look among torch's headers."""
     os.environ["CPATH"] = os.pathsep.join(filter(None, [str(headers), os.environ.get("CPATH")]))
+
+
+def shorten_the_device_pass() -> None:
+    """Makes this process's nvcc skip most of torch's header in its pass for the GPU. A build may fail for that."""
+    _add_nvcc_flag(f"-I{DEVICE_PASS_HEADERS}")
 
 
 def build_folder() -> Path:

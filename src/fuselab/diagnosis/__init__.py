@@ -57,3 +57,7 @@ class Fit:
     @property
     def is_factor(self) -> bool:
         return self.at(self.right).is_factor
+
+    @property
+    def kind(self) -> Kind:
+        return self.at(self.right).kind

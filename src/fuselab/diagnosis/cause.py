@@ -1,16 +1,17 @@
 """Searches for the cause of a wrong result: the mistakes that reproduce it, and where its error lies."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fuselab.diagnosis import Hypothesis
+from fuselab.diagnosis import Hypothesis, budget
 from fuselab.diagnosis.evidence import Target, on_device, targets_of
 from fuselab.diagnosis.location import locate
 from fuselab.diagnosis.mistakes import unwritten
-from fuselab.diagnosis.search import Explanation, Search
+from fuselab.diagnosis.search import Explanation, Scope, Search
 from fuselab.judge.distance import distance
 from fuselab.judge.policy import LARGE_VALUES
 from fuselab.judge.storage import load, load_on
@@ -52,7 +53,23 @@ def _drops_nan(wrong: WrongResult, check: Check) -> bool:
     return is_right_elsewhere and bool(actual[undefined].isfinite().any())
 
 
-def _by_mutation(subject: Subject, targets: Sequence[Target], wrong: WrongResult, result: Result) -> Explanation:
+def _following(lead: Searched | None, search_in: Callable[[Scope], Search]) -> Explanation:
+    """Searches briefly for what was found at a smaller size, and in full unless that holds here.
+
+    Where nothing was found at that size, a long search at this one is unlikely to do better.
+    """
+    if lead:
+        kinds = frozenset(mistake.kind for mistake in lead.mistakes)
+        found = search_in(Scope(budget.FOLLOWING, kinds)).run()
+        is_refuted = found.unexplained and not (lead.unexplained or found.cut_short)
+        if not kinds or (found.mistakes and not is_refuted):
+            return found
+    return search_in(Scope(budget.SEARCH)).run()
+
+
+def _by_mutation(
+    subject: Subject, targets: Sequence[Target], wrong: WrongResult, result: Result, lead: Searched | None
+) -> Explanation:
     """Searches among the reference's mutants, and the mistakes that can be read from `result` itself."""
     # A counter such as num_batches_tracked follows from other mistakes, so it counts only if nothing else is wrong.
     counters = [target for target in targets if target.result.role == "buffer" and "int" in target.stored.dtype]
@@ -65,13 +82,14 @@ def _by_mutation(subject: Subject, targets: Sequence[Target], wrong: WrongResult
     elif any(target.result == result for target in counters):
         more.append(unwritten.counter(result))
     try:
-        return Search(subject, wanted, more, wrong.later.get(LARGE_VALUES, {})).run()
+        return _following(lead, partial(Search, subject, wanted, more, wrong.later.get(LARGE_VALUES, {})))
     finally:
         on_device.cache_clear()
 
 
-def _explain(subject: Subject, wrong: WrongResult, truths: Sequence[Truth], failed: Check) -> Explanation:
-    """Finds the mistakes behind a failed check: one that the output itself shows, a mutant, or a dropped NaN."""
+def _explain(subject: Subject, wrong: WrongResult, truths: Sequence[Truth], lead: Searched | None) -> Explanation:
+    """Finds the mistakes behind the first failure: one that the output itself shows, a mutant, or a dropped NaN."""
+    failed = wrong.first_failure
     targets = targets_of(wrong, truths)
     if constant := _constant(targets, failed.result, subject.device):
         return Explanation((Hypothesis("unwritten", constant, is_symptom=True),))
@@ -79,7 +97,7 @@ def _explain(subject: Subject, wrong: WrongResult, truths: Sequence[Truth], fail
         divided = unwritten.divided_index(*_with_truth(wrong, failed.result, subject.device), failed.limit.element)
         if divided:
             return Explanation((divided,))
-    found = _by_mutation(subject, targets, wrong, failed.result)
+    found = _by_mutation(subject, targets, wrong, failed.result, lead)
     if found.mistakes or not _drops_nan(wrong, failed):
         return found
     with_nans = {truth.trial for truth in truths if truth.tensors[failed.result].nans}
@@ -92,14 +110,16 @@ def _as_mistakes(hypotheses: Sequence[Hypothesis]) -> tuple[Mistake, ...]:
 
 
 @torch.no_grad()
-def search(subject: Subject, wrong: WrongResult, truths: Sequence[Truth]) -> Searched:
-    """Searches for the mistakes behind the first result that is inaccurate. It needs nothing of the contender."""
-    checks = [check for check in wrong.checks if check.trial == wrong.truth.trial.name]  # outputs come first
-    failed = next(check for check in checks if not check.passed)
+def search(subject: Subject, wrong: WrongResult, truths: Sequence[Truth], lead: Searched | None = None) -> Searched:
+    """Searches for the mistakes behind the first result that is inaccurate. It needs nothing of the contender.
+
+    `lead` is the outcome of a search at a smaller size, where the contender fails alike.
+    """
+    failed = wrong.first_failure
     actual = load_on(wrong.results[failed.result], subject.device)
     location = locate(actual, wrong.truth.tensors[failed.result], failed.limit.element)
     del actual  # the search needs the memory
-    found = _explain(subject, wrong, truths, failed)
+    found = _explain(subject, wrong, truths, lead)
     return Searched(
         check=failed,
         location=location,

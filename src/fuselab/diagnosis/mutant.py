@@ -19,7 +19,7 @@ from fuselab.pytorch.tensors import cast, leaves, mapped, share_memory
 
 # Once a mistake has changed a decomposition, the address of another may lead to an operator with other arguments.
 CANNOT_RUN = (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError, AttributeError)
-MOST_KEPT = 2**22  # elements of the results that one mutant leaves for the next
+MOST_KEPT = {"cpu": 2**22, "cuda": 2**27}  # elements of the results that one mutant leaves for the next
 
 
 def _changed(change: Change, usual: Call, result_count: int, /, **args: Any) -> Any:
@@ -69,6 +69,7 @@ class Original:
         self.state = list(zip(state_of(self.model).values(), state_of(setup.model).values(), strict=True))
         tables = (table for layer in self.model.modules() for table in (vars(layer), private.buffer_table(layer)))
         self.convolved: dict[Address, Tensor] = {}  # the right results of its convolutions, as mutants meet them
+        self.convolved_flops = 0  # of all the convolutions that its mutants have computed
         self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = [(table, dict(table)) for table in tables]
 
     def restored(self) -> Setup:
@@ -92,6 +93,7 @@ class _Mutating:
 
     def __init__(self, original: Original, hypotheses: Sequence[Hypothesis], *, rounded: bool, largest: float) -> None:
         self.rounded, self.largest = rounded, largest
+        self.original = original
         self.convolved = original.convolved
         self.is_right_so_far = not (rounded or any(hypothesis.before for hypothesis in hypotheses))
         self.changes: dict[Address, list[Change]] = {}
@@ -102,14 +104,21 @@ class _Mutating:
         self.opened = {address[:depth] for address in self.changes for depth in range(1, len(address))}
         self.kept: dict[Any, Any] = {}
 
+    def _counted(self, operation: Operation, result: Any) -> Any:
+        """Notes the work of an operator that was computed, if it is a convolution, and passes its result on."""
+        if operation.name == "convolution":
+            x, weight, *_, is_transposed, _, _ = operation.args
+            self.original.convolved_flops += 2 * (x if is_transposed else result).numel() * weight[0].numel()
+        return result
+
     def _unchanged(self, operation: Operation) -> Any:
         """Runs an operator. A convolution that comes before every mistake is computed only for the first mutant."""
-        if not (self.is_right_so_far and operation.name == "convolution"):
-            return operation()
-        if operation.address in self.convolved:
+        if self.is_right_so_far and operation.address in self.convolved:
             return self.convolved[operation.address].clone()
-        result = operation()
-        if result.numel() + sum(x.numel() for x in self.convolved.values()) <= MOST_KEPT:
+        result = self._counted(operation, operation())
+        if not (self.is_right_so_far and operation.name == "convolution"):
+            return result
+        if result.numel() + sum(x.numel() for x in self.convolved.values()) <= MOST_KEPT[result.device.type]:
             self.convolved[operation.address] = result.clone()
         return result
 
@@ -122,7 +131,7 @@ class _Mutating:
         result_count = len(private.schema_of(operation.operator).returns)
         for change in self.changes.get(operation.address, ()):
             call = Call(partial(_changed, change, call, result_count), call.args, self.kept)
-        return _as_usual(call(), operation)
+        return _as_usual(self._counted(operation, call()), operation)
 
     def take(self, operation: Operation) -> Any:
         result = self._with_changes(operation)

@@ -27,6 +27,13 @@ MOST_ROUNDS = 12  # sets of mistakes that are built on, for one target
 NEAR_MISSES = 4  # beside which a wrong total is looked for
 
 
+class Scope(NamedTuple):
+    """How far a search goes."""
+
+    work: float  # in the nominal seconds of `budget`
+    kinds: frozenset[str] = frozenset()  # of the mistakes that it looks for, if not all
+
+
 class Explanation(NamedTuple):
     """What the search found."""
 
@@ -49,11 +56,17 @@ class Search:
     """Takes the first target that is not yet reproduced, finds mistakes that reproduce it, and goes on to the next."""
 
     def __init__(
-        self, subject: Subject, targets: Sequence[Target], more: Sequence[Hypothesis], on_large: KeptResults
+        self,
+        subject: Subject,
+        targets: Sequence[Target],
+        more: Sequence[Hypothesis],
+        on_large: KeptResults,
+        scope: Scope,
     ) -> None:
         """`more` are tried before the derived hypotheses. `on_large` are the outputs on the input of large values."""
         self.standing = Standing(subject, targets, on_large)
         self.more = more
+        self.scope = scope
         # These two go by whether a trial is in eval mode, where the model may have other operators.
         self.nodes: dict[bool, list[Node]] = {}
         self.derived: dict[bool, list[Hypothesis | Fit]] = {}
@@ -63,7 +76,7 @@ class Search:
         self.probable = False
 
     def _has_budget(self) -> bool:
-        return self.standing.meter.spent <= budget.SEARCH
+        return self.standing.meter.spent <= self.scope.work
 
     def _hypotheses(self, target: Target) -> list[Hypothesis | Fit]:
         """Derives the hypotheses for the mode of the target's trial, once."""
@@ -77,9 +90,13 @@ class Search:
             suspects = [node for node in self.nodes[mode] if node.is_backward == (target.result.role == "gradient")]
             self.derived[mode] = [*self.more, *mistakes.derive(setup.model, suspects, fills)]
             flops = survey_of(setup.subject, eval_mode=mode).flops
-            back_end = setup.subject.back_end
-            self.standing.meter.price = budget.price_of_a_run(self.nodes[mode], flops, target.size, back_end)
+            self.standing.meter.set_price(self.nodes[mode], flops, target.size)
         return self.derived[mode]
+
+    def _in_scope(self, target: Target) -> list[Hypothesis | Fit]:
+        """The hypotheses that it looks for. The review of a find still has them all."""
+        kinds = self.scope.kinds
+        return [one for one in self._hypotheses(target) if not kinds or one.kind in kinds]
 
     def _comes_close(self, target: Target, gap: Gap, before: Gap) -> bool:
         """True if an exact mistake removes most of the error, and leaves so little that it may well be the one."""
@@ -193,7 +210,7 @@ class Search:
     def _scrambled(self, target: Target, frontier: Frontier) -> Mistakes | None:
         """Tries the mistakes that scramble a step with each other mistake in that step, since neither shows alone."""
         order = OperatorOrder(self.nodes[target.trial.eval_mode])
-        exact = [one for one in self._hypotheses(target) if isinstance(one, Hypothesis) and not one.approximate]
+        exact = [one for one in self._in_scope(target) if isinstance(one, Hypothesis) and not one.approximate]
         further: list[Tried] = []
         for given in scrambling_sets(exact):
             steps = order.of(given[0])
@@ -206,7 +223,7 @@ class Search:
 
     def _combined(self, target: Target, misses: Sequence[Tried], frontier: Frontier) -> Mistakes | None:
         """Tries the pairs that are predicted to fit, and then builds on the nearest misses."""
-        hypotheses = self._hypotheses(target)
+        hypotheses = self._in_scope(target)
         pairs = likely_pairs(misses, frontier.root.miss.sample, target.sample())
         # A step such as a clamp may have no effect until another mistake gives it one.
         omissions = [one for one in hypotheses if isinstance(one, Hypothesis) and one.kind == "omission"]
@@ -237,7 +254,7 @@ class Search:
         gap = self.standing.gap(target, found) if found[-1].kind == "precision" else None
         if gap is None or gap.within(target.limit):
             return found
-        forms = [one for one in self._hypotheses(target) if isinstance(one, Hypothesis) and one.kind == "operation"]
+        forms = [one for one in self._in_scope(target) if isinstance(one, Hypothesis) and one.kind == "operation"]
         for other in forms:
             if not self._has_budget():
                 break
@@ -247,7 +264,7 @@ class Search:
 
     def _explain(self, target: Target) -> Mistakes | None:
         """Finds one mistake that reproduces the target, or else several, or else one that nearly does."""
-        found, misses = self._one_more(target, (), self._hypotheses(target))
+        found, misses = self._one_more(target, (), self._in_scope(target))
         usual = None if found else self.standing.try_on(target, ())
         self.near_misses = []
         if usual:
@@ -299,7 +316,7 @@ class Search:
 
     def _once_more(self, target: Target) -> None:
         """Tries one more round on a target that was given up, now that other targets have shown some mistakes."""
-        if found := self._one_more(target, (), self._hypotheses(target)).found:
+        if found := self._one_more(target, (), self._in_scope(target)).found:
             self.standing.choose(self._reviewed(target, found))
 
     def run(self) -> Explanation:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fuselab.diagnosis import Fit, Hypothesis, Mistakes
-from fuselab.diagnosis.budget import Meter
+from fuselab.diagnosis.budget import PRICES, Meter
 from fuselab.diagnosis.evidence import FAR, TINY_LENGTH, Gap, Target, finite_or_zero
 from fuselab.diagnosis.mutant import Original, mutant
 from fuselab.diagnosis.pairs import Tried
@@ -43,7 +43,7 @@ class Standing:
         self.on_large = on_large  # the contender's outputs on the input of large values, if they were kept
         cached = functools.lru_cache(None if subject.elements < LARGE else 1)
         self.original_of = cached(lambda trial: Original(set_up(subject, trial)))
-        self.meter = Meter()
+        self.meter = Meter(PRICES[subject.back_end])
         self.chosen: Mistakes = ()
         self.open = [target for target in targets if not target.check.passed]  # not yet reproduced
         self.allowed = dict.fromkeys(targets, 0.0)  # in norm, for the errors of the approximate mistakes so far
@@ -57,8 +57,11 @@ class Standing:
         self, trial: Trial, added: Mistakes = (), *, rounded: bool = False, largest: float = math.inf
     ) -> Results | None:
         """Runs a mutant on a trial, as `mutant` does."""
-        self.meter.count_run()
-        return mutant(self.original_of(trial), [*self.exact, *added], rounded=rounded, largest=largest)
+        original = self.original_of(trial)
+        flops_before = original.convolved_flops
+        results = mutant(original, [*self.exact, *added], rounded=rounded, largest=largest)
+        self.meter.count_run(original.convolved_flops - flops_before)
+        return results
 
     def run_on_all(self, added: Mistakes) -> Iterator[tuple[Target, Results | None]]:
         """Runs a mutant on one trial after another, and yields each target with its trial's results."""

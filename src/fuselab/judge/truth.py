@@ -111,6 +111,11 @@ class WrongResult:
     later: dict[Trial, KeptResults] = field(default_factory=dict)  # its inaccurate results on further trials
     checks: list[Check] = field(default_factory=list)  # on all the trials
 
+    @property
+    def first_failure(self) -> Check:
+        """The first check that those results fail. Outputs come first."""
+        return next(check for check in self.checks if check.trial == self.truth.trial.name and not check.passed)
+
     def discard(self) -> None:
         for results in (self.results, *self.later.values()):
             for kept in results.values():

@@ -16,6 +16,7 @@ COMPILER_BYTES = 3 * 2**30  # of one that includes torch/extension.h
 BYTES_TO_CALL = 12  # for each element: a model that runs in fp32, with its intermediate results
 # Contenders that are judged side by side each hold tensors of their own, which a shape's elements may leave out.
 BYTES_TO_JUDGE_IN_COMPANY = 40
+BYTES_OF_A_STEP = 24  # for each element of the largest result: an operand, the result and a temporary, in float64
 BYTES_TO_JUDGE_IN_HALF = 12  # two copies in a half type and one in float64, where the elements include the outputs
 BYTES_OF_TRUTHS = 32  # four trials in float64, if the results are as large as the inputs
 MOST_WORKERS = 12  # in one case
@@ -38,7 +39,8 @@ def bytes_needed(case: Case, to: Literal["call", "judge", "judge in company"]) -
 
 
 def _bytes_a_worker(case: Case) -> int:
-    return _contexts(case.method) * CONTEXT_BYTES + bytes_needed(case, "judge in company")
+    for_tensors = max(bytes_needed(case, "judge in company"), BYTES_OF_A_STEP * case.largest_step)
+    return _contexts(case.method) * CONTEXT_BYTES + for_tensors
 
 
 def workers_that_fit(case: Case, machine: Machine) -> int:
@@ -75,6 +77,12 @@ def share_of_device(case: Case, variants: int, machine: Machine) -> float:
     cores = _workers_by_cores(case, machine) * (WORKERS_A_CORE_ON_GPU if case.on_gpu else 1)
     workers = min(variants, workers_for(case, machine))
     return min(1.0, workers * max(1 / cores, _bytes_a_worker(case) / machine.free_bytes))
+
+
+def share_still_needed(case: Case, machine: Machine, *, unjudged: int, to_time: int) -> float:
+    """The share of a device that a case needs once some of its variants are judged. It keeps room for one at work."""
+    waiting_bytes = to_time * _contexts(case.method) * CONTEXT_BYTES
+    return share_of_device(case, max(1, unjudged), machine) + waiting_bytes / machine.free_bytes
 
 
 def most_idle_workers(machine: Machine, method: Method) -> int:

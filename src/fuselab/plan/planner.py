@@ -1,7 +1,8 @@
 """Turns an experiment's workloads and variants into the plans of its cases."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from fuselab.plan import sizes
@@ -117,7 +118,16 @@ class Planner:
         except Failure as failure:
             return self._unusable_plans(workload, variants, failure.ending)
         shapes = sorted(dict.fromkeys(sized.shapes), key=lambda shape: shape.order)
-        return [self.plan_case(self._case(workload, shape, sized.half_type), variants) for shape in shapes]
+        cases = [self._case(workload, shape, sized.half_type) for shape in shapes]
+        return [self.plan_case(self._with_largest_step(worker, case), variants) for case in cases]
+
+    def _with_largest_step(self, worker: WorkerId, case: Case) -> Case:
+        """Adds the size of the largest intermediate result to a case that will share a GPU's memory with others."""
+        if case.on_gpu and len(self.experiment.selection.workloads) > 1 and case.method.shares_device:
+            with suppress(Failure):
+                largest = self.pool.call(worker, remote.sizes.largest_step, case.workload, case.shape)
+                return replace(case, largest_step=largest)
+        return case
 
     def _listed_plan(self, workload: Definition, listed: ListedShape, variants: Sequence[Variant]) -> CasePlan:
         case = self._case(workload, listed.shape, workload.half_type)

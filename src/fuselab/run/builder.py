@@ -86,16 +86,25 @@ class Builder:
                 self.pool.call(worker, task)
         self.pool.reach(Moment.STAGE_ENDED, worker)
 
-    def _candidate(self, case: Case, variant: CandidateVariant) -> endings.Ending | None:
-        task = partial(remote.sandboxed.build, case, variant)
+    def _in_a_sandbox(
+        self, task: Callable[[Case, CandidateVariant], None], case: Case, variant: CandidateVariant
+    ) -> endings.Ending | None:
+        """Runs a candidate's build, and returns its failure if that does not depend on the sizes."""
         try:
-            with nullcontext() if case.on_gpu else self._budget.room_for(case):
-                self.pool.call_in_sandbox(remote.occupant(case, variant), None, task)
+            self.pool.call_in_sandbox(remote.occupant(case, variant), None, partial(task, case, variant))
         except Failure as failure:
-            # Any other failure may depend on the sizes, and is met again when it is judged.
             if isinstance(failure.ending, endings.TimedOut | endings.CompilerRefused | endings.OverLimit):
                 return failure.ending
-        return None
+        return None  # any other failure is met again when it is judged
+
+    def _candidate(self, case: Case, variant: CandidateVariant) -> endings.Ending | None:
+        if not case.on_gpu:
+            with self._budget.room_for(case):
+                return self._in_a_sandbox(remote.sandboxed.build, case, variant)
+        ending = self._in_a_sandbox(remote.sandboxed.build_quickly, case, variant)
+        if isinstance(ending, endings.CompilerRefused):  # ninja keeps the files that did compile
+            return self._in_a_sandbox(remote.sandboxed.build, case, variant)
+        return ending
 
     def _precompile(self, case: Case, variant: Variant) -> None:
         with self._budget.room_for(case):

@@ -1,5 +1,6 @@
-"""Explains a wrong result: by a search for its cause, at a smaller size if need be, or else by its place."""
+"""Explains a wrong result: by a search for its cause, with the help of a smaller size, or else by its place."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +16,22 @@ from fuselab.runtime.roles import Role, WorkerId
 from fuselab.spec.cases import Case
 from fuselab.tasks import remote
 from fuselab.variants import CandidateVariant, Variant
+from fuselab.verdicts import Check
 from fuselab.verdicts import findings as found
+
+ALIKE_RATIO = 4  # between the errors of one fault at two sizes
+
+
+class _Work(NamedTuple):
+    """The size of one call of a reference."""
+
+    flops: float
+    bytes: float  # of its inputs and outputs
+
+
+# From either of these on, a float64 run takes so long that a search's budget lasts for only a few thousand.
+COSTLY_ON_A_GPU = _Work(flops=1e11, bytes=2**28)
+COSTLY_ON_A_CPU = _Work(flops=1e9, bytes=2**24)
 
 
 class _Failed(NamedTuple):
@@ -26,16 +42,37 @@ class _Failed(NamedTuple):
     searched: found.Searched
 
 
+def _is_costly(case: Case, truth: Truth) -> bool:
+    costly = COSTLY_ON_A_GPU if case.on_gpu else COSTLY_ON_A_CPU
+    return truth.flops >= costly.flops or truth.bytes >= costly.bytes
+
+
+def _are_of_one_result(one: Check, other: Check) -> bool:
+    return (one.trial, one.result) == (other.trial, other.result)
+
+
+def _fail_alike(one: Check, other: Check) -> bool:
+    """True if two checks are of the same result on the same trial, and their errors are of about the same size."""
+    least, most = sorted(check.error.norm if math.isfinite(check.error.norm) else math.inf for check in (one, other))
+    return _are_of_one_result(one, other) and most <= ALIKE_RATIO * least
+
+
+def _explains_more(small: found.Searched, whole: found.Searched) -> bool:
+    """True if the search at the smaller size has a cause that the other lacks, or had no time to complete."""
+    completes_it = whole.cut_short and not small.unexplained
+    return bool(small.mistakes) and (not whole.mistakes or completes_it)
+
+
 def _with_cause_from(small: found.Searched, size: str, whole: found.Searched) -> found.Searched:
     """Gives a search the mistakes of one at a smaller size. If the two fail otherwise, they may have other causes."""
-    fails_alike = (small.check.trial, small.check.result) == (whole.check.trial, whole.check.result)
+    is_same_place = _are_of_one_result(small.check, whole.check) and small.location.confined == whole.location.confined
     return replace(
         whole,
         mistakes=small.mistakes,
         rivals=small.rivals,
         unexplained=small.unexplained,
         approximate=small.approximate,
-        probable=small.probable or not fails_alike or small.location.confined != whole.location.confined,
+        probable=small.probable or not is_same_place,
         smaller_size=size,
     )
 
@@ -48,11 +85,17 @@ class Explainer:
     truths: CaseTruths
 
     def search(
-        self, case: Case, variant: Variant, wrong: WrongResult, truths: Sequence[Truth]
+        self,
+        case: Case,
+        variant: Variant,
+        wrong: WrongResult,
+        truths: Sequence[Truth],
+        lead: found.Searched | None = None,
     ) -> found.Searched | found.SearchFailed:
-        """Searches for the mistakes behind a wrong result, which is then discarded."""
+        """Searches for the mistakes behind a wrong result, which is then discarded. `lead` is as in `cause.search`."""
+        task = partial(remote.judging.diagnose, case, variant.name, wrong, truths, lead)
         try:
-            return self.pool.call(WorkerId(Role.DIAGNOSIS), remote.judging.diagnose, case, variant.name, wrong, truths)
+            return self.pool.call(WorkerId(Role.DIAGNOSIS), task)
         except Failure as failure:
             return found.SearchFailed(failure.ending)
         finally:
@@ -61,15 +104,22 @@ class Explainer:
     def explain(
         self, case: Case, variant: Variant, wrong: WrongResult, truths: Sequence[Truth], *, is_very_slow: bool
     ) -> list[found.Finding]:
-        """As `search`. Where that finds nothing, a candidate is run again for what else it can show.
+        """As `search`, but a candidate is run again for what else it can show.
 
-        One that `is_very_slow` is run again only at a smaller size.
+        It is searched at a smaller size too: first if the case is costly, and otherwise only if nothing is found.
+        One that `is_very_slow` is run again only at that size.
         """
-        searched = self.search(case, variant, wrong, truths)
-        if isinstance(searched, found.SearchFailed) or not isinstance(variant, CandidateVariant):
+        if not isinstance(variant, CandidateVariant):
+            return [self.search(case, variant, wrong, truths)]
+        starts_small = _is_costly(case, wrong.truth)
+        small = self._at_a_smaller_size(case, variant) if starts_small else None
+        lead = small.searched if small and _fail_alike(small.searched.check, wrong.first_failure) else None
+        searched = self.search(case, variant, wrong, truths, lead)
+        if isinstance(searched, found.SearchFailed):
             return [searched]
-        small = None if searched.mistakes else self._at_a_smaller_size(case, variant)
-        if small and small.searched.mistakes:
+        if not (starts_small or searched.mistakes):
+            small = self._at_a_smaller_size(case, variant)
+        if small and _explains_more(small.searched, searched):
             searched = _with_cause_from(small.searched, str(small.case.shape), searched)
         watched = small if is_very_slow else _Failed(case, wrong.truth.trial, searched)
         return [searched, *self._place(watched, variant)] if watched and searched.needs_a_place else [searched]

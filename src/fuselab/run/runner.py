@@ -8,7 +8,7 @@ from functools import partial
 from fuselab.formats.kernelbench.workloads import BUILT_IN
 from fuselab.judge.truth import Truth
 from fuselab.plan.cases import CasePlan
-from fuselab.plan.memory import workers_for
+from fuselab.plan.memory import share_still_needed, workers_for
 from fuselab.run.examiner import Examiner
 from fuselab.run.progress import Progress
 from fuselab.run.rows import Dossier
@@ -100,11 +100,15 @@ class CaseRunner:
     ) -> Generator[Dossier]:
         self._say(planned.case, "judging")
         to_time: dict[Variant, Dossier] = {}
-        for dossier in self._judge_all(planned, examiner):
+        for judged, dossier in enumerate(self._judge_all(planned, examiner), 1):
             if self.config.timed and dossier.status == "correct" and dossier.variant.family != "faulty":
                 to_time[dossier.variant] = dossier
             else:
                 yield dossier
+            if is_last:  # so that other cases can start beside a long search or a slow attempt
+                unjudged = len(planned.variants) - judged
+                needed = share_still_needed(planned.case, self.machine, unjudged=unjudged, to_time=len(to_time))
+                self.seat.shrink(needed)
         if not to_time:
             return
 

@@ -20,6 +20,7 @@ class Seat:
     share: float = 1.0
     had_company: bool = False  # another seat has been taken on the device meanwhile
     alone: Callable[[], AbstractContextManager[object]] = nullcontext  # within it, no other seat's holder is at work
+    shrink: Callable[[float], None] = lambda _: None  # gives back whatever it has beyond that share
 
 
 @dataclass
@@ -98,6 +99,11 @@ class Seats:
                 queue.remove(seat)
                 self._changed.notify_all()
 
+    def _shrink(self, seat: Seat, share: float) -> None:
+        with self._changed:
+            seat.share = min(seat.share, share)
+            self._changed.notify_all()
+
     @contextmanager
     def take(self, share: float, check: Callable[[], None] = lambda: None) -> Iterator[Seat]:
         """Waits for that share of any device. `check` is called while it waits, and may raise to give up."""
@@ -105,6 +111,7 @@ class Seats:
             device = self._wait_for_room(share, check)
             seat = Seat(device.name, share)
             seat.alone = lambda: self._alone(device, seat, check)
+            seat.shrink = lambda share: self._shrink(seat, share)
             device.seats.append(seat)
             for one in device.seats if len(device.seats) > 1 else ():
                 one.had_company = True

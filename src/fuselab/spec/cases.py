@@ -1,7 +1,7 @@
 """A case is a workload at a shape."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fuselab.judge.policy import Policy
 from fuselab.spec.methods import Method
@@ -27,6 +27,7 @@ class Case:
     half_type: Precision | None = None  # if the model is in one: because it is cast to it, or as it was written
     outline: Outline | None = None  # of a user's model, once it has been exported
     backward: bool = False  # a call is a training step, and not a forward pass alone
+    largest_step: int = field(default=0, compare=False)  # the elements of any operator's result, where that is known
 
     @property
     def on_gpu(self) -> bool:

@@ -70,10 +70,12 @@ def has_own_backward(case: Case, variant: CandidateVariant) -> bool:
         return candidate.ask(bool, partial(sandboxed.has_own_backward, case, variant))
 
 
-def diagnose(case: Case, variant: str, wrong: WrongResult, truths: Sequence[Truth]) -> Searched:
+def diagnose(
+    case: Case, variant: str, wrong: WrongResult, truths: Sequence[Truth], lead: Searched | None = None
+) -> Searched:
     """Searches for the cause of the wrong result that the variant of that name gave."""
     with clean_state(case), within(case.workload.name, case.shape, variant, "diagnose"):
-        return cause.search(subject_of(case), wrong, truths)
+        return cause.search(subject_of(case), wrong, truths, lead)
 
 
 def judge_values(case: Case, variant: CandidateVariant, truths: Sequence[Truth]) -> WrongResult | None:

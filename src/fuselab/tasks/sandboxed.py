@@ -48,6 +48,12 @@ def build(case: Case, variant: CandidateVariant) -> None:
         module.ModelNew(*reference.get_init_inputs())
 
 
+def build_quickly(case: Case, variant: CandidateVariant) -> None:
+    """As `build`, with less for nvcc to parse. What it builds is the same, but a failure says nothing of the code."""
+    extensions.shorten_the_device_pass()
+    build(case, variant)
+
+
 def has_own_backward(case: Case, variant: CandidateVariant) -> bool:
     """Finds out whether a candidate's gradients pass through code of its own."""
     return training.has_own_backward(subject_of(case), candidate_of(case, variant))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fuselab.build import extensions
-from fuselab.formats.kernelbench import executing
+from fuselab.formats.kernelbench import executing, large_draws
 from fuselab.formats.kernelbench.candidate import Candidate
 from fuselab.judge.contender import Contender
 from fuselab.judge.distance import agree
@@ -103,14 +103,18 @@ def candidate_passes(candidate: Candidate) -> bool:
     get_inputs = names["get_inputs"]
     seed_torch(SEED)
     arguments = [_processed(value, dtype, device) for value in names["get_init_inputs"]()]
-    seed_torch(SEED)
-    model: nn.Module = names["Model"](*arguments)
+
+    def seeded(model_class: Any) -> nn.Module:
+        seed_torch(SEED)
+        with large_draws.InPieces() if case.shape.elements > large_draws.LARGE else nullcontext():
+            return model_class(*arguments)
+
+    model = seeded(names["Model"])
 
     def construct() -> nn.Module:
         new_model_class = _new_model_class(case, source, names)
         torch.set_grad_enabled(False)
-        seed_torch(SEED)
-        return new_model_class(*arguments).to(device=device, dtype=dtype)
+        return seeded(new_model_class).to(device=device, dtype=dtype)
 
     with extensions.building():
         new_model, _ = call_as_candidate(candidate, construct)

@@ -76,6 +76,30 @@ def _dry_run(workload: Workload, sizes: Assignments) -> _DryRun:
     return _DryRun(gemms, elements + sum(gemm.batch * gemm.out_features for gemm in gemms), normalises)
 
 
+class _Results(private.DispatchMode):
+    """Notes the most elements that any operator's result has. A view takes no memory, and does not count."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.largest = max(self.largest, _elements(result))
+        return result
+
+
+def largest_step(workload: Workload, shape: Shape) -> int:
+    """Counts the elements of a model's largest intermediate result, as far as a call on the meta device gets."""
+    results = _Results()
+    with contextlib.suppress(Exception), Flags().applied(), torch.device("meta"):
+        module = run_reference(workload.source, workload.assignments(shape))
+        model = module.Model(*module.get_init_inputs())
+        inputs = as_arguments(module.get_inputs())
+        with results:
+            model(*inputs)
+    return results.largest
+
+
 def examine(model: SweptModel) -> SweptModel:
     """Finds the names that set a GEMM's sizes, however they are spelt, by doubling each. Earlier GEMMs come first."""
     module = run_reference(model.source)
