@@ -1,8 +1,10 @@
 """Cases share a device while they are judged, and have it alone while they are timed."""
 
 import threading
+import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
@@ -102,3 +104,48 @@ def test_a_seat_that_shrinks_makes_room_and_cannot_grow_again():
         seat.shrink(0.5)
         seat.shrink(0.7)
         assert gets_a_seat(seats, 0.5) and not gets_a_seat(seats, 0.6)
+
+
+@pytest.mark.parametrize(("timed_share", "gives_way"), [(0.6, True), (0.2, False)])
+def test_a_case_gives_way_between_its_steps_to_timings_that_hold_more_room(timed_share, gives_way):
+    seats, events = Seats({"cuda:0": "gpu-a"}), []
+    (device,) = seats._devices
+
+    def time_one():
+        with seats.take(timed_share) as seat, seat.alone(), seat.step():
+            eventually(lambda: not gives_way or slow.steps_waiting)
+            events.append("timing")
+
+    with ThreadPoolExecutor(1) as thread, seats.take(0.3) as slow:
+        with slow.step():
+            timing = thread.submit(time_one)
+            eventually(lambda: device.wanting_it_alone)
+            with slow.step():
+                events.append("inner step")
+        with slow.step():
+            events.append("next step")
+    timing.result()
+    assert events == (["inner step", "timing", "next step"] if gives_way else ["inner step", "next step", "timing"])
+
+
+def test_no_step_is_ever_under_way_during_a_timing():
+    seats, at_work, overlaps = Seats({"cuda:0": "gpu-a"}), set(), []
+
+    def step(seat, name):
+        with seat.step():
+            at_work.add(name)
+            time.sleep(0.001)
+            at_work.remove(name)
+
+    def case(number):
+        with seats.take(0.05 + number % 7 / 10) as seat:
+            with ThreadPoolExecutor(2) as threads:
+                list(threads.map(partial(step, seat), [(number, one) for one in range(1 + number % 9)]))
+            with seat.alone():
+                overlaps.extend(at_work)
+                time.sleep(0.002)
+                overlaps.extend(at_work)
+
+    with ThreadPoolExecutor(8) as lanes:
+        assert len(list(lanes.map(case, range(100), timeout=60))) == 100
+    assert not overlaps

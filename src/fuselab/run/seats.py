@@ -20,7 +20,11 @@ class Seat:
     share: float = 1.0
     had_company: bool = False  # another seat has been taken on the device meanwhile
     alone: Callable[[], AbstractContextManager[object]] = nullcontext  # within it, no other seat's holder is at work
+    # Wraps each step of work, which first waits if timings are to go ahead of it. A step may be inside another.
+    step: Callable[[], AbstractContextManager[object]] = nullcontext
     shrink: Callable[[float], None] = lambda _: None  # gives back whatever it has beyond that share
+    steps_under_way: int = 0
+    steps_waiting: int = 0
 
 
 @dataclass
@@ -30,6 +34,18 @@ class _Device:
     seats: list[Seat] = field(default_factory=list)
     wanting_it_alone: list[Seat] = field(default_factory=list)  # in order. The first has it once all the others wait
     awaited: set[Seat] = field(default_factory=set)  # those that have been at work since before any wanted it alone
+    is_timing: bool = False  # one has had it alone, and the last that wants it has not yet finished
+
+    def must_give_way(self, seat: Seat) -> bool:
+        """True if a seat may start no step, because the timings have begun or hold more room than those at work."""
+        waiting = sum(one.share for one in self.wanting_it_alone)
+        at_work = sum(one.share for one in self.seats) - waiting
+        return seat not in self.wanting_it_alone and (self.is_timing or waiting > at_work)
+
+    def is_quiet(self) -> bool:
+        """True if every seat either wants it alone, or has given way."""
+        others = (seat for seat in self.seats if seat not in self.wanting_it_alone)
+        return all(seat.steps_waiting and not seat.steps_under_way for seat in others)
 
     def admits(self, share: float) -> bool:
         """True if another case may start here now. If that takes the device's turn, a case must."""
@@ -44,14 +60,16 @@ class Seats:
     """Hands out seats in the order in which they are asked for.
 
     The cases go in waves: all are judged, and then each is timed. A case joins a wave only while one that the first
-    timing found at work still is, so a slow one does not leave the device idle, and no timing waits for ever. A GPU's
-    turn is held only while it has a seat taken.
+    timing found at work still is, so a slow one does not leave the device idle, and no timing waits for ever. Once
+    most of the room is held by cases that only wait, the rest give way between their steps. A GPU's turn is held only
+    while it has a seat taken.
     """
 
     def __init__(self, identities: Mapping[str, str]) -> None:
         self._devices = [_Device(name, None if name == "cpu" else Turn(one)) for name, one in identities.items()]
         self._changed = threading.Condition()
         self._waiting: deque[object] = deque()
+        self._in_a_step: set[int] = set()  # threads
 
     def __len__(self) -> int:
         """The number of devices."""
@@ -90,13 +108,45 @@ class Seats:
                 device.awaited.discard(seat)
                 queue.append(seat)
                 self._changed.notify_all()
-                while not (queue[0] is seat and len(queue) == len(device.seats)):
+                while not (queue[0] is seat and device.is_quiet()):
                     self._changed.wait(POLL_S)
                     check()
+                device.is_timing = True
             yield
         finally:
             with self._changed:
                 queue.remove(seat)
+                device.is_timing &= bool(queue)
+                self._changed.notify_all()
+
+    def _give_way(self, device: _Device, seat: Seat, check: Callable[[], None]) -> None:
+        """Waits for as long as timings go first."""
+        seat.steps_waiting += 1
+        try:
+            if device.must_give_way(seat):
+                self._changed.notify_all()
+            while device.must_give_way(seat):
+                self._changed.wait(POLL_S)
+                check()
+        finally:
+            seat.steps_waiting -= 1
+
+    @contextmanager
+    def _step(self, device: _Device, seat: Seat, check: Callable[[], None]) -> Iterator[None]:
+        thread = threading.get_ident()
+        if thread in self._in_a_step:
+            yield
+            return
+        with self._changed:
+            self._give_way(device, seat, check)
+            seat.steps_under_way += 1
+            self._in_a_step.add(thread)
+        try:
+            yield
+        finally:
+            with self._changed:
+                seat.steps_under_way -= 1
+                self._in_a_step.remove(thread)
                 self._changed.notify_all()
 
     def _shrink(self, seat: Seat, share: float) -> None:
@@ -111,6 +161,7 @@ class Seats:
             device = self._wait_for_room(share, check)
             seat = Seat(device.name, share)
             seat.alone = lambda: self._alone(device, seat, check)
+            seat.step = lambda: self._step(device, seat, check)
             seat.shrink = lambda share: self._shrink(seat, share)
             device.seats.append(seat)
             for one in device.seats if len(device.seats) > 1 else ():

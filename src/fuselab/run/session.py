@@ -173,6 +173,7 @@ class Session:
             keep = "apart from the limit"
         baselines = []
         with taken as seat, parent.branch() as pool:
+            pool.step = seat.step
             plans = [replace(planned, case=replace(planned.case, device=seat.device)) for planned in part.plans]
             plans, found = outlines.with_outlines(pool, plans, self.machine, listener.progress)
             self._add_evidence(Evidence(outlines=found))

@@ -63,9 +63,15 @@ class CaseTruths:
         self.folder = kept.folder
         self.untouched = kept.untouched
 
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Holds the case's lock as one step. To give way with it would deadlock a timing that waits for its users."""
+        with self._pool.step(), self._kept.lock:
+            yield
+
     def of_trials(self, case: Case) -> Truths | Ending:
         """Gives the truths of the policy's trials, or else the reason why nothing can be judged."""
-        with self._kept.lock:
+        with self._locked():
             found = self._kept.of_trials.get(_on_any_device(case)) or self._compute_trials(case)
             if isinstance(found, Truths) or not found.machine_fault:  # the machine may do better next time
                 self._kept.of_trials[_on_any_device(case)] = found
@@ -80,7 +86,7 @@ class CaseTruths:
 
     def once_more(self, case: Case) -> Truths | Ending:
         """As `of_trials`, but it computes them again."""
-        with self._kept.lock:
+        with self._locked():
             self._kept.is_second_try = True
             self._kept.of_trials.pop(_on_any_device(case), None)
         return self.of_trials(case)
@@ -90,14 +96,14 @@ class CaseTruths:
         truths = self.of_trials(case)
         assert isinstance(truths, Truths)
         key = _on_any_device(case), precision
-        with self._kept.lock:
+        with self._locked():
             if key not in self._kept.of_probes:
                 self._kept.of_probes[key] = self._compute_probes(case, probes, precision, truths.found[0])
             return self._kept.of_probes[key]
 
     def smaller(self, case: Case) -> Case | None:
         """Gives the case at sizes that are quick on a CPU, unless those save little or cannot be found."""
-        with self._kept.lock:
+        with self._locked():
             if case not in self._kept.smaller:
                 self._kept.smaller[case] = self._shrunk(case)
             return self._kept.smaller[case]

@@ -42,6 +42,7 @@ class Pool:
         self.environment = dict(os.environ)  # of the workers that start from now on
         self.toolchain = ""  # as in `Grounds`
         self.quiet: Hold = nullcontext  # keeps the command's builds from running. A task can ask for it
+        self.step: Hold = nullcontext  # wraps all that may use the device: a task, and the retiring of workers
         self._idle: dict[WorkerId, Worker] = {}
         self._busy: set[Worker] = set()
         self._branches: set[Pool] = set()
@@ -145,27 +146,29 @@ class Pool:
 
     def call(self, who: WorkerId, task: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Runs `task` in that worker, and returns its result or raises Failure."""
-        with self._lock:
-            self.require_open()
-            idle = self._idle.pop(who, None)
-        worker = idle or self._new_worker()
-        try:
-            return self._use(worker, lambda worker: worker.call(partial(task, *args, **kwargs), self.quiet))
-        finally:
-            self._release(who, worker)
+        with self.step():
+            with self._lock:
+                self.require_open()
+                idle = self._idle.pop(who, None)
+            worker = idle or self._new_worker()
+            try:
+                return self._use(worker, lambda worker: worker.call(partial(task, *args, **kwargs), self.quiet))
+            finally:
+                self._release(who, worker)
 
     def call_in_sandbox(self, occupant: Occupant, returns: Any, task: Callable[[], R], extra_s: float = 0) -> R:
         """Runs a task that `returns` that type in a sandbox of its own. It raises Failure if there is no result."""
-        self.require_open()
-        sandbox = Sandbox(self._server, self._grounds, occupant)
-        try:
-            return self._use(sandbox, lambda sandbox: sandbox.run(returns, task, extra_s=extra_s))
-        except Failure:
-            raise
-        except Halt as halt:
-            raise Failure(halt.ending) from None
-        finally:
-            sandbox.close()
+        with self.step():
+            self.require_open()
+            sandbox = Sandbox(self._server, self._grounds, occupant)
+            try:
+                return self._use(sandbox, lambda sandbox: sandbox.run(returns, task, extra_s=extra_s))
+            except Failure:
+                raise
+            except Halt as halt:
+                raise Failure(halt.ending) from None
+            finally:
+                sandbox.close()
 
     def _release(self, who: WorkerId, worker: Worker) -> None:
         """Keeps a worker for its next task if there is room, and otherwise ends it.
@@ -189,7 +192,8 @@ class Pool:
 
     def reach(self, moment: Moment, concerning: WorkerId | None = None) -> None:
         """Ends the idle workers that `roles.RETIRED_AT` retires at that moment, or just the one that it concerns."""
-        self._retire(lambda who: who.role in RETIRED_AT[moment] and concerning in (None, who))
+        with self.step():
+            self._retire(lambda who: who.role in RETIRED_AT[moment] and concerning in (None, who))
 
     def each(self, work: Callable[[T], R], items: Iterable[T], at_once: int) -> Generator[tuple[T, R]]:
         """Runs `work`, which calls workers, on `at_once` items at a time, and yields results as they come."""
