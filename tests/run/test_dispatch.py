@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -153,7 +154,8 @@ def test_a_trial_that_lost_its_truth_to_the_machine_gets_one_more_try(tmp_path, 
     tries = [short, short._replace(found=["timed", "second"])]
     monkeypatch.setattr(CaseTruths, "_compute_trials", lambda *_: tries.pop(0))
     case = case_of("small", 1)
-    with TruthStore(tmp_path, most_bytes=10).of(None, case, ["fp32"], keep="no") as truths:
+    pool = SimpleNamespace(step=nullcontext)
+    with TruthStore(tmp_path, most_bytes=10).of(pool, case, ["fp32"], keep="no") as truths:
         assert truths.of_trials(case) is short and truths.may_have_lacked_room(case)
         assert truths.once_more(case).found == truths.of_trials(case).found == ["timed", "second"]
         assert not truths.may_have_lacked_room(case)
