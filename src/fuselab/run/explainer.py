@@ -20,13 +20,14 @@ from fuselab.verdicts import Check
 from fuselab.verdicts import findings as found
 
 ALIKE_RATIO = 4  # between the errors of one fault at two sizes
+FP32_BYTES = 4
 
 
 class _Work(NamedTuple):
     """The size of one call of a reference."""
 
     flops: float
-    bytes: float  # of its inputs and outputs
+    bytes: float  # of its inputs and outputs, or of its inputs and weights
 
 
 # From either of these on, a float64 run takes so long that a search's budget lasts for only a few thousand.
@@ -44,7 +45,8 @@ class _Failed(NamedTuple):
 
 def _is_costly(case: Case, truth: Truth) -> bool:
     costly = COSTLY_ON_A_GPU if case.on_gpu else COSTLY_ON_A_CPU
-    return truth.flops >= costly.flops or truth.bytes >= costly.bytes
+    largest_bytes = max(truth.bytes, FP32_BYTES * case.shape.elements)
+    return truth.flops >= costly.flops or largest_bytes >= costly.bytes
 
 
 def _are_of_one_result(one: Check, other: Check) -> bool:
