@@ -24,6 +24,7 @@ class _Prices(NamedTuple):
     convolved: float  # a flop of a convolution costs this much more, since those in float64 are slow
 
 
+# On an H200, seven kinds of convolution took from 8e-14 to 9e-13 s a flop. The price is their median.
 PRICES = {
     "cpu": _Prices(run=5e-4, operator=6e-5, element=1e-9, compared=2e-8, flop=4e-11, convolved=0),
     "cuda": _Prices(run=8e-4, operator=5e-5, element=5e-12, compared=1e-10, flop=3e-14, convolved=3e-13),
