@@ -15,6 +15,9 @@
 
 namespace fuselab {
 
+// How many pieces of size b cover a length a.
+FUSELAB_HOST_AND_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 // A traced epilogue gathers a row's statistics in chunks of up to this many features. Tiles start at multiples of it.
 constexpr int kWidestChunk = 16;
 
@@ -95,7 +98,7 @@ struct Partials {
   int64_t rows, groups;
 
   static Partials allocate(const Call& p, int64_t rows) {
-    const int64_t groups = (p.batch + rows - 1) / rows;
+    const int64_t groups = ceil_div(p.batch, rows);
     float* memory = p.scratch<float>(2 * groups * p.out);
     return {memory, memory + groups * p.out, rows, groups};
   }

@@ -7,8 +7,6 @@
 
 namespace fuselab {
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 struct Tile {
   int64_t row, rows, feature, features;
 

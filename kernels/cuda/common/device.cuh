@@ -9,7 +9,6 @@ namespace fuselab {
 
 constexpr unsigned kAllLanes = ~0u;
 
-__host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 __host__ __device__ constexpr int64_t at_most(int64_t a, int64_t b) { return a < b ? a : b; }
 
 inline cudaStream_t stream_of(const Call& p) { return static_cast<cudaStream_t>(p.stream); }

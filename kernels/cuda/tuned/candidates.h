@@ -12,9 +12,6 @@ constexpr int kMostSplits = 16;
 constexpr int kBandRows = 1024;             // that the rasterisation takes together
 constexpr int kLongestSmallSide = 1 << 15;  // the small kernel's indices have 32 bits
 
-// How many pieces of that size cover a length.
-constexpr int64_t pieces(int64_t length, int64_t size) { return (length + size - 1) / size; }
-
 // Describes y^T = W x^T.
 inline Descriptor with_operands_swapped(Descriptor d) {
   std::swap(d.m, d.n);
@@ -26,27 +23,27 @@ inline Descriptor with_operands_swapped(Descriptor d) {
 inline std::optional<Plan> small_plan(const Descriptor& d) {
   if (!has_small_kernel(d.epilogue, d.weight_layout) || d.x_layout != OperandLayout::kRowMajor) return {};
   if (d.matrices > 1 || d.m > kSmallBatch || std::max(d.n, d.k) > kLongestSmallSide) return {};
-  const int steps = pieces(d.k, 128);
+  const int steps = ceil_div(d.k, 128);
   SmallGrid grid;
-  grid.blocks = pieces(d.n, 4);
-  grid.groups = pieces(d.m, 4);
+  grid.blocks = ceil_div(d.n, 4);
+  grid.groups = ceil_div(d.m, 4);
   // At least the four warps that finish, and no more than lets every block start at once.
   const int most_warps = grid.blocks > 128 ? 16 : 32;
-  grid.shares = std::max<int>(pieces(4, grid.groups), std::min(steps, most_warps / grid.groups));
-  grid.rounds = pieces(steps, grid.shares);
+  grid.shares = std::max<int>(ceil_div(4, grid.groups), std::min(steps, most_warps / grid.groups));
+  grid.rounds = ceil_div(steps, grid.shares);
   return Plan{{Method::kSmall, 0, 0}, {}, grid};
 }
 
 // Cuts the output into tiles, without split-K and for at most one block on each SM.
 inline Schedule make_schedule(const Descriptor& d, int tile_rows) {
-  const int tiles_across = pieces(d.n, kFeatures);
+  const int tiles_across = ceil_div(d.n, kFeatures);
   Schedule s{};
   s.tile_rows = tile_rows;
   s.k_splits = 1;
   s.cluster = tile_rows == 256 && tiles_across % 2 == 0 ? 2 : 1;
-  s.down = pieces(d.m, tile_rows);
+  s.down = ceil_div(d.m, tile_rows);
   s.across = tiles_across / s.cluster;
-  s.steps = pieces(d.k, kDepth);
+  s.steps = ceil_div(d.k, kDepth);
   s.matrices = d.matrices;
   s.blocks = std::min(s.work_items(), d.sm_count / s.cluster * s.cluster);
   s.band = kBandRows / tile_rows;

@@ -30,12 +30,12 @@ constexpr int bytes_of(ElementType type) {
   return 0;
 }
 
-inline int64_t waves_of(const Schedule& s) { return pieces(s.work_items(), s.blocks); }
+inline int64_t waves_of(const Schedule& s) { return ceil_div(s.work_items(), s.blocks); }
 
 // The GEMM's own kernel takes as long as its busiest block, which has one work item in each wave.
 inline int64_t cost_of_tiles(const Schedule& s, const CostModel& model) {
   const double step = model.step + model.step_per_row * s.tile_rows;
-  double item = pieces(s.steps, s.k_splits) * step + model.epilogue + model.epilogue_per_row * s.tile_rows;
+  double item = ceil_div(s.steps, s.k_splits) * step + model.epilogue + model.epilogue_per_row * s.tile_rows;
   if (s.k_splits > 1) item += model.reduction + model.reduction_per_row * s.tile_rows * s.k_splits;
   if (s.swapped) item += model.staging_per_row * s.tile_rows;
   return waves_of(s) * item;
