@@ -54,8 +54,29 @@ FUSELAB_INLINE float divide(float a, float b) {
 // fmaxf and fminf would drop a NaN.
 FUSELAB_INLINE float maximum(float a, float b) { return (a > b) | (a != a) ? a : b; }
 FUSELAB_INLINE float minimum(float a, float b) { return (a < b) | (a != a) ? a : b; }
-FUSELAB_INLINE float sigmoid(float a) { return divide(1.f, 1.f + expf(-a)); }
 FUSELAB_INLINE float sign(float a) { return a > 0 ? 1.f : a < 0 ? -1.f : 0.f; }
+
+// On a GPU these are the hardware's exp2 and reciprocal, as in torch.compile. Its error is that of an ulp or two in
+// `a`. Both flush subnormals, which saves half their instructions. The factor of 4 keeps the result out of that range.
+FUSELAB_INLINE float sigmoid(float a) {
+#ifdef __CUDACC__
+  float power, fourfold;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(a * -1.44269504f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(fourfold) : "f"(fmaf(power, 0.25f, 0.25f)));
+  return multiply(fourfold, 0.25f);
+#else
+  return 1.f / (1.f + expf(-a));
+#endif
+}
+
+// On a GPU it is good to 2 ulp, and is what PyTorch uses.
+FUSELAB_INLINE float rsqrt(float a) {
+#ifdef __CUDACC__
+  return rsqrtf(a);
+#else
+  return 1.f / sqrtf(a);
+#endif
+}
 
 // Python's %: the result has the sign of the divisor.
 FUSELAB_INLINE float remainder(float a, float b) {
