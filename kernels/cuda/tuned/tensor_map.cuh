@@ -16,6 +16,7 @@ constexpr int kRowBytes = 128;  // boxes this wide are swizzled: a row's 16-byte
 // How a matrix is followed by others of its shape. With a stride of 0 they are all the first.
 struct Repeats {
   int64_t count, stride;
+  unsigned in_a_box = 1;
 };
 
 // A row-major matrix whose rows start on 16-byte boundaries, `pitch` values apart, to be fetched in boxes.
@@ -32,7 +33,7 @@ CUtensorMap map_of(const T* matrix, uint64_t rows, uint64_t columns, uint64_t pi
   const bool moves = repeats && repeats->stride;
   const cuuint64_t shape[] = {columns, rows, cuuint64_t(moves ? repeats->count : 1)};
   const cuuint64_t pitches[] = {pitch * sizeof(T), (moves ? repeats->stride : pitch) * sizeof(T)};
-  const cuuint32_t box[] = {box_columns, box_rows, 1}, strides[] = {1, 1, 1};
+  const cuuint32_t box[] = {box_columns, box_rows, repeats ? repeats->in_a_box : 1}, strides[] = {1, 1, 1};
   const auto type = sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
   const auto swizzle = box_columns * sizeof(T) == kRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
