@@ -41,7 +41,7 @@ def random_problems(count: int, seed: int, sm_count: int) -> Iterator[Descriptor
     while count:
         batch, depth, out = (round(2 ** draw.uniform(least, most)) for least, most in ((4, 16), (6, 13), (6, 13)))
         depth, out = (4 * math.ceil(size / 4) for size in (depth, out))  # the model does not know misaligned rows
-        epilogue = EpilogueKind.BATCHNORM_IN_TRAINING if count % 2 else EpilogueKind.ELEMENTWISE
+        epilogue = EpilogueKind.NORMALISING if count % 2 else EpilogueKind.ELEMENTWISE
         if 2 * batch * depth * out <= MOST_FLOPS:
             count -= 1
             yield plans.describe(batch, depth, out, epilogue=epilogue, sm_count=sm_count)

@@ -139,12 +139,14 @@ void scale_batchnorm(std::string kernel, const Tensor& x, const Tensor& weight, 
 // types. torch's half types lie in memory as the launcher's do.
 template <class T>
 void run_traced(int64_t launcher, ProblemOf<T> p, at::TensorList operands, at::TensorList results, const Tensor& x) {
+  std::vector<Tensor> tensors;
+  for (const Tensor& operand : operands) tensors.push_back(operand.contiguous());
+  tensors.insert(tensors.end(), results.begin(), results.end());
   std::vector<void*> pointers;
-  for (const at::TensorList list : {operands, results})
-    for (const Tensor& tensor : list) {
-      TORCH_CHECK(tensor.device() == x.device() && tensor.is_contiguous(), "an epilogue's tensor does not fit");
-      pointers.push_back(tensor.data_ptr());
-    }
+  for (const Tensor& tensor : tensors) {
+    TORCH_CHECK(tensor.device() == x.device() && tensor.is_contiguous(), "an epilogue's tensor does not fit");
+    pointers.push_back(tensor.data_ptr());
+  }
   p.operands = pointers.data(), p.results = pointers.data() + operands.size();
   launch("traced", reinterpret_cast<void (*)(const ProblemOf<T>&)>(launcher), p, x);
 }
@@ -157,11 +159,14 @@ void with_type_of(const Tensor& tensor, Visit visit) {
   visit(float{});
 }
 
-void traced_gemm(int64_t launcher, int64_t sides, const Tensor& x, const Tensor& weight,
-                 const std::optional<Tensor>& bias, Tensor& y, at::TensorList operands, at::TensorList results) {
+// Returns y. It allocates that itself, since from Python that would add a tenth to a small product's time on a CPU.
+Tensor traced_gemm(int64_t launcher, int64_t sides, const Tensor& x, const Tensor& weight,
+                   const std::optional<Tensor>& bias, at::TensorList operands, at::TensorList results) {
+  const Tensor y = at::empty({x.size(0), weight.size(0) / sides}, x.options());
   with_type_of(y, [&](auto value) {
     run_traced(launcher, describe<decltype(value)>(x, weight, bias, y, true, sides), operands, results, x);
   });
+  return y;
 }
 
 // The epilogue as a pass of its own. It finds z in the Problem's x, which may be y.
@@ -185,7 +190,7 @@ Kernel::Kernel(const char* name, Model model, Launcher launcher) { launchers()[{
 #define DECLARE_OPERATORS(library) TORCH_LIBRARY(library, m)
 #define DEFINE_OPERATORS(library, device) TORCH_LIBRARY_IMPL(library, device, m)
 #define LINEAR_ARGUMENTS "str kernel, Tensor x, Tensor weight, Tensor? bias, Tensor(a!) y"
-#define TRACED_ARGUMENTS "Tensor(a!) y, Tensor[] operands, Tensor(b!)[] results"
+#define TRACED_ARGUMENTS "Tensor[] operands, Tensor(b!)[] results"
 
 DECLARE_OPERATORS(TORCH_EXTENSION_NAME) {
   m.def("linear(" LINEAR_ARGUMENTS ") -> ()");
@@ -194,8 +199,8 @@ DECLARE_OPERATORS(TORCH_EXTENSION_NAME) {
   m.def("scale_batchnorm(" LINEAR_ARGUMENTS
         ", Tensor scale, Tensor gamma, Tensor beta, Tensor(b!) running_mean, Tensor(c!) running_var"
         ", Tensor(d!) batches_tracked, float momentum, float eps, bool training) -> ()");
-  m.def("traced_gemm(int launcher, int sides, Tensor x, Tensor weight, Tensor? bias, " TRACED_ARGUMENTS ") -> ()");
-  m.def("traced_pass(int launcher, int sides, Tensor z, " TRACED_ARGUMENTS ") -> ()");
+  m.def("traced_gemm(int launcher, int sides, Tensor x, Tensor weight, Tensor? bias, " TRACED_ARGUMENTS ") -> Tensor");
+  m.def("traced_pass(int launcher, int sides, Tensor z, Tensor(a!) y, " TRACED_ARGUMENTS ") -> ()");
 }
 
 #ifdef USE_CUDA

@@ -27,8 +27,6 @@ struct Place {
   bool inside;
 };
 
-struct Generated {};  // a base of every epilogue that was traced from a model
-
 // A gate makes each output from two columns of z = x W^T + b, its sides a and b, as SwiGLU's silu(a) * b does.
 // So y is half as wide as z. The sides are z's two halves, or its even and its odd columns.
 enum class Gate { kNone, kHalves, kInterleaved };
@@ -39,6 +37,21 @@ FUSELAB_HOST_AND_DEVICE constexpr int sides_of(Gate gate) { return gate == Gate:
 FUSELAB_HOST_AND_DEVICE constexpr int64_t column_of(Gate gate, int64_t feature, int side, int64_t out) {
   return gate == Gate::kInterleaved ? 2 * feature + side : feature + side * out;
 }
+
+// The base of an epilogue: what a GEMM asks of its type. An epilogue declares those in which it differs.
+struct EpilogueDefaults {
+  static constexpr Gate kGate = Gate::kNone;
+  static constexpr bool kGathersRows = false;  // it takes statistics of each row
+  static constexpr bool kStatistics = false;   // it wants each feature's mean and M2 over the batch
+  static constexpr bool kNormalises = false;   // and goes on from those, as BatchNorm does
+  static constexpr bool kShort = false;        // it is a few instructions, so a GEMM may unroll it
+};
+
+// An epilogue that normalises has a short second half, which turns the values of the first into y:
+//   factors_of(feature)(mean, m2)   returns the `Factors`, all that the feature's rows have in common
+//   normalise(value, factors)       returns the value for y
+//   tracker_of(feature)(mean, m2)   updates the buffers. It is called exactly once for each feature
+// `factors_of` and `tracker_of` load the feature's parameters, so a GPU calls them before it has the statistics.
 
 // kTransposedWeight is kLinear with a weight that is stored [in, out].
 enum class Model { kLinear, kTransposedWeight, kSigmoidResidual, kScaleBatchNorm };

@@ -43,11 +43,11 @@ def _unchanged_experiment(manifest: Manifest, folder: SweepFolder) -> Experiment
 def _chosen_variants(settings: config.Config, experiment: Experiment) -> set[str]:
     """Applies `variants=`, which may also name a variant that this sweep left out.
 
-    One that compiles is slow under a profiler, so it is taken only when it is named.
+    One that compiles is slow under a profiler, so it is taken only when it is named, or is `tuned`.
     """
     known = registry.swept() | {variant.name: variant for variant in experiment.selection.variants}
     names = matching("variant", settings.variants, list(known))
-    return {name for name in names if not known[name].compiles or name in settings.variants}
+    return {name for name in names if not known[name].compiles or name in (*settings.variants, "tuned")}
 
 
 def _chosen_cases(settings: config.Config, cases: Sequence[CaseTimings]) -> list[CaseTimings]:

@@ -49,7 +49,7 @@ void in_steps(const Problem& p) {
 }
 
 // Fused, it crosses twice.
-void in_one_pass(const Problem& p) { pass(p, p.y, p.y, SigmoidResidual{p.factor}); }
+void in_one_pass(const Problem& p) { pass(p, p.y, p.y, SigmoidResidual{{}, p.factor}); }
 
 const Kernel kernels[] = {
     {"separate", Model::kSigmoidResidual, in_steps},

@@ -3,7 +3,7 @@
 // The generated struct adds `of(feature)`, which returns the function from z and its Place to the value for y.
 // A gate's function takes its two sides in place of z. Either computes in floats, whatever type the arrays have.
 // The Problem's `operands` are what that reads. Its `results` are first the further matrices that it saves, and then
-// one array for each statistic, in the order of the enum.
+// one array for each statistic, in the order of the enum. One that normalises has only its buffers there.
 #pragma once
 
 #include <type_traits>
@@ -33,8 +33,7 @@ struct Rectangle {
 };
 
 template <int kOperands, int kSaved, int kWanted = kNothing, int kChunkFeatures = kWidestChunk>
-struct Traced : Generated {
-  static constexpr Gate kGate = Gate::kNone;  // a gate's struct has its own
+struct Traced : EpilogueDefaults {
   static constexpr int kChunk = kChunkFeatures;
   static constexpr bool kStatistics = kWanted == kBatchMoments, kGathersRows = kWanted && !kStatistics;
   static constexpr int kResults = kSaved + (kStatistics ? 2 : kBits<kWanted>);
@@ -126,6 +125,34 @@ struct Traced : Generated {
       const float first = reduce<kFirst, kHalf>(count, term, combine);
       return kFirst + kHalf < count ? combine(first, reduce<kFirst + kHalf, kHalf>(count, term, combine)) : first;
     }
+  }
+};
+
+// The base of one that normalises; see problem.h. Its `kBuffers` results are read and then written in place.
+template <int kOperands, int kBuffers, int kFactors>
+struct TracedNormaliser : Traced<kOperands, kBuffers> {
+  static constexpr bool kStatistics = true, kNormalises = true;
+  struct Factors {
+    float values[kFactors];
+  };
+  float rows, unbiasing;  // the second makes a variance over the batch unbiased
+
+  explicit TracedNormaliser(const Call& p)
+      : Traced<kOperands, kBuffers>(p), rows(p.batch), unbiasing(p.batch / (p.batch - 1.0)) {}
+
+  FUSELAB_INLINE float& buffer(int result, int64_t feature) const {
+    return static_cast<float*>(this->results[result])[feature];
+  }
+
+  // Adds one to a counter of batches, in the call for the first feature.
+  FUSELAB_INLINE void count(int result, int64_t feature) const {
+    if (feature != 0) return;
+    auto* counter = static_cast<unsigned long long*>(this->results[result]);
+#ifdef __CUDACC__
+    atomicAdd(counter, 1);  // need not wait for a load
+#else
+    ++*counter;
+#endif
   }
 };
 

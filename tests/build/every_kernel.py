@@ -8,15 +8,16 @@ import torch
 from test_tuned import MORE_SHAPES, SHAPES, sparse
 
 from cases import built_in_case
-from epilogues import Gates, Staged
+from epilogues import Gates, Norms, Staged
 from fuselab.build import libraries
 from fuselab.formats.kernelbench.loading import subject_of
 from fuselab.judge.trials import trials_for
+from fuselab.models import ScaleBatchNorm, SigmoidResidual
 from fuselab.plan import obstacles
 from fuselab.spec.shapes import Gemm
 from fuselab.tasks import machine
 from fuselab.tasks.instances import side_by_side
-from fuselab.variants import traced
+from fuselab.variants import kernels, traced
 from fuselab.variants.registry import VARIANTS, for_users_models
 
 FOR_ALL = [(37, 101, 53), (132, 64, 136), (2200, 9, 21), (1100, 8, 24)]
@@ -62,7 +63,21 @@ def traced_epilogues(device):
         with torch.device(device):
             model, inputs = Staged(width, out), (torch.randn(batch, width), torch.randn(batch, out))
         for_users_models(VARIANTS["tuned"]).make(model)(*inputs)
-    return len(Staged.SHAPES)
+    for kind, (batch, width, out) in itertools.product((Gates, Norms), [*FOR_ALL, (150, 332, 260), (2040, 68, 1022)]):
+        with torch.device(device):
+            model, inputs = kind(width, out), (torch.randn(batch, width), torch.randn(batch, out))
+        VARIANTS["tuned"].make(model)(*inputs)
+    return len(Staged.SHAPES) + 2 * (len(FOR_ALL) + 2)
+
+
+def layers(device):
+    """The tuned kernel with the epilogues of fuselab.nn's layers, which no variant uses."""
+    shapes = [*FOR_ALL, *SHAPES.values(), *MORE_SHAPES]
+    for batch, width, out in shapes:
+        with torch.device(device):
+            for model in (SigmoidResidual(width, out), ScaleBatchNorm(width, out), ScaleBatchNorm(width, out).eval()):
+                kernels.compose(model, "tuned", "tuned", None)(torch.randn(batch, width))
+    return 3 * len(shapes)
 
 
 def gates_in_a_half_type(device, gemm, placement):
@@ -98,7 +113,7 @@ def main(families):
                         instance()
                         calls += 1
     if "tuned" in families and here.capability == 90:
-        calls += sparse_and_transposed(here.device) + traced_epilogues(here.device)
+        calls += sparse_and_transposed(here.device) + traced_epilogues(here.device) + layers(here.device)
     if "separate_kernels" in families:
         calls += gates_in_a_half_type(here.device, None, "separate")
     if "manual_gemm" in families and here.capability >= 80:

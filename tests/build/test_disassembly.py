@@ -19,8 +19,8 @@ FOR_HOPPER_ONLY = ("tuned", "attention")
 # The most bytes that a kernel may spill, by the first pattern that its name matches. In the tensor cores' kernels
 # nearly all of it is outside the main loops: in an epilogue, or on the way through float64.
 SPILL_BUDGETS = {
-    r"split_gemm<256, .*Batch": 324,
     r"split_gemm<256": 168,
+    r"split_gemm<128, .*WholeBatch": 4,
     r"split_gemm<64, fuselab::Identity": 20,
     r"small_gemm<.*BatchNorm": 28,
     r"KeyAndValueGradients, 128": 1104,
@@ -28,7 +28,7 @@ SPILL_BUDGETS = {
     r"QueryGradient, 128": 584,
     r"Forward, 128": 40,
     r"fused_batchnorm<.*Layout<8, 1024, 8>, true, false>": 108,
-    r"normalise_kernel<false>": 52,
+    r"normalise_kernel<false": 56,
     r"one_output_gemm<fuselab::Coalesced": 8,
     r"register_gemm<false, fuselab::ScaleBatchNorm": 8,
     r"": 0,

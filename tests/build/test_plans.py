@@ -14,7 +14,7 @@ from fuselab.build import plans
 from fuselab.build.plans import Config, EpilogueKind, Method
 
 SMALL, TILES, SWAPPED, WHOLE_BATCH = Method
-TRAINING = EpilogueKind.BATCHNORM_IN_TRAINING
+TRAINING = EpilogueKind.NORMALISING
 FEATURES, DEPTH = 128, 64  # of a tile, and of a step
 
 
@@ -23,12 +23,11 @@ def random_problems(count, bits=(17, 14, 14)):
     for _ in range(count):
         epilogue = draw.choice([EpilogueKind.ELEMENTWISE, TRAINING, *EpilogueKind])
         is_plain = epilogue == EpilogueKind.ELEMENTWISE
-        is_traced = is_plain or epilogue == EpilogueKind.STATISTICS
         yield plans.describe(
             *(round(2 ** draw.uniform(0, most)) for most in bits),
             epilogue=epilogue,
-            x_transposed=is_traced and draw.random() < 0.3,
-            weight_transposed=is_traced and draw.random() < 0.3,
+            x_transposed=draw.random() < 0.3,
+            weight_transposed=draw.random() < 0.3,
             matrices=draw.choice([1, 1, 1, 2, 5]) if is_plain else 1,
             sm_count=draw.choice([132, 114, draw.randint(2, 160)]),
         )
@@ -164,8 +163,25 @@ def test_a_refused_launch_leaves_only_plans_with_a_second_pass():
 
 def test_operands_are_swapped_only_where_tma_can_read_x_and_no_statistics_are_gathered():
     for problem, _ in every_candidate(SWAPPED, random_problems(1000)):
-        assert problem.epilogue == EpilogueKind.ELEMENTWISE and problem.m > problem.n
+        assert problem.epilogue not in (EpilogueKind.STATISTICS, TRAINING) and problem.m > problem.n
         assert not problem.x_layout or (problem.weight_layout and problem.m % 4 == 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "method", "is_inside"),
+    [
+        ((8192, 1024, 5632), EpilogueKind.GATE, TILES, True),
+        ((16384, 256, 4096), EpilogueKind.GATE, TILES, True),
+        ((32768, 4096, 512), EpilogueKind.GATE, SWAPPED, False),  # splitting x would cost more than the pass
+        ((1024, 1023, 5632), EpilogueKind.UNPAIRED_GATE, TILES, False),
+        ((16, 255, 512), EpilogueKind.UNPAIRED_GATE, SMALL, True),
+    ],
+    ids=str,
+)
+def test_where_a_gate_runs(shape, kind, method, is_inside):
+    problem = plans.describe(*shape, epilogue=kind)
+    plan = plans.choose(problem)
+    assert (plan.method, not plans.has_second_pass(problem, plan)) == (method, is_inside)
 
 
 def test_the_small_kernels_grid_covers_the_problem_with_4_to_32_warps_a_block():

@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuselab.compiler import nodes
-from fuselab.compiler.rewrite import Reach, rewrite
+from fuselab.compiler.rewrite import rewrite
 
 
 def layer(x, weight, addend, matrix):
@@ -33,7 +33,7 @@ def steps_in(fusions):
 def test_every_new_node_has_the_meta_of_what_it_replaces():
     meta = {"custom": {"stream": 1}, "stack_trace": "model.py:7", "nn_module_stack": {"head": ("head", "Linear")}}
     graph = graph_of(layer, lambda operator: meta)
-    assert {"tanh", "exp", "sum"} <= steps_in(rewrite(graph, lambda _: True, lambda _: Reach.GATES))
+    assert {"tanh", "exp", "sum"} <= steps_in(rewrite(graph, lambda _: True))
     assert all(meta.items() <= node.meta.items() for node in calls_in(graph))
 
 
@@ -41,13 +41,13 @@ def test_every_new_node_has_the_meta_of_what_it_replaces():
 @pytest.mark.parametrize("step", ["tanh", "exp", "sum"])
 def test_a_step_that_is_to_run_elsewhere_stays_out(step, meta):
     graph = graph_of(layer, lambda operator: meta if operator == step else {})
-    (fusion,) = rewrite(graph, lambda _: True, lambda _: Reach.GATES)
+    (fusion,) = rewrite(graph, lambda _: True)
     assert step not in steps_in([fusion]) and step in map(nodes.operator_of, calls_in(graph))
 
 
 def test_a_product_that_is_marked_for_pytorch_stays_pytorchs():
     graph = graph_of(layer, lambda operator: {"custom": {"fallback_to_eager": True}})
-    assert rewrite(graph, lambda _: True, lambda _: Reach.GATES) == []
+    assert rewrite(graph, lambda _: True) == []
 
 
 def test_nothing_is_read_after_a_write_that_it_came_before():
@@ -58,4 +58,4 @@ def test_nothing_is_read_after_a_write_that_it_came_before():
         x.zero_()
         return y.sin()
 
-    assert steps_in(rewrite(graph_of(overwrites), lambda _: True, lambda _: Reach.GATES)) == {"tanh", "mul"}
+    assert steps_in(rewrite(graph_of(overwrites), lambda _: True)) == {"tanh", "mul"}

@@ -74,8 +74,8 @@ def test_the_shapes_reach_every_kernel():
             ours(*operands(*shape))
         torch.cuda.synchronize()
     names = " ".join(event.name for event in sorted(profiler.events(), key=lambda event: event.time_range.start))
-    found = re.findall(r"split_gemm<(\d+), [\w:]+::(\w+)BatchNorm", names)
-    assert [int(rows) if kind == "Whole" else None for rows, kind in found] == list(SHAPES.values())
+    found = re.findall(r"split_gemm<(\d+), [\w:]+::(WholeBatch|BatchNormInTraining)", names)
+    assert [int(rows) if kind == "WholeBatch" else None for rows, kind in found] == list(SHAPES.values())
     assert names.count("normalise_kernel") == list(SHAPES.values()).count(None)
 
 

@@ -232,6 +232,20 @@ def test_batchnorm_in_eval_mode_is_all_epilogue_and_the_source_has_no_sizes():
     assert dict(outline.moved) == {"inside": 72, "fused": 3 * 72, "separate": 5 * 72}
 
 
+def test_only_a_few_instructions_on_nothing_but_z_and_vectors_are_short():
+    is_short = {
+        lambda z, *_: 2 * z.sigmoid() + z: True,
+        lambda z, model, _: (z * model.vector.tanh()).relu(): True,  # the tanh is once for a feature
+        lambda z, *_: F.silu(z[:, :6]) * z[:, 6:]: True,
+        lambda z, *_: z.tanh(): False,
+        lambda z, *_: z.sigmoid().sigmoid().sigmoid(): False,
+        lambda z, _, matrix: z + matrix: False,
+        lambda z, *_: z.relu().sum(1): False,
+    }
+    fusions = export(Many(is_short, 5, 12), (torch.randn(6, 5), torch.randn(6, 12))).stages.fusions
+    assert [fusion.program.is_short for fusion in fusions] == list(is_short.values())
+
+
 def test_a_product_whose_size_depends_on_the_data_is_left_to_inductor():
     model = Many([lambda z, model: (z.relu()[z[:, 0] > 0] @ model.layers[0].weight).sum()], 5, 12)
     outline = traced.outline(model, (torch.randn(6, 5),))
@@ -320,7 +334,7 @@ def test_generated_cuda_compiles(tmp_path):
 
     model = Many([everything, lambda z, model, _: model.norm(z)], 5, 32)
     programs = programs_of(model, torch.float32)
-    assert programs[0].saved and len(programs[0].statistics) == 5 and programs[1].statistics == ("kBatchMoments",)
+    assert programs[0].saved and len(programs[0].statistics) == 5 and programs[1].normalisation
 
     gates = Many([lambda z, *_: (F.glu(z), z), lambda z, *_: z[:, ::2] * z[:, 1::2]], 5, 32)
     halves = programs_of(model.bfloat16(), torch.bfloat16) + programs_of(gates.half(), torch.float16)

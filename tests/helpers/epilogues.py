@@ -155,7 +155,7 @@ REDUCTIONS = {
     "log_softmax": lambda z, _: z.log_softmax(-1),
     "layer_norm": lambda z, model: F.layer_norm(z + 10, z.shape[-1:], model.vector),
     "group_norm": lambda z, model: F.group_norm(z, 5, model.vector),
-    "batch_norm": lambda z, model: model.norm(z * model.vector),
+    "batch_norm": lambda z, model: model.norm(z * model.vector).flip(0),  # so that Inductor normalises
     "max_pool1d": _pooled(F.max_pool1d, 2),
     "avg_pool1d": _pooled(F.avg_pool1d, 10),
 }
@@ -178,6 +178,28 @@ class Staged(nn.Module):
         mask, gated = z + 1e3 * matrix.sign() > 0, F.mish(z) * matrix
         pooled = F.max_pool1d(self.second(x)[:, None], 2)
         return [gated, gated.logsumexp(-1), gated.var(-1), mask, pooled, (x @ self.weight).softmax(-1)]
+
+
+class Norms(nn.Module):
+    """Epilogues that normalise: with steps before, with long steps before and a short one after, one that is written
+    out, and one without buffers after a transposed weight."""
+
+    def __init__(self, depth, width):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(depth, width) for _ in range(3))
+        self.weight = nn.Parameter(torch.randn(depth, width) / depth**0.5)
+        self.norms = nn.ModuleList(nn.BatchNorm1d(width, momentum=momentum) for momentum in (0.1, 0.3))
+        self.plain_norm = nn.BatchNorm1d(width, affine=False, track_running_stats=False)
+        self.scale = nn.Parameter(torch.randn(width))
+        for tensor in (*self.norms.parameters(), *(norm.running_mean for norm in self.norms)):
+            nn.init.normal_(tensor)
+
+    def forward(self, x, matrix):
+        scaled = self.norms[0](self.layers[0](x) * self.scale)
+        between = self.norms[1](F.gelu(self.layers[1](x)) + matrix).relu()
+        z = self.layers[2](x)
+        standardised = (z - z.mean(0)) / z.std(0)
+        return [scaled, between, standardised, self.plain_norm(x @ self.weight)]
 
 
 def swiglu(a, b):

@@ -3,6 +3,7 @@
 import collections
 import copy
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -12,10 +13,12 @@ import pytest
 import torch
 from torch import nn
 from torch._inductor import custom_graph_pass
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 
 import fuselab.nn
 from fuselab.build import libraries
+from fuselab.models import ScaleBatchNorm
 from fuselab.nn import compiler, rule
 from fuselab.testing import assert_correct
 from profiled import assert_same, operators_used
@@ -63,7 +66,7 @@ def test_a_training_step_runs_every_product_on_ours_and_is_correct(device, our_k
     assert calls_in(lambda: results_of(model, ours, x)) == (4, True, 0)
 
 
-def test_a_gate_runs_in_the_cpus_gemm_at_any_batch_and_length(our_kernels):
+def test_a_gate_runs_in_our_gemm_at_any_batch_and_length(device, our_kernels):
     class Gated(nn.Module):
         def __init__(self):
             super().__init__()
@@ -73,15 +76,26 @@ def test_a_gate_runs_in_the_cpus_gemm_at_any_batch_and_length(our_kernels):
             a, b = self.up(x).chunk(2, -1)
             return F.silu(a) * b
 
-    model = Gated()
+    model = Gated().to(device)
     ours = torch.compile(model, backend=compiler.backend, fullgraph=True, dynamic=True)
     for shape in ((3, 50), (7, 2)):
-        x = torch.randn(*shape, 48)
+        x = torch.randn(*shape, 48, device=device)
         assert_same(results_of(model, ours, x), results_of(model, model, x))
     with torch.profiler.profile(record_shapes=True) as profile:
         ours(x.requires_grad_())
     (call,) = (event for event in profile.events() if event.name.endswith("::traced_gemm"))
-    assert [14, 40] in call.input_shapes  # y is half as wide as the product
+    allocated = [event.concrete_inputs[0] for event in call.cpu_children if event.name == "aten::empty"]
+    assert [14, 40] in allocated  # y is half as wide as the product
+
+
+def test_batchnorm_in_training_mode_runs_whole_in_our_gemm_and_updates_its_buffers(device, our_kernels, no_grad):
+    model, x = ScaleBatchNorm(48, 80).to(device), torch.randn(150, 48, device=device)
+    plain = copy.deepcopy(model)
+    ours = torch.compile(model, backend=compiler.backend, fullgraph=True)
+    results, code = run_and_get_code(lambda: [ours(x), ours(2 * x)])
+    assert_same([*results, *model.buffers()], [plain(x), plain(2 * x), *plain.buffers()])
+    assert calls_in(lambda: ours(x)) == (1, False, 0)
+    assert "gemm.updating" in code[0] and not re.search(r"(cpp|triton_\w+)_fused", code[0])  # no kernel of Inductor's
 
 
 def test_batched_products_run_on_ours(device, our_kernels):

@@ -26,6 +26,12 @@ def test_how_often_the_tuned_kernel_moves_x_the_weight_and_y(workload, batch, de
     assert work_of(VARIANTS["tuned"], case).bytes == 4 * (x * batch * 100 + weight * 300 * 100 + y * batch * 300)
 
 
+def test_only_the_tuned_gemm_is_counted_by_an_outlines_figure_for_it():
+    outline = Outline(gemms=(Gemm(8, 10, 30),), moved=(("inside", 720), ("tuned", 240)))
+    case = replace(built_in_case(shape=(8, 10, 30)), outline=outline)
+    assert work_of(VARIANTS["manual_tiled"], case).bytes - work_of(VARIANTS["tuned"], case).bytes == 4 * 480
+
+
 @pytest.mark.parametrize("half", ["bf16", "fp16"])
 def test_a_built_in_model_in_a_half_type_is_counted_from_its_outline_at_two_bytes_a_value(half):
     outline = Outline(gemms=(Gemm(8, 10, 30),), moved=(("fused", 1000),))

@@ -36,14 +36,17 @@ void tile_statistics(const ProblemOf<T>& p, const Tile& tile, const Partials& pa
 // Gathers the statistics of all of y, in tiles that read consecutive features.
 Partials tiled_statistics(const Problem& p, const float* pending_scale);
 
-// Each feature's mean and M2 over the whole batch.
+constexpr int64_t kMergedTogether = 64;  // features
+
+// The mean and M2 over the whole batch of up to kMergedTogether features, from `first` on.
+FUSELAB_EXPORT void merge_features(const Call& p, const Partials& in, int64_t first, int64_t count, float* whole_mean,
+                                   float* whole_m2);
+
+// The same for every feature.
 FUSELAB_EXPORT void merge(const Call& p, const Partials& in, float* whole_mean, float* whole_m2);
 
 // Merges the partials and updates the buffers. In eval mode it takes the buffers instead.
 Affine affine_from(const Problem& p, const Partials& partials);
-
-// In training mode: all that follows the statistics, for a block that has every row of its features.
-void normalise_features(const Problem& p, const Partials& partials, const Tile& block);
 
 // scale_batchnorm as three steps, around one way of gathering the statistics.
 template <Partials (*statistics)(const Problem&)>

@@ -1,6 +1,7 @@
 // What a GEMM does with a finished tile of x W^T, while that tile is still in cache.
 //
 // A Gemm has `kTileRows` and `run(problem, epilogue)`, which calls `epilogue(tile)` once for each tile of that height.
+// `run` may be given an `after_block` too, for a Gemm whose threads each finish a block of many tiles at a stretch.
 // For a gate it has `run_gated(problem, gate, epilogue)`, which calls `epilogue(tile, sides)`; see gate.h.
 #pragma once
 
@@ -69,8 +70,8 @@ template <void (*product)(const Problem&, const Tile&)>
 struct TileByTile {
   static constexpr int64_t kTileRows = kSide;
 
-  template <class Epilogue>
-  static void run(const Problem& p, Epilogue epilogue) {
+  template <class Epilogue, class... AfterBlock>
+  static void run(const Problem& p, Epilogue epilogue, AfterBlock...) {
     for_each_tile(p, kSide, kSide, p.in, [&](const Tile& tile) { product(p, tile), epilogue(tile); });
   }
 

@@ -1,19 +1,11 @@
 // Runs a generated epilogue on the CPU: on each tile that a GEMM finishes, or as a pass of its own.
 #pragma once
 
-#include "cpu/common/batchnorm.h"
 #include "cpu/common/gate.h"
+#include "cpu/common/second_pass.h"
 #include "traced/epilogue.h"
 
 namespace fuselab {
-
-// Calls `step(i)` for each i in [first, end), a vector at a time. A step is a function of its own because OpenMP would
-// give each object in the loop's body an array, and GCC could then not vectorise it.
-template <class Step>
-FUSELAB_INLINE void for_each_lane(int64_t first, int64_t end, const Step& step) {
-#pragma omp simd
-  for (int64_t i = first; i < end; ++i) step(i);
-}
 
 // y = epilogue(z + bias) over a tile. The epilogue comes by value, so that no store can be thought to change it.
 template <bool kBias, class T, class Epilogue>
@@ -65,27 +57,35 @@ void gather_rows(const ProblemOf<T>& p, const Tile& tile, const Epilogue epilogu
   }
 }
 
-// `for_each(finish)` calls `finish(tile)` for each tile of that height, once z holds it.
+// `for_each(finish, after_block)` calls `finish(tile)` for each tile of that height, once z holds it.
+// It may call `after_block` as a Gemm does; see common/epilogues.h.
 template <class Epilogue, class T, class ForEach>
 void finish_tiles(const ProblemOf<T>& p, const T* z, int64_t tile_rows, ForEach for_each) {
   Epilogue epilogue(p);
   if constexpr (Epilogue::kStatistics) epilogue.partials = Partials::allocate(p, tile_rows);
-  for_each([&](const Tile& tile) {
+  const auto finish = [&](const Tile& tile) {
     if (p.bias)
       apply_traced<true>(p, tile, z, epilogue);
     else if (Epilogue::kComputes)
       apply_traced<false>(p, tile, z, epilogue);
     if constexpr (Epilogue::kGathersRows) gather_rows(p, tile, epilogue);
     if constexpr (Epilogue::kStatistics) tile_statistics(p, tile, epilogue.partials);
-  });
-  if constexpr (Epilogue::kStatistics)
-    merge(p, epilogue.partials, epilogue.whole_batch().mean, epilogue.whole_batch().m2);
+  };
+  if constexpr (Epilogue::kNormalises) {
+    SecondPass second_pass(p, epilogue);
+    for_each(finish, [&](const Tile& block) { second_pass.after_block(block); });
+    second_pass.finish();
+  } else {
+    for_each(finish);
+    if constexpr (Epilogue::kStatistics)
+      merge(p, epilogue.partials, epilogue.whole_batch().mean, epilogue.whole_batch().m2);
+  }
 }
 
 template <class Gemm, class Epilogue>
 void launch_inside(const Problem& p) {
   if constexpr (Epilogue::kGate == Gate::kNone) {
-    finish_tiles<Epilogue>(p, p.y, Gemm::kTileRows, [&](auto finish) { Gemm::run(p, finish); });
+    finish_tiles<Epilogue>(p, p.y, Gemm::kTileRows, [&](auto... steps) { Gemm::run(p, steps...); });
   } else {
     const Epilogue epilogue(p);
     Gemm::run_gated(p, Epilogue::kGate, [&](const Tile& tile, const Sides<float>& z) {
@@ -100,7 +100,7 @@ void launch_pass(const ProblemOf<T>& p) {
   constexpr Gate kGate = Epilogue::kGate;
   constexpr int64_t kRows = Epilogue::kStatistics ? 32 : 4, kFeatures = 1024;
   if constexpr (kGate == Gate::kNone) {
-    finish_tiles<Epilogue>(p, p.x, kRows, [&](auto finish) { for_each_tile(p, kRows, kFeatures, 1, finish); });
+    finish_tiles<Epilogue>(p, p.x, kRows, [&](auto finish, auto...) { for_each_tile(p, kRows, kFeatures, 1, finish); });
   } else {
     const Epilogue epilogue(p);
     const int64_t pitch = 2 * p.out, apart = column_of(kGate, 0, 1, p.out);

@@ -15,9 +15,9 @@ struct TunedGemm {
   // A block is what one thread computes at a stretch. Any `after_block` follows the epilogues of its tiles.
   FUSELAB_EXPORT static void multiply(const Problem& p, const Callback& epilogue, const Callback& after_block = {});
 
-  template <class Epilogue>
-  static void run(const Problem& p, const Epilogue& epilogue) {
-    multiply(p, std::cref(epilogue));
+  template <class Epilogue, class... AfterBlock>
+  static void run(const Problem& p, const Epilogue& epilogue, const AfterBlock&... after_block) {
+    multiply(p, std::cref(epilogue), std::cref(after_block)...);
   }
 
   FUSELAB_EXPORT static void multiply_gated(const Problem& p, Gate gate, const GateCallback& epilogue);

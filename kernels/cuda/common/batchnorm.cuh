@@ -46,7 +46,7 @@ void scale_features(const Problem& p);
 // Each feature's mean and M2 over the whole batch.
 FUSELAB_EXPORT void merge_groups(const Call& p, Partials partials, Partials whole);
 
-// Normalises y in one pass and updates the buffers. In eval mode `partials` is not read.
+// Normalises y in one pass and updates the buffers. In eval mode `partials` is empty.
 // `pending_scale` is a scale that the statistics include but y does not yet.
 void normalise(const Problem& p, Partials partials, const float* pending_scale = nullptr);
 

@@ -36,6 +36,13 @@ __device__ inline void wait_for_prior_grid() {
 #endif
 }
 
+// Lets such a kernel start now, and not only as this one ends.
+__device__ inline void let_next_grid_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // The Linear layer's operands, in a form that a kernel can take by value.
 template <class T>
 struct OperandsOf {

@@ -18,22 +18,22 @@ __device__ inline float sigmoid(float z) {
   return result;
 }
 
-struct Identity {
-  static constexpr bool kStatistics = false, kGathersRows = false;
+struct Identity : EpilogueDefaults {
+  static constexpr bool kShort = true;
   __device__ Identity of(int64_t) const { return *this; }
   __device__ float operator()(float z, Place) const { return z; }
 };
 
-struct SigmoidResidual {
-  static constexpr bool kStatistics = false, kGathersRows = false;
+struct SigmoidResidual : EpilogueDefaults {
+  static constexpr bool kShort = true;
   float factor;
   __device__ SigmoidResidual of(int64_t) const { return *this; }
   __device__ float operator()(float z, Place) const { return fmaf(sigmoid(z), factor, z); }
 };
 
 // In eval mode this is the whole model. In training mode no tile knows the batch's statistics, so it only scales.
-struct ScaleBatchNorm {
-  static constexpr bool kStatistics = true, kGathersRows = false;
+struct ScaleBatchNorm : EpilogueDefaults {
+  static constexpr bool kStatistics = true;
   BatchNorm norm;
   Partials partials;
 
@@ -56,14 +56,14 @@ void fuse_nothing(const Problem& p) {
 
 template <class Gemm>
 void fuse_sigmoid_residual(const Problem& p) {
-  Gemm{p}.launch(p, SigmoidResidual{p.factor});
+  Gemm{p}.launch(p, SigmoidResidual{{}, p.factor});
 }
 
 template <class Gemm>
 void fuse_scale_batchnorm(const Problem& p) {
   const Gemm gemm{p};
   const Partials partials = p.norm.training ? Partials::allocate(p, gemm.tile_rows) : Partials{};
-  gemm.launch(p, ScaleBatchNorm{p.norm, partials});
+  gemm.launch(p, ScaleBatchNorm{{}, p.norm, partials});
   if (p.norm.training) normalise(p, partials);
 }
 

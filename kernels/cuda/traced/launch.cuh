@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/pass.cuh"
+#include "cuda/common/second_pass.cuh"
 #include "traced/epilogue.h"
 
 namespace fuselab {
@@ -12,7 +13,10 @@ void launch_inside(const ProblemOf<T>& p) {
   Epilogue epilogue(p);
   if constexpr (Epilogue::kStatistics) epilogue.partials = Partials::allocate(p, gemm.tile_rows);
   gemm.launch(p, epilogue);
-  if constexpr (Epilogue::kStatistics) merge_groups(p, epilogue.partials, epilogue.whole_batch());
+  if constexpr (Epilogue::kNormalises)
+    launch_second_pass(p, epilogue, epilogue.partials);
+  else if constexpr (Epilogue::kStatistics)
+    merge_groups(p, epilogue.partials, epilogue.whole_batch());
 }
 
 template <class Epilogue, class T>

@@ -12,10 +12,10 @@ using TunedGemm = tuned::PlannedGemm<Epilogue, tuned::RowMajorWeight>;
 template <class Epilogue>
 using TransposedGemm = tuned::PlannedGemm<Epilogue, tuned::TransposedWeight>;
 
-// Runs an epilogue inside a GEMM that must know its type from the start, as these two do to choose their plan.
+// Runs an epilogue inside a GEMM that must know its type, as these two do to choose their plan.
 template <template <class> class Gemm, class Epilogue>
 void launch_inside(const Problem& p) {
-  launch_inside<Gemm<Epilogue>, Epilogue>(p);
+  Gemm<Epilogue>::launch(p, Epilogue(p));
 }
 
 }  // namespace fuselab

@@ -1,10 +1,10 @@
-// BatchNorm inside the GEMM: each tile's statistics, and where possible the normalisation too.
+// Statistics over the batch inside the GEMM: each tile's, and where possible the normalisation that follows them.
 //
 // If all the tiles that share some features run at the same time, they exchange their statistics through L2 and
 // normalise their accumulators. y is then written once, and there is no second pass.
 #pragma once
 
-#include "cuda/common/epilogues.cuh"
+#include "cuda/common/batchnorm.cuh"
 #include "cuda/tuned/store.cuh"
 
 namespace fuselab::tuned {
@@ -44,19 +44,24 @@ __device__ __forceinline__ Moments moments_of_tile(const Fragment<kRows>& f, con
   return rows >= kRows ? moments_of_rows<true>(f, kRows) : moments_of_rows<false>(f, rows);
 }
 
-// Stores the epilogue's values, and leaves their statistics for a later kernel.
-// It calls `finish_z` itself, so that the features' parameters load meanwhile.
+// Turns z into the epilogue's values, where they lie.
+// It calls `finish_z` itself, so that the features' parameters load meanwhile, and returns what that does.
 template <int kRows, class Epilogue, class FinishZ>
-__device__ __forceinline__ void apply_with_statistics(Fragment<kRows>& f, const Operands& a, const Epilogue& epilogue,
-                                                      const Work& work, FinishZ finish_z) {
-  const auto left = epilogue.of(f.feature_in(work, a, 0)), right = epilogue.of(f.feature_in(work, a, 1));
-  if (!finish_z()) return;
+__device__ __forceinline__ bool apply_in_place(Fragment<kRows>& f, const Operands& a, const Epilogue& epilogue,
+                                               const Work& work, FinishZ finish_z) {
+  const int2 features = f.features_in(work, a);
+  const auto left = epilogue.of(features.x), right = epilogue.of(features.y);
+  if (!finish_z()) return false;
 #pragma unroll
   for (int i = 0; i < f.kCount; ++i) f.value[i] = (f.side_of(i) ? right : left)(f.value[i], f.place_in(work, a, i));
-  store<kRows>(a, work, [&](int i) { return f.value[i]; });
+  return true;
+}
 
-  const Partials& partials = epilogue.partials;
-  if (!partials.mean) return;
+// Stores the values, and leaves their statistics for a later kernel.
+template <int kRows>
+__device__ __forceinline__ void store_with_statistics(const Fragment<kRows>& f, const Operands& a,
+                                                      const Partials& partials, const Work& work) {
+  store<kRows>(a, work, [&](int i) { return f.value[i]; });
   const Moments tile = moments_of_tile(f, a, work);
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
@@ -120,38 +125,37 @@ struct StatisticsExchange {
   }
 };
 
-// All of scale_batchnorm in training mode, for a schedule that is `whole_batch`. The launcher fills in `exchange`.
-struct WholeBatchNorm {
-  static constexpr bool kStatistics = true, kGathersRows = false;
-  BatchNorm norm;
-  StatisticsExchange exchange;
-};
+// An epilogue that normalises, for a schedule that is `whole_batch`. It has kernels of its own, since one kernel for
+// both ways would spill more, and be slower.
+template <class Epilogue>
+struct WholeBatch : Epilogue {};
 
-template <int kRows, class FinishZ>
-__device__ __forceinline__ void apply_whole_batch(Fragment<kRows>& f, const Operands& a, const WholeBatchNorm& epilogue,
-                                                  const Work& work, FinishZ finish_z) {
-  const BatchNorm& norm = epilogue.norm;
-  const int64_t features[] = {f.feature_in(work, a, 0), f.feature_in(work, a, 1)};
-  const FeatureNorm mine[] = {{norm, features[0]}, {norm, features[1]}};
-  const float scales[] = {norm.scale[features[0]], norm.scale[features[1]]};
-  if (!finish_z()) return;
-#pragma unroll
-  for (int i = 0; i < f.kCount; ++i) f.value[i] = __fmul_rn(f.value[i], scales[f.side_of(i)]);  // never part of an FMA
+template <class Epilogue>
+constexpr bool kIsWholeBatch = false;
+template <class Epilogue>
+constexpr bool kIsWholeBatch<WholeBatch<Epilogue>> = true;
 
-  const int feature = work.feature + f.first_feature(threadIdx.x), batch = a.batch;
+// Applies both halves of such an epilogue.
+template <int kRows, class Epilogue, class FinishZ>
+__device__ __forceinline__ void apply_whole_batch(Fragment<kRows>& f, const Operands& a, const Epilogue& epilogue,
+                                                  const StatisticsExchange& exchange, const Work& work,
+                                                  FinishZ finish_z) {
+  // The parameters load while z is finished. Beside the tallest tile they would spill, so there they load after that.
+  constexpr bool kLoadsFirst = kRows < 256;
+  if (!kLoadsFirst && !apply_in_place(f, a, epilogue, work, finish_z)) return;
+  const int2 features = f.features_in(work, a);
+  const auto left = epilogue.factors_of(features.x), right = epilogue.factors_of(features.y);
+  const int tracked = threadIdx.x % 2;  // of the four lanes with the same two features, the first two track one each
+  const auto track = epilogue.tracker_of(tracked ? features.y : features.x);
+  if (kLoadsFirst && !apply_in_place(f, a, epilogue, work, finish_z)) return;
+
+  const int feature = work.feature + f.first_feature(threadIdx.x);
   Moments whole = moments_of_tile(f, a, work);
-  if (epilogue.exchange.down > 1) whole = epilogue.exchange.merge<kRows>(whole, batch, work.row, feature);
-  const Affine affines[] = {mine[0].affine(norm, whole.mean[0], whole.m2[0] / batch),
-                            mine[1].affine(norm, whole.mean[1], whole.m2[1] / batch)};
-  store<kRows>(a, work, [&](int i) { return affines[f.side_of(i)](f.value[i]); });
-#pragma unroll
-  for (int side = 0; side < 2; ++side)
-    if (work.row == 0 && threadIdx.x % 4 == 0 && feature + side < a.out)
-      mine[side].track(norm, feature + side, whole.mean[side], whole.m2[side], batch);
+  if (exchange.down > 1) whole = exchange.merge<kRows>(whole, a.batch, work.row, feature);
+  const typename Epilogue::Factors factors[] = {left(whole.mean[0], whole.m2[0]), right(whole.mean[1], whole.m2[1])};
+  store<kRows>(a, work, [&](int i) { return epilogue.normalise(f.value[i], factors[f.side_of(i)]); });
+  if (work.row == 0 && threadIdx.x % 4 < 2 && feature + tracked < a.out)
+    track(tracked ? whole.mean[1] : whole.mean[0], tracked ? whole.m2[1] : whole.m2[0]);
 }
-
-// Launches it, or returns false if the driver refuses, which changes neither y nor the buffers.
-// It has a file of its own, so that it compiles beside the other form.
-bool launch_whole_batch(const Problem& p, const Schedule& schedule);
 
 }  // namespace fuselab::tuned

@@ -71,7 +71,7 @@ void for_each_tiling(const Descriptor& d, bool swapped, Visit visit) {
 // Swapping pays only where the weight is the smaller operand. TMA then reads x, and reads a transposed one only if it
 // is aligned. That kernel is compiled only for the backward pass, whose weight is transposed too.
 inline bool may_swap(const Descriptor& d) {
-  if (d.epilogue != EpilogueKind::kElementwise || d.m <= d.n) return false;
+  if (d.epilogue == EpilogueKind::kStatistics || d.epilogue == EpilogueKind::kNormalising || d.m <= d.n) return false;
   return d.x_layout == OperandLayout::kRowMajor || (d.weight_layout == OperandLayout::kTransposed && d.x_aligned);
 }
 
@@ -96,7 +96,7 @@ template <class Visit>
 void for_each_schedule(const Descriptor& d, Visit visit) {
   for_each_tiling(d, /*swapped=*/false, visit);
   if (may_swap(d)) for_each_tiling(with_operands_swapped(d), /*swapped=*/true, visit);
-  if (d.epilogue == EpilogueKind::kBatchNormInTraining && !d.whole_batch_refused)
+  if (d.epilogue == EpilogueKind::kNormalising && !d.whole_batch_refused)
     for_each_tiling(d, /*swapped=*/false, [&](const Schedule& s) {
       if (const auto whole = for_the_whole_batch(s)) visit(*whole);
     });

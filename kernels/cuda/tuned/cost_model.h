@@ -14,7 +14,7 @@ struct CostModel {
   double reduction = 2300, reduction_per_row = 7;  // of split-K; each split's rows count
   double staging_per_row = 6;                      // to transpose a swapped tile back
   double bytes_per_ns = 3000;                      // the memory's bandwidth
-  double second_pass = 4000;                       // BatchNorm's, beside its memory traffic
+  double second_pass = 4000;                       // beside its memory traffic
   // The rest are for blocks that wait for each other's statistics.
   double cooperative_launch = 3500;
   double exchange = 1000, exchange_per_tile = 40;  // in each wave, by the tiles down the batch
@@ -48,7 +48,7 @@ inline int64_t cost_of_splitting(const Descriptor& d, const CostModel& model) {
   return d.matrices * d.m * d.k * bytes_each / model.bytes_per_ns;
 }
 
-// BatchNorm's second pass reads and writes y.
+// BatchNorm's second pass reads and writes y. For a gate's, z is written and read.
 inline int64_t cost_of_second_pass(const Descriptor& d, const CostModel& model) {
   const int64_t traffic = d.m * d.n * 2 * bytes_of(d.output_type) / model.bytes_per_ns;
   return model.second_pass + traffic;

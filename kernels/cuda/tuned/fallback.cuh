@@ -29,7 +29,8 @@ __device__ __forceinline__ void recompute_tiles(float* z, Mask<kRows>& redo, con
     else
       fp64_tile<false>(sums, x, weight, share.columns, share.row + 64 * w, feature);
 #pragma unroll
-    for (int bit = 0; bit < kBits; ++bit) z[kBits * w + bit] = sums[bit] + share.bias_of(a, feature + F::side_of(bit));
+    for (int bit = 0; bit < kBits; ++bit)
+      z[kBits * w + bit] = sums[bit] + share.bias_of(a, fallback, feature + F::side_of(bit));
     redo.word[w] = 0;
   }
 }
@@ -61,7 +62,7 @@ __device__ __forceinline__ void recompute_singly(Fragment<kRows>& f, Mask<kRows>
                             : fp64_dot<false>(sum, x, weight, share.columns, row, feature, bound);
     const int done = next == mine ? index : -1;
     if (needed) {
-      const float exact = sum + share.bias_of(a, feature);
+      const float exact = sum + share.bias_of(a, fallback, feature);
 #pragma unroll  // registers cannot be indexed at run time
       for (int i = 0; i < F::kCount; ++i) f.value[i] = i == done ? exact : f.value[i];
     }
@@ -95,7 +96,7 @@ __device__ __forceinline__ void rescale_and_check(Fragment<kRows>& f, const Oper
                                                   const Share& share) {
   using F = Fragment<kRows>;
   const int first_row = share.row + F::first_row(threadIdx.x), feature = share.feature + F::first_feature(threadIdx.x);
-  const float bias[2] = {a.bias_of(feature), a.bias_of(feature + 1)};
+  const float bias[2] = {fallback.bias_of(a, feature), fallback.bias_of(a, feature + 1)};
   const auto added = [&](int side) { return share.columns.first ? 0.f : bias[side]; };
   for (float& largest : f.largest_weight)
     if (largest > 0) largest = fmaxf(largest, __int_as_float(Scale::kLeastExponent << 23));

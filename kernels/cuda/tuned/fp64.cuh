@@ -16,7 +16,8 @@ struct Matrix {
   const float* data;
   int64_t row_stride, column_stride;
   int rows;
-  bool aligned;  // row-major, with every row on a 16-byte boundary
+  bool aligned;            // row-major, with every row on a 16-byte boundary
+  bool in_halves = false;  // its rows are numbered by turns from its two halves, as for WeightInHalves
 
   Matrix(const float* data, int64_t rows, int64_t in, bool transposed)
       : data(data),
@@ -25,8 +26,11 @@ struct Matrix {
         rows(rows),
         aligned(!transposed && rows_aligned(data, in)) {}
 
+  // Where in memory the row of that number lies.
+  __device__ int stored(int number) const { return in_halves ? number / 2 + number % 2 * (rows / 2) : number; }
+
   // Rows past the edge repeat the last one; their outputs are never stored.
-  __device__ const float* row(int number) const { return data + min(number, rows - 1) * row_stride; }
+  __device__ const float* row(int number) const { return data + stored(min(number, rows - 1)) * row_stride; }
   __device__ float at(const float* row, int column) const { return __ldg(row + column * column_stride); }
 
   // Four values from `column` on, with zeros from `end` on.

@@ -18,9 +18,12 @@ struct Fragment {
   __device__ static int first_row(int thread) { return thread % 4 * 2; }
   __device__ static int first_feature(int thread) { return thread / 4 * 2; }
 
-  // One of this thread's features in the output, or the last if it is past the edge.
-  __device__ static int64_t feature_in(const Work& work, const Operands& a, int side) {
-    return at_most(work.feature + first_feature(threadIdx.x) + side, a.out - 1);
+  // This thread's two features in the output. One that is past the edge is the last instead.
+  // The shuffle hides where they came from: parts of that would be worked out before the main loop, which would spill.
+  __device__ static int2 features_in(const Work& work, const Operands& a) {
+    const int first = __shfl_sync(kAllLanes, work.feature + first_feature(threadIdx.x), threadIdx.x % 32);
+    const int last = a.out - 1;
+    return {min(first, last), min(first + 1, last)};
   }
   __device__ static Place place_in(const Work& work, const Operands& a, int i) {
     return a.place(work.row + first_row(threadIdx.x) + row_of(i),

@@ -8,6 +8,8 @@
 // Where the batch is much larger than the features, the launcher swaps the operands, so that the smaller is the one
 // split beforehand. Only the epilogue knows: everywhere else "x" is then the weight, and a "row" is a feature.
 //
+// For a gate the kernel's features are the columns of z, in an order that interleaves the sides; see gate.cuh.
+//
 // A batched product is one launch, whose work items run through the matrices.
 //
 // The kernel is persistent and warp-specialised: one block per SM loops over the tiles of schedule.h.
@@ -16,6 +18,9 @@
 //   warp 9      a producer for x. In a cluster of two, one block multicasts hi and the other lo.
 #pragma once
 
+#include <type_traits>
+
+#include "cuda/common/epilogues.cuh"
 #include "cuda/tuned/epilogue.cuh"
 #include "cuda/tuned/mainloop.cuh"
 
@@ -34,6 +39,7 @@ struct Arguments {
   Fallback fallback;
   Schedule schedule;
   SplitKWorkspace workspace;
+  StatisticsExchange exchange;
   const float* swapped_bias;  // if the schedule is swapped: a value for each of what the kernel takes for rows
   Stack stack;
 
@@ -44,6 +50,8 @@ struct Arguments {
   }
   __device__ Fallback fallback_of(int matrix, int tile_rows) const {
     Fallback own = fallback;
+    own.x.in_halves = false;  // as constants, these cost the other kernels nothing
+    own.weight.in_halves = std::is_same_v<Weight, WeightInHalves>;
     own.x.data += matrix * stack.x_stride;
     own.weight.data += matrix * stack.weight_stride;
     own.scales = own.scales.from(int64_t{matrix} * schedule.down * tile_rows);
@@ -106,10 +114,12 @@ __device__ __forceinline__ void consume(const Arguments<Weight>& args, const Epi
     const int matrix = std::is_same_v<Epilogue, Identity> ? work.matrix : 0;  // no other epilogue is batched
     const Operands a = args.operands_of(matrix);
     const auto finish_sums = [&] { return finish_z(f, a, args.fallback_of(matrix, kRows), args.workspace, work); };
-    if constexpr (std::is_same_v<Epilogue, WholeBatchNorm>) {
-      apply_whole_batch(f, a, epilogue, work, finish_sums);
+    if constexpr (kIsWholeBatch<Epilogue>) {
+      apply_whole_batch(f, a, epilogue, args.exchange, work, finish_sums);
     } else if constexpr (Epilogue::kStatistics) {
-      apply_with_statistics(f, a, epilogue, work, finish_sums);
+      if (apply_in_place(f, a, epilogue, work, finish_sums)) store_with_statistics(f, a, epilogue.partials, work);
+    } else if constexpr (Epilogue::kGate != Gate::kNone) {
+      if (finish_sums()) apply_gate(f, a, epilogue, work, staging);
     } else if (finish_sums()) {
       if constexpr (kCanSwap<kRows, Epilogue>)
         if (args.schedule.swapped) {
@@ -138,6 +148,7 @@ __global__ __launch_bounds__(kThreads, 1) void split_gemm(const __grid_constant_
     ptx::fence_barrier_init();
   }
   ptx::sync_cluster();
+  if constexpr (Epilogue::kStatistics && !kIsWholeBatch<Epilogue>) let_next_grid_start();  // it merges the statistics
 
   if (opaque(threadIdx.x / 128, 0) == 2) {
     ptx::shrink_registers<24>();

@@ -1,6 +1,8 @@
 // Launches a plan of the tuned GEMM: splits x, describes the operands to TMA, and starts the plan's kernel.
 #pragma once
 
+#include "cuda/common/pass.cuh"
+#include "cuda/common/second_pass.cuh"
 #include "cuda/tuned/gemm.cuh"
 #include "cuda/tuned/plan.h"
 #include "cuda/tuned/small.cuh"
@@ -18,8 +20,7 @@ cudaError_t launch_tiles(const Problem& p, const Schedule& schedule, Epilogue ep
       ceil_div(splits ? ceil_div(schedule.tiles() * kConsumerWarps, 4) : p.stack.matrices * p.out, 8) * 8;
   const int64_t cleared = slots_at + StatisticsExchange::slots_for(schedule);
   const ToClear clear{p.scratch<int4>(cleared), cleared};
-  if constexpr (std::is_same_v<Epilogue, WholeBatchNorm>)
-    epilogue.exchange = {reinterpret_cast<uint4*>(clear.memory + slots_at), schedule.down};
+  const StatisticsExchange exchange{reinterpret_cast<uint4*>(clear.memory + slots_at), schedule.down};
   SplitKWorkspace workspace{nullptr, reinterpret_cast<int*>(clear.memory), schedule.k_splits};
   if (splits) workspace.sums = p.scratch<float>(schedule.work_items() * SplitKWorkspace::floats_each(kRows));
   const SplitX x = split_x(p, kRows, clear);
@@ -29,8 +30,8 @@ cudaError_t launch_tiles(const Problem& p, const Schedule& schedule, Epilogue ep
   const auto map_half = [&](const __half* half) {
     return map_of(half, p.stack.matrices * p.batch, x.pitch, x.pitch, L::kStageRows, kDepth);
   };
-  const Arguments<Weight> args{Weight(p), map_half(x.hi), map_half(x.lo), Operands(p), fallback,
-                               schedule,  workspace,      swapped_bias,   p.stack};
+  const Arguments<Weight> args{Weight(p), map_half(x.hi), map_half(x.lo), Operands(p),  fallback,
+                               schedule,  workspace,      exchange,       swapped_bias, p.stack};
 
   // A programmatic dependent launch, so that the weight starts to load while x is being split.
   // Blocks that wait for each other need a cooperative one, which has them all resident whatever else the GPU runs.
@@ -71,9 +72,9 @@ void launch_swapped(const Problem& p, const Schedule& schedule, Epilogue epilogu
   launch(swapped, schedule, epilogue, p.bias);
 }
 
-// The kind of an epilogue, as far as its type tells.
+// The kind of any epilogue but a gate, whose kind depends on the weight.
 template <class Epilogue>
-constexpr EpilogueKind kKindOf = std::is_same_v<Epilogue, ScaleBatchNorm>          ? EpilogueKind::kBatchNormInEval
+constexpr EpilogueKind kKindOf = Epilogue::kNormalises                             ? EpilogueKind::kNormalising
                                  : Epilogue::kStatistics || Epilogue::kGathersRows ? EpilogueKind::kStatistics
                                                                                    : EpilogueKind::kElementwise;
 
@@ -81,9 +82,9 @@ template <class Weight>
 constexpr OperandLayout kLayoutOf =
     std::is_same_v<Weight, TransposedWeight> ? OperandLayout::kTransposed : OperandLayout::kRowMajor;
 
-// Launches any plan but one for the whole batch, which has an epilogue of its own: see `launch_whole_batch`.
+// Launches a plan's GEMM, without any second pass.
 // It compiles only the kernels that candidates.h offers to this epilogue and this layout of the weight.
-template <class Weight = RowMajorWeight, class Epilogue>
+template <class Weight, class Epilogue>
 void launch_plan(const Problem& p, const Plan& plan, Epilogue epilogue) {
   if constexpr (has_small_kernel(kKindOf<Epilogue>, kLayoutOf<Weight>))
     if (plan.config.method == Method::kSmall) return launch_small(p, plan.small_grid, epilogue);
@@ -96,16 +97,73 @@ void launch_plan(const Problem& p, const Plan& plan, Epilogue epilogue) {
   launch_unswapped<Weight>(p, plan.schedule, epilogue);
 }
 
-// The three steps as one Gemm, in the sense of common/epilogues.cuh. The plan depends on the epilogue's type.
+// Launches both halves of an epilogue that normalises. Returns false if the driver refuses, which changes neither y nor
+// the buffers. It refuses where the process may use only some of the SMs, as under MPS or in a green context.
+template <class Weight, class Epilogue>
+bool launch_whole_batch(const Problem& p, const Schedule& schedule, const Epilogue& epilogue) {
+  if (launch_unswapped<Weight>(p, schedule, WholeBatch<Epilogue>{epilogue}) == cudaSuccess) return true;
+  cudaGetLastError();  // clears the refusal
+  return false;
+}
+
+// Plans and launches an epilogue that normalises.
+template <class Weight, class Epilogue>
+void launch_normalising(const Problem& p, Epilogue epilogue) {
+  Descriptor descriptor = describe(p, kKindOf<Epilogue>, kLayoutOf<Weight>);
+  Plan plan = plan_for(descriptor);
+  if (plan.config.method == Method::kWholeBatch) {
+    if (launch_whole_batch<Weight>(p, plan.schedule, epilogue)) return;
+    descriptor.whole_batch_refused = true;
+    plan = plan_for(descriptor);
+  }
+  if (!needs_second_pass(descriptor, plan.config.method)) return launch_plan<Weight>(p, plan, epilogue);
+  epilogue.partials = Partials::allocate(p, plan.config.tile_rows);
+  launch_plan<Weight>(p, plan, epilogue);
+  launch_second_pass(p, epilogue, epilogue.partials);
+}
+
+// Launch a plan for the plain product. They are the library's, so that a gate need not compile them again.
+FUSELAB_EXPORT void launch_linear(const Problem& p, const Plan& plan);
+FUSELAB_EXPORT void launch_linear_transposed(const Problem& p, const Plan& plan);
+
+// Plans and launches a gate. Interleaved sides are paired in any layout, and halves if they are aligned rows.
+template <class Weight, class Epilogue>
+void launch_gate(const Problem& p, Epilogue epilogue) {
+  constexpr bool kHalves = Epilogue::kGate == Gate::kHalves, kRowMajor = std::is_same_v<Weight, RowMajorWeight>;
+  const bool is_paired = !kHalves || (kRowMajor && rows_aligned(p.weight, p.in));
+  Problem wide = p;
+  wide.out = 2 * p.out;
+  const EpilogueKind kind = is_paired ? EpilogueKind::kGate : EpilogueKind::kUnpairedGate;
+  const Descriptor descriptor = describe(wide, kind, kLayoutOf<Weight>);
+  const Plan plan = plan_for(descriptor);
+  if (needs_second_pass(descriptor, plan.config.method)) {
+    wide.y = p.scratch<float>(wide.batch * wide.out);
+    (kRowMajor ? launch_linear : launch_linear_transposed)(wide, plan);
+    Problem pass = p;
+    pass.x = wide.y;
+    Pass{pass}.launch(pass, epilogue);
+  } else if constexpr (!kHalves) {
+    launch_plan<Weight>(wide, plan, epilogue);
+  } else if constexpr (kRowMajor) {
+    launch_plan<WeightInHalves>(wide, plan, epilogue);
+  }
+}
+
+// The three steps of a call, and whatever must follow the GEMM to finish the epilogue.
 template <class Epilogue, class Weight = RowMajorWeight>
 struct PlannedGemm {
-  Plan plan;
-  int tile_rows;
-
-  explicit PlannedGemm(const Problem& p)
-      : plan(plan_for(describe(p, kKindOf<Epilogue>, kLayoutOf<Weight>))), tile_rows(plan.config.tile_rows) {}
-
-  void launch(const Problem& p, Epilogue epilogue) const { launch_plan<Weight>(p, plan, epilogue); }
+  static void launch(const Problem& p, Epilogue epilogue) {
+    if constexpr (Epilogue::kGate != Gate::kNone) {
+      launch_gate<Weight>(p, epilogue);
+    } else if constexpr (Epilogue::kNormalises) {
+      launch_normalising<Weight>(p, epilogue);
+    } else {
+      const Plan plan = plan_for(describe(p, kKindOf<Epilogue>, kLayoutOf<Weight>));
+      if constexpr (Epilogue::kStatistics) epilogue.partials = Partials::allocate(p, plan.config.tile_rows);
+      launch_plan<Weight>(p, plan, epilogue);
+      if constexpr (Epilogue::kStatistics) merge_groups(p, epilogue.partials, epilogue.whole_batch());
+    }
+  }
 };
 
 }  // namespace fuselab::tuned

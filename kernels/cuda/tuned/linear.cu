@@ -1,8 +1,10 @@
-// Instantiates the tuned GEMM for the Linear layer. Each model has a file, so that they compile side by side.
+// Instantiates the tuned GEMM for the Linear layer. Each epilogue has a file, so that they compile side by side.
 #include "cuda/tuned/launch.cuh"
 
 namespace fuselab::tuned {
 
-static const Kernel kernel("tuned", Model::kLinear, fuse_nothing<PlannedGemm<Identity>>);
+void launch_linear(const Problem& p, const Plan& plan) { launch_plan<RowMajorWeight>(p, plan, Identity{}); }
+
+static const Kernel kernel("tuned", Model::kLinear, [](const Problem& p) { PlannedGemm<Identity>::launch(p, {}); });
 
 }  // namespace fuselab::tuned

@@ -23,9 +23,10 @@ enum class OperandLayout { kRowMajor, kTransposed };
 
 enum class EpilogueKind {
   kElementwise,
-  kStatistics,  // a traced one that gathers those of rows or of features
-  kBatchNormInEval,
-  kBatchNormInTraining,
+  kStatistics,    // it gathers those of rows or of features, for a later kernel
+  kNormalising,   // it goes on from each feature's statistics, as BatchNorm does in training mode
+  kGate,          // it joins two columns of z, which is the product that is described
+  kUnpairedGate,  // the same, with a weight from which TMA cannot bring the two side by side
 };
 
 // All that the choice depends on, for y[M, N] = x[M, K] weight[N, K]^T.
@@ -44,7 +45,7 @@ enum class Method {
   kSmall,       // one launch of plain fp32; see small.cuh
   kTiles,       // x is split, and the tensor cores multiply; see gemm.cuh
   kSwapped,     // the same for y^T = W x^T, so that the weight is split beforehand instead
-  kWholeBatch,  // the same as kTiles, with all of BatchNorm inside; see batchnorm.cuh
+  kWholeBatch,  // the same as kTiles, with both halves of a normalising epilogue inside; see batchnorm.cuh
 };
 
 // What is chosen. The small kernel has no tiles, so its two numbers are 0.
@@ -74,9 +75,18 @@ constexpr bool has_small_kernel(EpilogueKind epilogue, OperandLayout weight_layo
   return epilogue != EpilogueKind::kStatistics && weight_layout == OperandLayout::kRowMajor;
 }
 
-// Whether the GEMM leaves it to a second kernel to normalise y.
+// Whether the GEMM leaves it to a second kernel to normalise y, or to join a gate's sides.
 constexpr bool needs_second_pass(const Descriptor& d, Method method) {
-  return d.epilogue == EpilogueKind::kBatchNormInTraining && method == Method::kTiles;
+  switch (d.epilogue) {
+    case EpilogueKind::kNormalising:
+      return method == Method::kTiles;
+    case EpilogueKind::kGate:
+      return method == Method::kSwapped;
+    case EpilogueKind::kUnpairedGate:
+      return method != Method::kSmall;
+    default:
+      return false;
+  }
 }
 
 // Describes a problem on the current device, for a kernel that was compiled for that epilogue and layout.

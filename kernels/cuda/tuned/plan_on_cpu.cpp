@@ -21,6 +21,10 @@ extern "C" int64_t cost_of_plan(const Descriptor* d, const Plan* plan, const Cos
   return cost_of(*d, plan->schedule, *model);
 }
 
+extern "C" bool has_second_pass(const Descriptor* d, const Plan* plan) {
+  return needs_second_pass(*d, plan->config.method);
+}
+
 // Writes each of a schedule's work items.
 extern "C" void list_work(const Schedule* schedule, Work* work) {
   for (int item = 0; item < schedule->work_items(); ++item) work[item] = (*schedule)[item];

@@ -1,8 +1,9 @@
-// Instantiates the tuned GEMM for sigmoid_residual. Each model has a file, so that they compile side by side.
+// Instantiates the tuned GEMM for fuselab.nn's LinearSigmoidResidual, which is called without any tracing.
 #include "cuda/tuned/launch.cuh"
 
 namespace fuselab::tuned {
 
-static const Kernel kernel("tuned", Model::kSigmoidResidual, fuse_sigmoid_residual<PlannedGemm<SigmoidResidual>>);
+static const Kernel kernel("tuned", Model::kSigmoidResidual,
+                           [](const Problem& p) { PlannedGemm<SigmoidResidual>::launch(p, {{}, p.factor}); });
 
 }  // namespace fuselab::tuned

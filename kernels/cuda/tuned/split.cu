@@ -1,7 +1,6 @@
 // Splits a row-major x: a block holds one or more whole rows, and reads them once.
 #include <algorithm>
 
-#include "cuda/tuned/ptx.cuh"
 #include "cuda/tuned/split.cuh"
 
 namespace fuselab::tuned {
@@ -36,7 +35,7 @@ __device__ void store_in_mma_order(__half* row, int quad, uint32_t first, uint32
 
 template <bool kAligned, bool kPermuted>
 __global__ __launch_bounds__(1024) void split_rows(Operands a, SplitX split, ToClear clear) {
-  ptx::launch_dependents();
+  let_next_grid_start();
   split.go_to_own_matrix(a);
   __shared__ int small_counts[4];
   if (threadIdx.x == 0) small_counts[threadIdx.y] = 0;

@@ -2,7 +2,6 @@
 //
 // Lanes take neighbouring rows, so that loads coalesce, and each thread takes whole groups of 32 columns. A row is
 // spread over many blocks, so a first kernel finds its largest magnitude, and the last block of the second its bound.
-#include "cuda/tuned/ptx.cuh"
 #include "cuda/tuned/split.cuh"
 
 namespace fuselab::tuned {
@@ -85,7 +84,7 @@ __device__ void store_group(__half* to, int64_t pitch, int rows, const uint32_t 
 
 template <bool kPermuted>
 __global__ __launch_bounds__(32 * kWarps) void split_columns(Operands a, SplitX split, Strips s) {
-  ptx::launch_dependents();
+  let_next_grid_start();
   split.go_to_own_matrix(a);
   s.go_to_own_matrix(a.batch);
   const int row = s.row();

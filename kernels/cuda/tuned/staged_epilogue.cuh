@@ -1,4 +1,4 @@
-// A generated epilogue as a loop over 32 rows at a time, which pass through the warp's own part of shared memory.
+// A long epilogue as a loop over 32 rows at a time, which pass through the warp's own part of shared memory.
 //
 // Applied to the accumulators where they lie, a function must be unrolled 128 times, and a long one then overflows the
 // instruction cache. Staging also changes the layout: 16 neighbouring lanes get a row's 16 features, so the loads and

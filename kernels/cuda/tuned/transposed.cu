@@ -3,6 +3,11 @@
 
 namespace fuselab::tuned {
 
-static const Kernel kernel("tuned", Model::kTransposedWeight, fuse_nothing<PlannedGemm<Identity, TransposedWeight>>);
+void launch_linear_transposed(const Problem& p, const Plan& plan) {
+  launch_plan<TransposedWeight>(p, plan, Identity{});
+}
+
+static const Kernel kernel("tuned", Model::kTransposedWeight,
+                           [](const Problem& p) { PlannedGemm<Identity, TransposedWeight>::launch(p, {}); });
 
 }  // namespace fuselab::tuned

@@ -12,6 +12,8 @@ struct Fallback {
   RowScales scales;
   // Cleared before the launch, and filled by the first warp that needs a feature's. Null with split-K.
   SmallList* small_in_feature;
+
+  __device__ float bias_of(const Operands& a, int feature) const { return a.bias_of(weight.stored(feature)); }
 };
 
 // The part of each output that one work item computes. With split-K that is a partial sum, and the first has the bias.
@@ -19,7 +21,9 @@ struct Share {
   int row, feature;  // where the tile starts
   Columns columns;
 
-  __device__ float bias_of(const Operands& a, int feature) const { return columns.first ? 0.f : a.bias_of(feature); }
+  __device__ float bias_of(const Operands& a, const Fallback& fallback, int feature) const {
+    return columns.first ? 0.f : fallback.bias_of(a, feature);
+  }
 };
 
 // A bit for each of a thread's accumulators. A word covers 64 rows, or the whole of a shorter tile.
@@ -167,8 +171,9 @@ __device__ __forceinline__ void clear_unaffected(Mask<kRows>& redo, uint32_t fin
   SmallList lists[2];
   const bool wanted[] = {(open.any() & M::kLeft) != 0, (open.any() & ~M::kLeft) != 0};
   list_features(lists, wanted, largest, fallback, share.columns, feature, share.row / kRows);
-  const uint32_t nans = M::sides(
-      [&](int side) { return lists[side].column[0] == SmallList::kHasNan || isnan(a.bias_of(feature + side)); });
+  const uint32_t nans = M::sides([&](int side) {
+    return lists[side].column[0] == SmallList::kHasNan || isnan(fallback.bias_of(a, feature + side));
+  });
   const uint32_t listed = M::sides([&](int side) { return lists[side].column[0] != SmallList::kNone; });
   const auto column_of = [&](int bit, int slot) {
     const int (&column)[4] = lists[F::side_of(bit)].column;

@@ -36,6 +36,8 @@ struct RowMajorWeight {
     }
   }
 
+  explicit RowMajorWeight(const CUtensorMap& map) : maps{map}, shifts{}, aligned(true) {}
+
   __device__ void fetch(uint32_t stage, int matrix, int feature, int column, ptx::Barrier full) const {
     full.arrive_expecting(aligned ? 2 * kBoxBytes : kStageBytes);
     if (aligned)
@@ -69,6 +71,19 @@ struct RowMajorWeight {
         quads[i / 4][i % 4] = {at(0), at(1), at(2), at(3)};
       }
     }
+  }
+};
+
+// The weight of a gate whose sides are its halves, with rows on 16-byte boundaries. The map's dimensions are the
+// column, the side and the gate's feature. So a box arrives interleaved, and a thread's two features are both sides.
+struct WeightInHalves : RowMajorWeight {
+  explicit WeightInHalves(const Problem& p)
+      : RowMajorWeight(map_of(p.weight, 2, p.in, p.out / 2 * p.in, 2, 32, Repeats{p.out / 2, p.in, kFeatures / 2})) {}
+
+  __device__ void fetch(uint32_t stage, int, int feature, int column, ptx::Barrier full) const {
+    full.arrive_expecting(2 * kBoxBytes);
+    for (int box = 0; box < 2; ++box)
+      ptx::tma_load(stage + box * kBoxBytes, maps[0], column + 32 * box, 0, feature / 2, full);
   }
 };
 

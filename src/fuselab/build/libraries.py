@@ -120,7 +120,7 @@ def folder_of(library: str, capability: int | None) -> Path:
     flags = _flags(capability)
     # The macros tell what -march=native means on this machine.
     target = nvcc_version() if capability else _cxx(*flags[0], "-dM", "-E", "-xc++", os.devnull)
-    files = [*_units(library, capability), KERNELS / "cuda/current_stream.h"]
+    files = [*_units(library, capability), KERNELS / "cuda/current_stream.h", KERNELS / "traced/math.h"]
     return _folder(f"{'cuda' if capability else 'cpu'}_{library}", files, (flags, target))
 
 

@@ -24,8 +24,9 @@ class EpilogueKind(IntEnum):
 
     ELEMENTWISE = 0
     STATISTICS = 1
-    BATCHNORM_IN_EVAL = 2
-    BATCHNORM_IN_TRAINING = 3
+    NORMALISING = 2
+    GATE = 3
+    UNPAIRED_GATE = 4
 
 
 class Method(IntEnum):
@@ -105,6 +106,7 @@ class CostModel(ctypes.Structure):
 def _library() -> ctypes.CDLL:
     library = libraries.plans()
     library.cost_of_plan.restype = c_int64
+    library.has_second_pass.restype = c_bool
     return library
 
 
@@ -163,6 +165,11 @@ def choose(descriptor: Descriptor, model: CostModel | None = None) -> Plan:
     plan = Plan()
     _library().choose_plan(byref(descriptor), byref(model or cost_model()), byref(plan))
     return plan
+
+
+def has_second_pass(descriptor: Descriptor, plan: Plan) -> bool:
+    """True if the plan's GEMM leaves it to another kernel to normalise y, or to join a gate's sides."""
+    return _library().has_second_pass(byref(descriptor), byref(plan))
 
 
 def work_items(schedule: Schedule) -> list[Work]:

@@ -24,24 +24,28 @@ class Exported:
     stages: Stages
     structure: private.TreeSpec  # of the model's output
 
-    def state_getters(self, model: nn.Module) -> list[Callable[[], Any]]:
-        """Makes a function that reads the model's tensor for each placeholder that is not an input.
+    def _state_of(self, model: nn.Module) -> list[Any]:
+        """Returns the model's tensor for each placeholder that is not an input."""
 
-        Any model that is built like the exported one will do.
-        """
-
-        def getter(kind: InputKind, name: str) -> Callable[[], Any]:
-            if kind is InputKind.CONSTANT_TENSOR and not isinstance(_held(model, name), torch.Tensor):
-                return functools.partial(self.program.constants.get, name)
-            path, _, attribute = name.rpartition(".")
-            return functools.partial(getattr, model.get_submodule(path), attribute)
+        def tensor(kind: InputKind, name: str) -> Any:
+            held = _held(model, name)
+            is_lifted = kind is InputKind.CONSTANT_TENSOR and not isinstance(held, torch.Tensor)
+            return self.program.constants.get(name) if is_lifted else held
 
         specs = self.program.graph_signature.input_specs
-        return [getter(spec.kind, spec.target or "") for spec in specs if spec.kind is not InputKind.USER_INPUT]
+        return [tensor(spec.kind, spec.target or "") for spec in specs if spec.kind is not InputKind.USER_INPUT]
 
-    def output_of(self, flat: Sequence[Any]) -> Any:
-        """Puts the results' values into the structure that the model returns."""
-        return private.tree_unflatten(flat, self.structure)
+    def forward_of(
+        self, model: nn.Module, inputs: tuple[Any, ...], run: Callable[..., Sequence[Any]]
+    ) -> Callable[..., Any]:
+        """Makes a model's forward from a function of the placeholders, with the tensors that the model holds now.
+
+        Any model and inputs that are built like the exported ones will do.
+        """
+        with_state = functools.partial(run, *self._state_of(model))
+        if self.structure.is_leaf() and all(isinstance(given, torch.Tensor) for given in inputs):
+            return lambda *given: with_state(*given)[0]  # flattening would take as long as a small product does
+        return lambda *given: private.tree_unflatten(with_state(*private.tree_leaves(given)), self.structure)
 
 
 def _held(model: nn.Module, name: str) -> Any:

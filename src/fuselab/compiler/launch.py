@@ -18,7 +18,7 @@ from fuselab.compiler.program import HALF_TYPES, Program, Type, Z
 from fuselab.compiler.source import translation_unit
 from fuselab.compiler.unfused import passes_of
 
-# From x, the [out, in] weight, the bias and the program's operands, to y and the program's further results.
+# From x, the [out, in] weight, the bias and the program's operands and buffers, to y and the program's further results.
 Launch = Callable[..., list[Tensor]]
 TUNED_GEMMS = ("tuned", "transposed")
 
@@ -50,18 +50,19 @@ def _new_y(program: Program, like: Tensor, columns: int) -> Tensor:
     return like.new_empty(like.shape[0], columns // program.sides, dtype=nodes.DTYPES[program.element])
 
 
-def _further_results(program: Program, y: Tensor) -> list[Tensor]:
-    """Allocates the tensors that the program writes beside y."""
-    return [y.new_empty(shape, dtype=nodes.DTYPES[kind]) for shape, kind in program.further_results(*y.shape)]
+def _further_results(program: Program, like: Tensor, columns: int) -> list[Tensor]:
+    """Allocates the tensors that the program writes beside that y."""
+    further = program.further_results(like.shape[0], columns // program.sides)
+    return [like.new_empty(shape, dtype=nodes.DTYPES[kind]) for shape, kind in further]
 
 
 def _readable(x: Tensor, weight: Tensor, bias: Tensor | None, gemm: str) -> tuple[Tensor, Tensor, Tensor | None]:
     """Copies each operand that this GEMM cannot read where it lies. Only the tuned one reads a transposed one."""
     if not (x.is_contiguous() or (gemm in TUNED_GEMMS and x.t().is_contiguous())):
         x = x.contiguous()
-    if gemm != "transposed":
+    if not (weight.is_contiguous() or gemm == "transposed"):
         weight = weight.contiguous()
-    if bias is not None:
+    if not (bias is None or bias.is_contiguous()):
         bias = bias.contiguous()
     return x, weight, bias
 
@@ -73,9 +74,24 @@ def reads_transposed(weight: Tensor) -> bool:
     return aligned and nodes.is_transposed(weight)
 
 
-def fits_inside(program: Program, device: torch.device) -> bool:
-    """True if our GEMMs can run the epilogue. A GPU's fp32 ones take no gate, which then follows as one pass."""
-    return program.gate == "kNone" or device.type != "cuda" or program.element in HALF_TYPES
+def fits_inside(program: Program, gemm: str | None, device: torch.device) -> bool:
+    """True if that GEMM can run the epilogue. A GPU's manual fp32 ones take no gate, which then follows as one pass."""
+    return program.gate == "kNone" or gemm in TUNED_GEMMS or device.type != "cuda" or program.element in HALF_TYPES
+
+
+def _calling(traced_gemm: Any, launcher: int, program: Program, gemm: str) -> Launch:
+    """Makes the function that calls one launcher. A small product takes microseconds, so it works little out itself."""
+    sides = program.sides
+    operand_count = len(program.operands)
+    has_results = bool(program.further_results(1, 1))
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *tensors: Tensor) -> list[Tensor]:
+        results = _further_results(program, x, weight.shape[0]) if has_results else []
+        x, weight, bias = _readable(x, weight, bias, gemm)
+        written = results or tensors[operand_count:]
+        return [traced_gemm(launcher, sides, x, weight, bias, tensors[:operand_count], written), *results]
+
+    return run
 
 
 def inside(programs: Sequence[Program], gemm: str, library: str, device: torch.device) -> list[Launch]:
@@ -83,14 +99,7 @@ def inside(programs: Sequence[Program], gemm: str, library: str, device: torch.d
     launchers = _launchers(tuple(programs), gemm, library, device)
     call = libraries.operators(library, device).traced_gemm.default
 
-    def run(program: Program, launcher: int, x: Tensor, weight: Tensor, bias: Any, *operands: Tensor) -> list[Tensor]:
-        y = _new_y(program, x, weight.shape[0])
-        results = _further_results(program, y)
-        dense = [operand.contiguous() for operand in operands]
-        call(launcher, program.sides, *_readable(x, weight, bias, gemm), y, dense, results)
-        return [y, *results]
-
-    return [functools.partial(run, program, launchers[program]) for program in programs]
+    return [_calling(call, launchers[program], program, gemm) for program in programs]
 
 
 def _plain(gemm: str | None, element: Type, library: str, device: torch.device) -> Callable[..., Tensor]:
@@ -119,16 +128,18 @@ def after(
     traced_pass = libraries.operators(library, device).traced_pass
     product = _plain(gemm, programs[0].element, library, device)
 
-    def run(whole: Program, plan: Any, x: Tensor, weight: Tensor, bias: Any, *operands: Tensor) -> list[Tensor]:
+    def run(whole: Program, plan: Any, x: Tensor, weight: Tensor, bias: Any, *tensors: Tensor) -> list[Tensor]:
         z = product(x, weight, bias)
-        known = {Z: z} | {value.name: given.contiguous() for value, given in zip(whole.operands, operands, strict=True)}
+        operands, buffers = tensors[: len(whole.operands)], tensors[len(whole.operands) :]
+        known = {Z: z} | {value.name: given for value, given in zip(whole.operands, operands, strict=True)}
         statistics: list[Tensor] = []
         for part, launcher in plan:
             source = known[part.source]
             in_place = part.sides == 1 and (fused or not part.computes)
             y = source if in_place else _new_y(part, source, source.shape[1])
-            results = _further_results(part, y)
-            traced_pass(launcher, part.sides, source, y, [known[value.name] for value in part.operands], results)
+            results = _further_results(part, source, source.shape[1])
+            read = [known[value.name] for value in part.operands]
+            traced_pass(launcher, part.sides, source, y, read, buffers if part.normalisation else results)
             known[part.result] = y
             known.update(zip(part.saved, results, strict=False))
             statistics = results[len(part.saved) :]

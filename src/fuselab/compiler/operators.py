@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ _C_LIBRARY = (
     "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc exp exp2 expm1 floor fma fmod hypot lgamma "
     "log log10 log1p log2 nextafter sin sinh sqrt tan tanh trunc"
 )
-_OWN = "floor_divide maximum minimum remainder sigmoid sign"  # kernels/traced/math.h
+_OWN = "floor_divide maximum minimum remainder rsqrt sigmoid sign"  # kernels/traced/math.h
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _LOGIC = {"and": "&", "or": "|", "xor": "^"}
 _POWERS = {
@@ -84,7 +85,6 @@ EXPRESSIONS: dict[str, Callable[..., str]] = {
     "div": _divide,
     "neg": "-{}".format,
     "reciprocal": "math::divide(1.f, {})".format,
-    "rsqrt": "1.f / sqrtf({})".format,
     "square": "math::multiply({0}, {0})".format,
     "pow": lambda a, b: _POWERS.get(b, "powf({0}, {1})").format(a, b),
     "round": lambda a: f"rintf({a})",
@@ -97,6 +97,7 @@ EXPRESSIONS: dict[str, Callable[..., str]] = {
     "isinf": "fabsf({}) == INFINITY".format,
     "signbit": "copysignf(1.f, {}) < 0".format,
 }
+_INSTRUCTIONS = {"bool": 1, "fabsf": 1, "multiply": 1, "maximum": 2, "minimum": 2, "divide": 4, "sigmoid": 5, "expf": 8}
 # Of these operators only the first argument counts: the type of the variable that takes it does the rest.
 COPIES = ("clone", "convert_element_type", "_to_copy", "lift_fresh_copy")
 _TESTS = (*_COMPARISONS, *(f"logical_{name}" for name in (*_LOGIC, "not")), "isinf", "isnan", "signbit")
@@ -107,6 +108,11 @@ EXACT = (
     *_TESTS, *(f"bitwise_{name}" for name in (*_LOGIC, "not")), "abs", "ceil", "clamp", "clamp_max", "clamp_min",
     "copysign", "floor", "maximum", "minimum", "neg", "relu", "round", "sign", "trunc", "where",
 )  # fmt: skip
+
+
+def instructions_in(text: str) -> float:
+    """Estimates how many of a GPU's instructions an expression takes. Any other function counts as endless."""
+    return max(1, sum(_INSTRUCTIONS.get(function, math.inf) for function in re.findall(r"(\w+)\(", text)))
 
 
 def expression(operator: str, arguments: list[Any], keywords: dict[str, Any]) -> str | None:

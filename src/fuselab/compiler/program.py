@@ -3,10 +3,16 @@
 import base64
 import functools
 import json
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from fuselab.compiler import operators
 
 Z = "z"  # the name of the GEMM's output, bias included
 SIDES = ("a", "b")  # the names of its two parts in a gate
+MOMENTS = ("mean", "m2")  # the names of a feature's statistics over the batch
+SECOND_PASS = 2  # times that y is read or written to normalise it
+MOST_UNROLLED = 12  # instructions for each value of z in an epilogue that is short
 Type = Literal["float", "bool", "Bf16", "Fp16"]  # as a value is stored. Every number is computed as a float
 HALF_TYPES: tuple[Type, ...] = ("Bf16", "Fp16")
 Gate = Literal["kNone", "kHalves", "kInterleaved"]  # as in kernels/problem.h
@@ -26,6 +32,23 @@ class Value(NamedTuple):
     step: str = ""  # the model's own call that it is part of, with a number that tells two such calls apart
 
 
+class Normalisation(NamedTuple):
+    """The second half of an epilogue: the steps that follow each feature's statistics over the batch, as BatchNorm's.
+
+    Its lines read the first half's result as Z, and that result's MOMENTS. Those for each row are short.
+    """
+
+    values: tuple[Value, ...]
+    result: str  # the value that is stored in y, in place of the first half's
+    updates: tuple[str, ...] = ()  # the new value of each buffer, which is a vector that it overwrites
+    counts: bool = False  # it adds one to a counter of batches, which is a last buffer
+
+    @property
+    def buffers(self) -> int:
+        """How many tensors it changes in place."""
+        return len(self.updates) + self.counts
+
+
 class Program(NamedTuple):
     """One epilogue: its lines, the values that it stores, and the statistics that it gathers."""
 
@@ -37,6 +60,7 @@ class Program(NamedTuple):
     source: str = Z  # the name of what it is applied to
     element: Type = "float"  # the type of the source and of y
     gate: Gate = "kNone"  # a gate reads the source as its two SIDES, and its other values are half as wide
+    normalisation: Normalisation | None = None  # with one, y is all that is stored, and no statistics are
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -51,12 +75,26 @@ class Program(NamedTuple):
     @property
     def operands(self) -> list[Value]:
         """The values that are read from tensors."""
-        return [value for value in self.values if not value.expression]
+        later = self.normalisation.values if self.normalisation else ()
+        return [value for value in (*self.values, *later) if not value.expression]
+
+    @property
+    def buffers(self) -> int:
+        """How many tensors it changes in place. A call is given them after the operands."""
+        return self.normalisation.buffers if self.normalisation else 0
 
     @property
     def computes(self) -> bool:
         """True if it stores anything. Otherwise it only gathers statistics, or does nothing."""
         return self.result != self.source or bool(self.saved)
+
+    @property
+    def is_short(self) -> bool:
+        """True if the steps for each value are a few instructions, which touch no other array and gather nothing."""
+        each = [value for value in self.values if value.extent in ("row", "matrix")]
+        if self.saved or self.statistics or not all(value.expression for value in each):
+            return False
+        return sum(operators.instructions_in(value.expression) for value in each) <= MOST_UNROLLED * self.sides
 
     def type_of(self, name: str) -> Type:
         """Returns the type of the value of that name."""
@@ -81,28 +119,38 @@ class Program(NamedTuple):
         results: list[tuple[tuple[int, ...], Type]] = [
             ((batch, self._width_of(name, out)), self.type_of(name)) for name in self.saved
         ]
-        if self.statistics == ("kBatchMoments",):
-            results += [((out,), "float"), ((out,), "float")]  # each feature's mean and M2
-        elif self.statistics:
+        if self.chunk:
             chunks = -(-out // self.chunk)
             results += [((batch, chunks), "float") for _ in self.statistics]
+        elif self.statistics and not self.normalisation:
+            results += [((out,), "float") for _ in MOMENTS]
         return results
 
     def values_moved(self, batch: int, out: int) -> int:
-        """Counts the numbers that it reads and writes beside z and y, leaving out vectors."""
+        """Counts the numbers that it reads and writes beside its first pass over z and y, leaving out vectors."""
         read = sum(out for value in self.operands if value.extent == "matrix")
         written = sum(self._width_of(name, out) for name in self.saved)
         partials = len(self.statistics) * batch * out // self.chunk if self.chunk else 0
-        return batch * (read + written) + partials
+        again = SECOND_PASS * out if self.normalisation else 0
+        return batch * (read + written + again) + partials
 
     def encoded(self) -> str:
         """Returns it as text with no quotes, since Inductor's C++ wrapper does not escape a string argument."""
         return base64.b64encode(json.dumps(self, separators=(",", ":")).encode()).decode()
 
 
+def _values_from(lines: list[Any]) -> tuple[Value, ...]:
+    return tuple(Value(*line)._replace(inputs=tuple(line[4])) for line in lines)
+
+
+def _normalisation_from(fields: Sequence[Any]) -> Normalisation:
+    lines, result, updates, *rest = fields
+    return Normalisation(_values_from(lines), result, tuple(updates), *rest)
+
+
 @functools.cache
 def decoded(text: str) -> Program:
     """Reads a program back from the text of `Program.encoded`."""
     lines, result, saved, statistics, *rest = json.loads(base64.b64decode(text))
-    values = tuple(Value(*line)._replace(inputs=tuple(line[4])) for line in lines)
-    return Program(values, result, tuple(saved), tuple(statistics), *rest)
+    program = Program(_values_from(lines), result, tuple(saved), tuple(statistics), *rest)
+    return program._replace(normalisation=program.normalisation and _normalisation_from(program.normalisation))

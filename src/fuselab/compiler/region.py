@@ -21,7 +21,7 @@ MOST_STORED = 4  # matrices
 DEEPEST_OPERAND = 16  # steps that are computed again from an operand's own inputs
 
 
-class _Unsupported(Exception):
+class Unsupported(Exception):
     """The epilogue cannot take this node."""
 
 
@@ -67,8 +67,8 @@ class Region:
 
     def __init__(self, product: Node, scopes: Scopes, ties: Ties) -> None:
         self.product = product
-        self._scopes = scopes
-        self._ties = ties
+        self.scopes = scopes
+        self.ties = ties
         self.batch, self.out = value_of(product).shape
         self.dtype = value_of(product).dtype
         self._types = {self.dtype, torch.float32, torch.bool}
@@ -79,7 +79,7 @@ class Region:
         self.tensors: dict[str, Node] = {}  # of the operands
         self.recomputed: dict[str, Node] = {}  # values that do not depend on the product
         self._known: dict[tuple[Node, Extent], str] = {}
-        self._steps: dict[str, str] = {}
+        self.steps: dict[str, str] = {}  # the number in the region of each of the model's steps
 
     def grow(self) -> None:
         """Takes in the product's users, in the graph's order.
@@ -89,7 +89,7 @@ class Region:
         given = len(self.names)
         while users := self._next_users():
             node = min(users)
-            if not (self._scopes.are_shared(node, self.product) and self._ties.may_move(node)):
+            if not (self.scopes.are_shared(node, self.product) and self.ties.may_move(node)):
                 break
             try:
                 self.sizes[node] = self._sizes_of(node)
@@ -97,7 +97,7 @@ class Region:
                     self.names[node] = self.names[node.all_input_nodes[0]]
                 else:
                     self.names[node] = self._translated(node, "matrix")
-            except _Unsupported:
+            except Unsupported:
                 break
         while len(self.names) > given and not self._is_worth_storing():
             self.names.popitem()
@@ -114,6 +114,31 @@ class Region:
         """Lists the region's nodes that a node outside it reads. The epilogue must store those."""
         return [node for node in self.members() if any(user not in self.names for user in node.users)]
 
+    def views_of_z(self) -> list[Node]:
+        """Lists the views of the product that are no members, in the graph's order. Only a gate has any."""
+        return []
+
+    def must_store_z(self) -> bool:
+        """True if a node outside the region reads the product through one of `views_of_z`, or beside them."""
+        return False
+
+    def program(self) -> Program:
+        """Makes the program that stores what the rest of the graph reads of the region. It gathers nothing yet."""
+        live = self.used_outside()
+        names = list(dict.fromkeys(self.names[node] for node in live))
+        result = next(self.names[node] for node in reversed(live) if value_of(node).dtype == self.dtype)
+        saved = tuple(name for name in names if name != result)
+        if self.must_store_z():
+            saved += (Z,)
+        values = Program(tuple(self.values)).needed_for(set(names))
+        return Program(values, result, saved, element=TYPES[self.dtype], gate=self.gate)
+
+    def steps_of(self, values: Sequence[Value]) -> list[Node]:
+        """Lists the nodes whose work an epilogue with those of the region's values does."""
+        operands = [self.recomputed[value.name] for value in values if value.name in self.recomputed]
+        own = [node for node in self.members() if node is not self.product and operator_of(node) not in nodes.RESHAPES]
+        return operands + own
+
     def _is_worth_storing(self) -> bool:
         """True if the region leaves one matrix, or a few that Inductor would store too, as for a backward pass."""
         live = self.used_outside()
@@ -126,10 +151,10 @@ class Region:
     def _sizes_of(self, node: Node) -> Any:
         """Returns the sizes that reshape a [batch, out] matrix into the node, or None if it needs no reshape."""
         if not (is_tensor(node) and equal(value_of(node).numel(), self.batch * self.out)):
-            raise _Unsupported
+            raise Unsupported
         value = value_of(node)
         if not nodes.is_contiguous(value):
-            raise _Unsupported
+            raise Unsupported
         for given in node.all_input_nodes:
             if given in self.names and same_shape(value_of(given).shape, value.shape):
                 return self.sizes[given]
@@ -138,7 +163,7 @@ class Region:
             return sizes
         if operator_of(node) in nodes.WITH_SIZES:
             return node.args[1]
-        raise _Unsupported
+        raise Unsupported
 
     def _extent(self, tensor: torch.Tensor, whole: Sequence[Size]) -> Extent:
         """Finds what a tensor varies with, once it is broadcast to a shape with as many elements as the product's."""
@@ -153,7 +178,7 @@ class Region:
                 return "row"
         if same_shape(shape, whole):
             return "matrix"
-        raise _Unsupported
+        raise Unsupported
 
     def _add(self, stem: str, node: Node, extent: Extent, expression: str = "", inputs: Sequence[str] = ()) -> str:
         """Appends a value, and returns its name.
@@ -161,21 +186,25 @@ class Region:
         Names and steps are numbered within the region, so that two layers that are alike share a build.
         """
         if value_of(node).dtype not in self._types or len(self.values) >= MOST_VALUES:
-            raise _Unsupported
+            raise Unsupported
         kind = TYPES[value_of(node).dtype]
         call = nodes.step_of(node) if expression else ""
-        if call and call not in self._steps:
-            self._steps[call] = f"{nodes.step_names([call])[0]} {len(self._steps) + 1}"
+        if call and call not in self.steps:
+            self.steps[call] = f"{nodes.step_names([call])[0]} {len(self.steps) + 1}"
         name = f"{stem}_{len(self.values) + 1}"
-        self.values.append(Value(name, kind, extent, expression, tuple(inputs), self._steps.get(call, "")))
+        self.values.append(Value(name, kind, extent, expression, tuple(inputs), self.steps.get(call, "")))
         return name
+
+    def _literal(self, number: bool | int | float, extent: Extent) -> str:
+        """Writes a number that is an argument of a step with that extent."""
+        return operators.literal(number)
 
     def _translated(self, node: Node, extent: Extent, depth: int = 0) -> str:
         """Adds the value that computes an elementwise node, after those of its operands, and returns its name."""
         if not _is_elementwise(node) or value_of(node).device != value_of(self.product).device:
-            raise _Unsupported
+            raise Unsupported
         if not _computes_in(node, self._types):
-            raise _Unsupported
+            raise Unsupported
         whole = value_of(node)
         inputs: list[str] = []
 
@@ -189,14 +218,14 @@ class Region:
             elif equal(value_of(argument).numel(), whole.numel()):
                 name = self._operand(argument, extent, depth)
             else:
-                raise _Unsupported
+                raise Unsupported
             inputs.append(name)
             return name
 
         def text(argument: Any) -> Any:
             if not isinstance(argument, Node | bool | int | float):
                 return argument
-            plain = name_of(argument) if isinstance(argument, Node) else operators.literal(argument)
+            plain = name_of(argument) if isinstance(argument, Node) else self._literal(argument, extent)
             # PyTorch compares a half value with a number in that type, but does arithmetic with it in float32.
             return _cast(plain, argument, _promoted_type(node)) if operator in operators.EXACT else plain
 
@@ -205,12 +234,12 @@ class Region:
             source = node.all_input_nodes[0]
             return self._add("copy", node, extent, _cast(name_of(source), source, whole.dtype), inputs)
         if operator == "div" and value_of(node.all_input_nodes[0]).dtype == torch.bool:  # C++ would divide integers
-            raise _Unsupported
+            raise Unsupported
         arguments = [text(given) for given in node.args]
         keywords = {key: text(given) for key, given in node.kwargs.items()}
         expression = operators.expression(operator, arguments, keywords)
         if expression is None:
-            raise _Unsupported
+            raise Unsupported
         return self._add(operator, node, extent, expression, inputs)
 
     def _recomputed(self, node: Node, extent: Extent, depth: int) -> str:
@@ -223,23 +252,23 @@ class Region:
             return operators.literal(number)
         first = node.args[0] if node.args else None
         if depth > DEEPEST_OPERAND or not isinstance(first, Node) or not is_tensor(first):
-            raise _Unsupported
-        if not (self._scopes.are_shared(node, self.product) and self._ties.may_recompute(node)):
-            raise _Unsupported
+            raise Unsupported
+        if not (self.scopes.are_shared(node, self.product) and self.ties.may_recompute(node)):
+            raise Unsupported
         if nodes.is_reshape(node):
             return self._operand(first, extent, depth + 1)
         if operator_of(node) == "expand" and extent == "matrix":
             return self._operand(first, self._extent(value_of(first), value_of(node).shape), depth + 1)
         if extent == "matrix" and nodes.is_stored_anyway(node):
-            raise _Unsupported
+            raise Unsupported
         name = self._translated(node, extent, depth + 1)
         needed = Program(tuple(self.values)).needed_for({name})
         if sum(value.extent == "matrix" and not value.expression for value in needed) > 1:
-            raise _Unsupported
+            raise Unsupported
         # An operand may be exact, or be compared with a copy from another graph, so no jump may follow our rounding.
         earlier = [self.recomputed[value.name] for value in needed if value.name in self.recomputed]
         if _jumps(node) and any(map(nodes.rounds, earlier)):
-            raise _Unsupported
+            raise Unsupported
         self.recomputed[name] = node
         return name
 
@@ -248,7 +277,7 @@ class Region:
         if (node, extent) not in self._known:
             try:
                 name = self._recomputed(node, extent, depth)
-            except _Unsupported:
+            except Unsupported:
                 if value_of(node).device != value_of(self.product).device or len(self.tensors) >= MOST_OPERANDS:
                     raise
                 name = self._add(extent, node, extent)
@@ -274,7 +303,7 @@ class GatedRegion(Region):
 
     def _operand(self, node: Node, extent: Extent, depth: int) -> str:
         if node is self.product or node in self.sides.views:
-            raise _Unsupported
+            raise Unsupported
         return super()._operand(node, extent, depth)
 
     def members(self) -> list[Node]:
@@ -282,11 +311,11 @@ class GatedRegion(Region):
 
     def joins_the_sides(self) -> bool:
         """True if what it stores is computed from both sides. Otherwise the product is only cut in two."""
-        stored = {self.names[node] for node in self.used_outside()}
-        needed = Program(tuple(self.values)).needed_for(stored)
-        return Program(needed, gate=self.gate).arguments_read() == set(SIDES)
+        return bool(self.members()) and self.program().arguments_read() == set(SIDES)
+
+    def views_of_z(self) -> list[Node]:
+        return self.sides.views
 
     def must_store_z(self) -> bool:
-        """True if a node outside the region reads z or a side of it, as a backward pass does."""
         readers = (user for node in (self.product, *self.sides.views) for user in node.users)
         return any(user not in self.names and user not in self.sides.views for user in readers)

@@ -1,8 +1,8 @@
 """Replaces each matrix product of a functional ATen graph, and its epilogue, with one call."""
 
+import itertools
 import operator
-from collections.abc import Callable
-from enum import Enum, auto
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fuselab.compiler import constants, gates, nodes, products, reductions
-from fuselab.compiler.nodes import insert, operator_of, value_of
+from fuselab.compiler import constants, gates, nodes, normalising, products, reductions
+from fuselab.compiler.nodes import insert, value_of
+from fuselab.compiler.normalising import SecondHalf
 from fuselab.compiler.program import Program, Z, decoded
 from fuselab.compiler.reductions import PartialReduction
 from fuselab.compiler.region import GatedRegion, Region
@@ -23,10 +24,12 @@ aten = torch.ops.aten
 
 # Not public; whoever rewrites a graph says how it is computed. `gemm` gives y, and `gemm.several` gives y and then the
 # program's further results. They are two because Inductor's C++ wrapper cannot take a list of one tensor.
+# `gemm.updating` gives y, and changes the program's buffers in place. No other node of the graph reads those.
 library = torch.library.Library("fuselab_traced", "DEF")
 _ARGUMENTS = "str program, Tensor x, Tensor weight, Tensor? bias, Tensor[] operands"
 library.define(f"gemm({_ARGUMENTS}) -> Tensor")
 library.define(f"gemm.several({_ARGUMENTS}) -> Tensor[]")
+library.define(f"gemm.updating({_ARGUMENTS}, Tensor(a!)[] buffers) -> Tensor")
 library.define("bmm(Tensor left, Tensor right) -> Tensor")
 GEMM = torch.ops.fuselab_traced.gemm
 BMM = torch.ops.fuselab_traced.bmm.default
@@ -38,6 +41,7 @@ def _fake_stack(left: Tensor, right: Tensor) -> Tensor:
 
 
 @torch.library.register_fake(GEMM.default, lib=library)
+@torch.library.register_fake(GEMM.updating, lib=library)
 def _fake_y(program: str, x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0] // decoded(program).sides)
 
@@ -60,8 +64,9 @@ class Fusion(NamedTuple):
 
     @property
     def inputs(self) -> list[Any]:
-        """The nodes of x, the weight, the bias (or None), and each operand."""
-        return [*self.call.args[1:4], *self.call.args[4]]  # type: ignore[misc]
+        """The nodes of x, the weight, the bias (or None), each operand and each buffer."""
+        lists: Any = self.call.args[4:]
+        return [*self.call.args[1:4], *itertools.chain(*lists)]
 
     @property
     def x(self) -> Tensor:
@@ -110,38 +115,48 @@ def _gated_region(product: Node, scopes: Scopes, ties: Ties) -> GatedRegion | No
     return region if region.joins_the_sides() else None
 
 
-def _program_of(region: Region) -> Program:
-    """Makes the program that stores what the rest of the graph reads of a region. It gathers nothing yet."""
-    live = region.used_outside()
-    names = list(dict.fromkeys(region.names[node] for node in live))
-    result = next(region.names[node] for node in reversed(live) if value_of(node).dtype == region.dtype)
-    saved = tuple(name for name in names if name != result)
-    if isinstance(region, GatedRegion) and region.must_store_z():
-        saved += (Z,)
-    values = Program(tuple(region.values)).needed_for(set(names))
-    return Program(values, result, saved, element=nodes.TYPES[region.dtype], gate=region.gate)
-
-
-def _reductions_of(region: Region, scopes: Scopes) -> PartialReduction:
+def _reductions_of(region: Region) -> PartialReduction:
     """Finds the reductions of the value that a region stores in y."""
-    result = _program_of(region).result
+    result = region.program().result
     aliases = [node for node in region.used_outside() if region.names[node] == result]
-    return reductions.find(aliases, region.out, partial(scopes.are_shared, region.product))
+    return reductions.find(aliases, region.out, partial(region.scopes.are_shared, region.product))
+
+
+def _arguments_of(program: Program, region: Region, weight: Node) -> tuple[Any, ...]:
+    """Returns the arguments that every form of `GEMM` takes."""
+    product = region.product
+    bias = product.args[0] if len(product.args) == 3 else None
+    operands = [region.tensors[value.name] for value in program.operands]
+    return program.encoded(), product.args[-2], weight, bias, operands
+
+
+def _hand_over(region: Region, matrices: dict[str, Node], put: Node) -> None:
+    """Gives the nodes outside a region the stored matrices, which go by their values' names, in place of its own."""
+    for node in region.used_outside():
+        matrix = matrices[region.names[node]]
+        sizes = region.sizes[node]
+        shaped = matrix if sizes is None else insert(put, aten.reshape.default, matrix, sizes, like=node)
+        node.replace_all_uses_with(shaped, lambda user: user not in region.names)
+    if region.must_store_z():
+        for view in region.views_of_z():
+            if view < put:
+                put.prepend(view)
+        region.product.replace_all_uses_with(matrices[Z])
+
+
+def _steps(graph_nodes: Iterable[Node]) -> list[str]:
+    return [nodes.step_of(node) for node in sorted(graph_nodes)]
 
 
 def _fuse(region: Region, partial_reduction: PartialReduction) -> Fusion:
     """Replaces one product, its region and the first half of its reductions with a call of `GEMM`."""
     product = region.product
-    weight = products.weight_of(product)
-    live = region.used_outside()
-    program = _program_of(region)._replace(statistics=partial_reduction.statistics, chunk=partial_reduction.chunk)
+    program = region.program()._replace(statistics=partial_reduction.statistics, chunk=partial_reduction.chunk)
     stored = (program.result, *program.saved)
+    arguments = _arguments_of(program, region, products.weight_of(product))
 
     # Every operand comes before the region's last node, and every user outside the region after it.
     put = max(region.members()).next
-    bias = product.args[0] if len(product.args) == 3 else None
-    operands = [region.tensors[value.name] for value in program.operands]
-    arguments = program.encoded(), product.args[-2], weight, bias, operands
     if program.saved or program.statistics:
         call = insert(put, GEMM.several, *arguments, like=product)
         outputs = [insert(put, operator.getitem, call, place, like=product) for place in range(len(call.meta["val"]))]
@@ -149,29 +164,36 @@ def _fuse(region: Region, partial_reduction: PartialReduction) -> Fusion:
         call = insert(put, GEMM.default, *arguments, like=product)
         outputs = [call]
     reductions.replace(partial_reduction, outputs[len(stored) :], region.batch)
-    for node in live:
-        matrix = outputs[stored.index(region.names[node])]
-        sizes = region.sizes[node]
-        shaped = matrix if sizes is None else insert(put, aten.reshape.default, matrix, sizes, like=node)
-        node.replace_all_uses_with(shaped, lambda user: user not in region.names)
-    views = region.sides.views if isinstance(region, GatedRegion) else []
-    if views and Z in stored:
-        for view in views:
-            if view < put:
-                put.prepend(view)
-        product.replace_all_uses_with(outputs[stored.index(Z)])
+    _hand_over(region, dict(zip(stored, outputs, strict=False)), put)
 
-    computed = [region.recomputed[value.name] for value in program.values if value.name in region.recomputed]
-    computed += [node for node in region.members() if node is not product and operator_of(node) not in nodes.RESHAPES]
     gathered = [reduction.node for reduction in partial_reduction.reductions]
-    fusion = Fusion(
-        call,
-        outputs,
-        program,
-        inside=[nodes.step_of(node) for node in sorted(computed)],
-        gathered=[nodes.step_of(node) for node in sorted(gathered)],
-    )
-    for node in (*gathered, *reversed(region.members()), *reversed(views), product):
+    fusion = Fusion(call, outputs, program, inside=_steps(region.steps_of(program.values)), gathered=_steps(gathered))
+    for node in (*gathered, *reversed(region.members()), *reversed(region.views_of_z()), product):
+        _erase_if_unused(node)
+    return fusion
+
+
+def _fuse_both_halves(first: Region, partial_reduction: PartialReduction, second: SecondHalf) -> Fusion:
+    """Replaces one product and all of an epilogue that normalises with a call of `GEMM`."""
+    product = first.product
+    normalisation, region, writes = second
+    program = first.program()._replace(statistics=partial_reduction.statistics, normalisation=normalisation)
+    arguments = _arguments_of(program, region, products.weight_of(product))
+
+    put = max(region.members()).next
+    if writes:
+        call = insert(put, GEMM.updating, *arguments, [write.args[0] for write in writes], like=product)
+    else:
+        call = insert(put, GEMM.default, *arguments, like=product)
+    _hand_over(region, {normalisation.result: call}, put)
+
+    computed = [*first.steps_of(program.values), *region.steps_of(normalisation.values)]
+    computed += [reduction.node for reduction in partial_reduction.reductions]
+    fusion = Fusion(call, [call], program, inside=_steps(computed), gathered=[])
+    new_values = [write.all_input_nodes[-1] for write in writes]
+    for write in writes:
+        product.graph.erase_node(write)
+    for node in (*new_values, *reversed(region.members()), *first.members()):
         _erase_if_unused(node)
     return fusion
 
@@ -194,19 +216,12 @@ def rewrite_batched(
     return list(map(Batched, plain))
 
 
-class Reach(Enum):
-    """How much of what follows a product may go into its epilogue."""
-
-    NOTHING = auto()
-    STEPS = auto()  # elementwise ones, and the first half of reductions
-    GATES = auto()  # those, or a gate
-
-
 def rewrite(
     graph: Graph,
     is_wanted: Callable[[Node], bool],
-    reach_of: Callable[[Node], Reach],
     dtype: torch.dtype = torch.float32,
+    *,
+    with_epilogues: bool = True,
 ) -> list[Fusion]:
     """Rewrites the graph in place at each product that `is_wanted`, and returns their calls in the same order."""
     targets = aten.mm.default, aten.addmm.default
@@ -216,23 +231,24 @@ def rewrite(
     constants.cast(graph)
     plain = list(map(products.with_a_plain_bias, wanted))
     scopes = Scopes(graph)
-    may_have_gates = [product for product in plain if reach_of(product) is Reach.GATES]
-    if may_have_gates:
+    if with_epilogues:
         products.spell_out_glu(graph)
-    for product in may_have_gates:
-        products.take_in_the_bias_of_a_gate(product, scopes)
+        for product in plain:
+            products.take_in_the_bias_of_a_gate(product, scopes)
     ties = Ties(graph)
     ties.store_what_is_indexed()
 
     def fused(product: Node) -> Fusion:
         # On a GPU an epilogue bears on the product's schedule, and so on its last bits.
-        reach = reach_of(product) if ties.may_move(product) else Reach.NOTHING
-        if reach is Reach.GATES and (gated := _gated_region(product, scopes, ties)):
+        if not (with_epilogues and ties.may_move(product)):
+            return _fuse(Region(product, scopes, ties), PartialReduction())
+        if gated := _gated_region(product, scopes, ties):
             return _fuse(gated, PartialReduction())
         region = Region(product, scopes, ties)
-        if reach is Reach.NOTHING:
-            return _fuse(region, PartialReduction())
         region.grow()
-        return _fuse(region, _reductions_of(region, scopes))
+        partial_reduction = _reductions_of(region)
+        if second := normalising.find(region, partial_reduction):
+            return _fuse_both_halves(region, partial_reduction, second)
+        return _fuse(region, partial_reduction)
 
     return list(map(fused, plain))

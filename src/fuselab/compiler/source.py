@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fuselab.compiler.program import HALF_TYPES, Program, Type, Value
+from fuselab.compiler.program import HALF_TYPES, MOMENTS, Normalisation, Program, Type, Value, Z
 
 
 class GemmSource(NamedTuple):
@@ -52,39 +52,90 @@ def _saving(program: Program, place: int, name: str) -> str:
     return f"save({place}, at, feature, {stored(name)});"
 
 
-def functor(program: Program, name: str) -> str:
-    """Writes one program as a struct of that name.
+def _once_and_each(values: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+    """Divides values into those that a feature's rows have in common, and those that are computed for each row."""
+    once = [value for value in values if value.extent in ("scalar", "feature")]
+    return once, [value for value in values if value not in once]
 
-    What does not vary down the rows is computed in `of`, which a GPU calls once for many rows.
-    """
-    once = [value for value in program.values if value.extent in ("scalar", "feature")]
-    each = [*_lines(program, [value for value in program.values if value not in once])]
-    each += [_saving(program, place, saved) for place, saved in enumerate(program.saved)]
-    arguments = [str(len(program.operands)), str(len(program.saved))]
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [line and f"  {line}" for line in lines]
+
+
+def _closure_maker(name: str, before: Sequence[str], parameters: Sequence[str], body: Sequence[str]) -> list[str]:
+    """Writes a method that takes a feature, runs the statements `before`, and returns a function."""
+    function = [f"return [=]({', '.join(parameters)}) FUSELAB_LAMBDA {{", *_indented(body), "};"]
+    return ["", f"FUSELAB_INLINE auto {name}(int64_t feature) const {{", *_indented([*before, *function]), "}"]
+
+
+def _first_half(program: Program) -> list[str]:
+    """Writes `of`. What does not vary down the rows is computed there, since a GPU calls it once for many rows."""
+    once, each = _once_and_each(program.values)
+    body = list(_lines(program, each))
+    body += [_saving(program, place, saved) for place, saved in enumerate(program.saved)]
+    body.append(f"return {program.result};")
+    parameters = [*(f"float {argument}" for argument in program.arguments), "Place at"]
+    return _closure_maker("of", list(_lines(program, once)), parameters, body)
+
+
+def _from_the_moments(program: Program, name: str, values: Sequence[Value], ending: Sequence[str]) -> list[str]:
+    """Writes a method that loads a feature's parameters, and returns a function of its statistics."""
+    loads = [value for value in values if not value.inputs]
+    body = [*_lines(program, [value for value in values if value.inputs]), *ending]
+    return _closure_maker(name, list(_lines(program, loads)), [f"float {moment}" for moment in MOMENTS], body)
+
+
+def _factors(second: Normalisation) -> list[Value]:
+    """Lists the values of a feature that the steps for each of its rows read."""
+    once, each = _once_and_each(Program(second.values).needed_for({second.result}))
+    read = {name for value in each for name in value.inputs}
+    return [value for value in once if value.name in read]
+
+
+def _second_half(program: Program, second: Normalisation) -> list[str]:
+    """Writes the three methods of an epilogue that normalises, which kernels/problem.h explains."""
+    needed_for = Program(second.values).needed_for
+    once, each = _once_and_each(needed_for({second.result}))
+    factors = _factors(second)
+    returning = f"return Factors{{{', '.join(f'float({value.name})' for value in factors)}}};"
+    unpacked = [value._replace(expression=f"factors.values[{place}]", step="") for place, value in enumerate(factors)]
+    updates = [f"buffer({place}, feature) = {name};" for place, name in enumerate(second.updates)]
+    if second.counts:
+        updates.append(f"count({len(second.updates)}, feature);")
+    return [
+        *_from_the_moments(program, "factors_of", once, [returning]),
+        "",
+        f"FUSELAB_INLINE float normalise(float {Z}, const Factors& factors) const {{",
+        *_indented([*_lines(program, [*unpacked, *each]), f"return {second.result};"]),
+        "}",
+        *_from_the_moments(program, "tracker_of", needed_for(set(second.updates)), updates),
+    ]
+
+
+def _base(program: Program) -> tuple[str, list[object]]:
+    """Returns the template in kernels/traced/epilogue.h from which a program's struct derives, and its arguments."""
+    if program.normalisation:
+        return "TracedNormaliser", [len(program.operands), program.buffers, len(_factors(program.normalisation))]
+    arguments: list[object] = [len(program.operands), len(program.saved)]
     if program.statistics:
         arguments.append(" | ".join(program.statistics))
     if program.chunk:
-        arguments.append(str(program.chunk))
-    constants = [f"static constexpr bool kComputes = {str(program.computes).lower()};"]
+        arguments.append(program.chunk)
+    return "Traced", arguments
+
+
+def functor(program: Program, name: str) -> str:
+    """Writes one program as a struct of that name."""
+    base, arguments = _base(program)
+    members = [f"using {base}::{base};", f"static constexpr bool kComputes = {str(program.computes).lower()};"]
+    if program.is_short:
+        members.append("static constexpr bool kShort = true;")
     if program.gate != "kNone":
-        constants.append(f"static constexpr Gate kGate = Gate::{program.gate};")
-    parameters = ", ".join(f"float {argument}" for argument in program.arguments)
-    return "\n".join(
-        [
-            f"struct {name} : Traced<{', '.join(arguments)}> {{",
-            "  using Traced::Traced;",
-            *(f"  {line}" for line in constants),
-            "",
-            "  FUSELAB_INLINE auto of(int64_t feature) const {",
-            *(f"    {line}" for line in _lines(program, once)),
-            f"    return [=]({parameters}, Place at) FUSELAB_LAMBDA {{",
-            *(f"      {line}" for line in each),
-            f"      return {program.result};",
-            "    };",
-            "  }",
-            "};",
-        ]
-    )
+        members.append(f"static constexpr Gate kGate = Gate::{program.gate};")
+    members += _first_half(program)
+    if program.normalisation:
+        members += _second_half(program, program.normalisation)
+    return "\n".join([f"struct {name} : {base}<{', '.join(map(str, arguments))}> {{", *_indented(members), "};"])
 
 
 def _includes(programs: Sequence[Program], gemm: str | None, *, cuda: bool) -> str:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fuselab.compiler import nodes
-from fuselab.compiler.rewrite import Batched, Fusion, Reach, rewrite, rewrite_batched
+from fuselab.compiler.rewrite import Batched, Fusion, rewrite, rewrite_batched
 from fuselab.pytorch import private
 from fuselab.pytorch.tensors import leaves
 
@@ -67,6 +67,33 @@ class Stages:
         """The stages that are Inductor's."""
         return [stage for stage in self.in_order if isinstance(stage, Subgraph)]
 
+    def joined(self, runs: Sequence[Callable[..., Sequence[Any]]]) -> Callable[..., list[Any]]:
+        """Makes the function from the placeholders to the results, given one that runs each stage.
+
+        It frees each value after its last use. It is written out as source, since a loop over the stages would take
+        as long as a small product does.
+        """
+        known: dict[str, Any] = {}
+
+        def named(value: Any) -> str:
+            if isinstance(value, Node):
+                return f"node_{value.name}"
+            name = f"known_{len(known)}"
+            known[name] = value
+            return name
+
+        def listed(values: Iterable[Any]) -> str:
+            return ", ".join(map(named, values))
+
+        last_reader = {node: stage for stage in self.in_order for node in stage.inputs if node not in self.results}
+        lines = [f"def run_all({listed(self.placeholders)}):"]
+        for run, stage in zip(runs, self.in_order, strict=True):
+            lines.append(f"[{listed(stage.outputs)}] = {named(run)}({listed(stage.inputs)})")
+            lines += [f"del {named(node)}" for node in set(stage.inputs) if node and last_reader.get(node) is stage]
+        lines.append(f"return [{listed(self.results)}]")
+        exec("\n    ".join(lines), known)
+        return known["run_all"]
+
 
 @functools.cache
 def decompositions() -> dict[Any, Any]:
@@ -74,6 +101,7 @@ def decompositions() -> dict[Any, Any]:
     composite = {op: steps for op, steps in torch.export.default_decompositions().items() if private.is_composite(op)}
     # Pooling's decomposition works only inside Inductor, and `reductions` knows the operator as it is.
     inductors = {op: steps for op, steps in private.inductor_decompositions().items() if "max_pool" not in str(op)}
+    inductors.pop(torch.ops.aten.addmm.default, None)  # it would write a tiny Linear layer as a sum
     return composite | inductors
 
 
@@ -89,7 +117,7 @@ def cut(module: GraphModule, dtype: torch.dtype) -> Stages:
     # A size that depends on the data cannot pass from one subgraph to the next, so all that follows is Inductor's.
     static = set(itertools.takewhile(lambda node: not free_symbols(node.meta.get("val")), graph.nodes))
     products: list[Fusion | Batched] = [*rewrite_batched(graph, static.__contains__, dtype)]
-    products += rewrite(graph, static.__contains__, lambda _: Reach.GATES, dtype)
+    products += rewrite(graph, static.__contains__, dtype)
     ours = {product.call: product for product in products}
     body = [node for node in graph.nodes if node.op not in ("placeholder", "output") and not _picks_from(node, ours)]
     stages: list[Fusion | Batched | Subgraph] = []

@@ -27,6 +27,8 @@ def _pass(whole: Program, stored: dict[str, Type], wanted: list[str]) -> Program
 def passes_of(whole: Program, *, fused: bool) -> list[Program]:
     """Cuts an epilogue into one pass if `fused`, or else into one for each step and one for the statistics.
 
+    Any second half belongs to the last of them, which then has a second pass of its own.
+
     The passes' values keep the names that they have in the whole.
     """
     if whole.gate != "kNone":  # its passes leave z as it is, so they need not save it

@@ -50,6 +50,13 @@ def _batched(left: Tensor, right: Tensor) -> Tensor:
         return torch.bmm(left, right) if y is None else y
 
 
+def _updating(
+    program: str, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Sequence[Tensor], buffers: Sequence[Tensor]
+) -> Tensor:
+    return _all_results(program, x, weight, bias, [*operands, *buffers])[0]
+
+
+rewrite.library.impl("gemm.updating", _updating, "CompositeExplicitAutograd")
 rewrite.library.impl("bmm", _batched, "CompositeExplicitAutograd")
 rewrite.library.impl("gemm.several", _all_results, "CompositeExplicitAutograd")
 rewrite.library.impl("gemm", lambda *args: _all_results(*args)[0], "CompositeExplicitAutograd")

@@ -10,7 +10,6 @@ from torch.fx import Graph, GraphModule, Node
 
 from fuselab.compiler import nodes, rewrite
 from fuselab.compiler.program import Program
-from fuselab.compiler.rewrite import Reach
 from fuselab.compiler.scopes import asks_for_pytorch
 from fuselab.nn import attention, dispatch, fused_gemm, ops, rule
 from fuselab.nn.failures import warn
@@ -20,7 +19,8 @@ TWINS = {
     private.aten_efficient_attention: attention.forward,
     private.aten_efficient_attention_backward: attention.backward,
 }
-OPERATORS = (rewrite.GEMM.default, rewrite.GEMM.several, rewrite.BMM, ops.linear_fp32, *attention.IN_COMPILED_GRAPHS)
+PRODUCTS = (rewrite.GEMM.default, rewrite.GEMM.several, rewrite.GEMM.updating, rewrite.BMM, ops.linear_fp32)
+OPERATORS = (*PRODUCTS, *attention.IN_COMPILED_GRAPHS)
 
 
 def _is_faster(product: Node, *, has_epilogue: bool = False) -> bool:
@@ -35,11 +35,6 @@ def _eagers_rounding_is_asked_for() -> bool:
     numerics = ("division_rounding", "disable_ftz", "use_pytorch_libdevice")
     chosen = [getattr(config.eager_numerics, name, False) for name in numerics]
     return config.emulate_precision_casts or config.fallback_by_default or any(chosen)
-
-
-def _reach_of(product: Node) -> Reach:
-    """Says what may go into a product's epilogue. The tuned CUDA kernel takes no gate, so there that is Inductor's."""
-    return Reach.GATES if nodes.value_of(product).is_cpu else Reach.STEPS
 
 
 def _build_epilogues(fusions: Sequence[rewrite.Fusion]) -> bool:
@@ -67,7 +62,7 @@ def _rehearsed(graph: Graph, among: set[str] | None = None) -> dict[str, rewrite
         names.append(product.name)
         return True
 
-    fusions = rewrite.rewrite(copy.deepcopy(graph), is_wanted, _reach_of)
+    fusions = rewrite.rewrite(copy.deepcopy(graph), is_wanted)
     return dict(zip(names, fusions, strict=True))
 
 
@@ -89,9 +84,9 @@ def move_products(graph: Graph) -> None:
     rewrite.rewrite_batched(graph, _is_faster)
     names = None if _eagers_rounding_is_asked_for() else _products_to_fuse(graph)
     if names is None:
-        fusions = rewrite.rewrite(graph, _is_faster, lambda _: Reach.NOTHING)
+        fusions = rewrite.rewrite(graph, _is_faster, with_epilogues=False)
     else:
-        fusions = rewrite.rewrite(graph, lambda product: product.name in names, _reach_of)
+        fusions = rewrite.rewrite(graph, lambda product: product.name in names)
     for fusion in fusions:
         if fusion.program == Program():  # a plain product needs no build
             fusion.call.target = ops.linear_fp32

@@ -39,7 +39,7 @@ def in_the_machine(variant: Variant, machine: Machine) -> str | None:
         return "nvcc was not found; install the CUDA toolkit, set CUDA_HOME, or use environment.yml."
     if on_gpu and variant.library == "tuned" and not builds_tuned(tools["nvcc"]):
         return "It needs nvcc 12.5 or later; set CUDA_HOME to a newer toolkit, or use environment.yml."
-    if on_gpu and variant.compiles and "triton" not in tools:
+    if on_gpu and variant.needs_triton and "triton" not in tools:
         return "Triton is not installed; install the version that this torch asks for."
     return None
 

@@ -28,6 +28,8 @@ DEVICE_TYPES = {"cpu": 0, "cuda": 1}  # c10::DeviceType, as the trace gives it
 GEMM_OPERATOR = re.compile(
     r"::(linear|addmm|b?mm|baddbmm|matmul|einsum|conv\w+|_linear_pointwise|traced_gemm|batched)$"
 )
+# Our passes, which the operator of a traced GEMM may launch after it.
+FOLLOWS_A_GEMM = re.compile(r"fuselab::.*(merge_kernel|normalise_kernel|gate_pass)\b")
 # The names of GEMM kernels: ours, Triton's, and the library's, for where an extension calls it and no operator does.
 GEMM_KERNEL = re.compile(
     r"_gemm<|^gemm$|split_rows|split_columns|^triton_tem|^nvjet|xmma_gemm|cutlass::Kernel|_sgemm_\d"
@@ -74,6 +76,8 @@ def _gpu_kernels(inside: Sequence[Event], events: Sequence[Event]) -> list[Kerne
 
     def is_gemm(event: Event) -> bool:
         launch = launches[event["args"]["correlation"]]
+        if FOLLOWS_A_GEMM.search(event["name"]):
+            return False
         return bool(GEMM_KERNEL.search(event["name"])) or any(_covers(gemm, launch) for gemm in gemms)
 
     turn = _start_of_backward(inside)

@@ -114,7 +114,8 @@ class Outline:
     inside: tuple[str, ...] = ()  # the steps in the GEMMs' epilogues
     gathered: tuple[str, ...] = ()  # the reductions whose partial results the epilogues compute
     left: tuple[str, ...] = ()  # the steps that Inductor compiles
-    moved: tuple[tuple[str, int], ...] = ()  # values read or written beside the GEMMs' operands, by Variant.epilogue
+    # Values read or written beside the GEMMs' operands, by Variant.epilogue. "tuned" has its own if they are fewer.
+    moved: tuple[tuple[str, int], ...] = ()
     source: str = ""  # of the generated epilogues
     untraceable: str = ""  # why torch.export refused it, if it did
     constant: float | None = None  # the one value of its output on the timed input, if it has only one

@@ -56,8 +56,13 @@ class Variant:
 
     @property
     def generates_epilogue(self) -> bool:
-        """True if its epilogue is generated from the model, and not written by hand."""
+        """True if it generates the epilogues of any model, and leaves the rest of it to Inductor."""
         return self.general and self.library is not None
+
+    @property
+    def needs_triton(self) -> bool:
+        """True if it may run Triton on a GPU. A built-in model that is traced leaves Inductor nothing to compile."""
+        return self.uses_dynamo or self.generates_epilogue or self.library == "triton"
 
     def computes(self, workload: Workload) -> bool:
         """True if it can compute that workload at all."""

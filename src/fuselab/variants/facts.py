@@ -36,7 +36,9 @@ def _gemms_and_values(variant: Variant, case: Case) -> tuple[Sequence[Gemm], int
     """Returns the products, and how many values are read or written beside their operands."""
     if case.outline or case.backward or not isinstance(case.workload, BuiltInWorkload):
         outline = case.outline or Outline()
-        return outline.gemms, dict(outline.moved).get(variant.epilogue, 0)
+        moved = dict(outline.moved)
+        has_own_count = variant.family == "tuned" and variant.epilogue == "inside" and "tuned" in moved
+        return outline.gemms, moved.get("tuned" if has_own_count else variant.epilogue, 0)
     gemm = case.shape.gemm
     return [gemm], _output_passes(variant, case) * gemm.batch * gemm.out_features
 

@@ -100,9 +100,10 @@ _ALL = (
     _kernels("manual_registers_unfused", "manual_gemm", "the register-tiled GEMM, then a kernel a step",
              gemm="registers", epilogue="separate", builds_on="manual_registers"),
 
-    _kernels("tuned", "tuned",
-             "fp32 as three fp16 products on Hopper's tensor cores (on a CPU, a packed SIMD GEMM), epilogue inside",
-             gemm="tuned", library="tuned", builds_on="manual_registers", capabilities=(90, 90), splits=("x",)),
+    Variant("tuned", "tuned",
+            "fp32 as three fp16 products on Hopper's tensor cores (on a CPU, a packed SIMD GEMM), epilogue inside",
+            partial(traced.compose, library="tuned", gemm="tuned", placement="inside"), builds_on="manual_registers",
+            capabilities=(90, 90), epilogue="inside", splits=("x",), library="tuned", compiles=True, gemm="tuned"),
     _kernels("tuned_triton", "tuned", "the same three products in portable Triton, with both operands split first",
              gemm="tuned", library="triton", builds_on="tuned", devices=GPU, capabilities=(80, 999),
              splits=("x", "weight"), compiles=True),

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fuselab.compiler import launch, nodes, source, training
 from fuselab.compiler.export import Exported, export
+from fuselab.compiler.program import SECOND_PASS
 from fuselab.compiler.rewrite import Fusion, operands_of
 from fuselab.compiler.stages import Stages, Subgraph, type_of_products
 from fuselab.compiler.unfused import passes_of
@@ -22,6 +23,7 @@ from fuselab.spec.shapes import Gemm
 from fuselab.spec.workloads import Outline
 from fuselab.variants import Epilogue, Forward
 from fuselab.variants.baselines import INDUCTOR_OPTIONS
+from fuselab.variants.facts import WHOLE_BATCH
 from fuselab.verdicts.endings import Halt, Skipped
 
 T = TypeVar("T")
@@ -94,9 +96,10 @@ def _compiled(subgraph: Subgraph) -> Forward:
     return run
 
 
-def _placed(fusion: Fusion, wanted: Epilogue) -> Epilogue:
-    """Returns where an epilogue runs in a variant that wants it there."""
-    return "fused" if wanted == "inside" and not launch.fits_inside(fusion.program, fusion.weight.device) else wanted
+def _placed(fusion: Fusion, wanted: Epilogue, gemm: str | None) -> Epilogue:
+    """Returns where an epilogue runs in a variant with that GEMM, which wants it there."""
+    fits = launch.fits_inside(fusion.program, gemm, fusion.weight.device)
+    return "fused" if wanted == "inside" and not fits else wanted
 
 
 def _launches(stages: Stages, way: _Way) -> dict[Node, launch.Launch]:
@@ -105,7 +108,8 @@ def _launches(stages: Stages, way: _Way) -> dict[Node, launch.Launch]:
     by_kernel: dict[tuple[str | None, Epilogue], list[Fusion]] = {}
     for fusion in stages.fusions:
         transposed = gemm == "tuned" and launch.reads_transposed(fusion.weight)
-        by_kernel.setdefault(("transposed" if transposed else gemm, _placed(fusion, way.placement)), []).append(fusion)
+        placement = _placed(fusion, way.placement, gemm)
+        by_kernel.setdefault(("transposed" if transposed else gemm, placement), []).append(fusion)
     launches: dict[Node, launch.Launch] = {}
     for (kernel, placement), own in by_kernel.items():
         programs = [fusion.program for fusion in own]
@@ -122,7 +126,7 @@ def _launches(stages: Stages, way: _Way) -> dict[Node, launch.Launch]:
 
 
 def _assembled(stages: Stages, way: _Way, compiled: dict[Subgraph, Forward] | None = None) -> training.Run:
-    """Makes the function that runs the stages in order, and frees each value after its last use.
+    """Makes the function that runs the stages, with the products on that GEMM.
 
     `compiled` has the subgraphs that need no compiling again, and gets the others.
     """
@@ -130,32 +134,14 @@ def _assembled(stages: Stages, way: _Way, compiled: dict[Subgraph, Forward] | No
     with Flags({"deterministic": 0}).applied():  # the judge's NaN fill would change what Inductor writes
         launches = _launches(stages, way)
         compiled.update({stage: _compiled(stage) for stage in stages.subgraphs if stage not in compiled})
-    steps = [
-        (compiled[stage] if isinstance(stage, Subgraph) else launches[stage.call], stage.inputs, stage.outputs)
-        for stage in stages.in_order
-    ]
-    last_use = {
-        node: place for place, (_, inputs, _) in enumerate(steps) for node in inputs if node not in stages.results
-    }
-    dead = [[node for node, last in last_use.items() if last == place and node] for place in range(len(steps))]
-
-    def run_all(*given: Any) -> list[Any]:
-        values: dict[Node | None, Any] = {None: None, **dict(zip(stages.placeholders, given, strict=True))}
-        for (run, reads, writes), done in zip(steps, dead, strict=True):
-            values.update(zip(writes, run(*[values[node] for node in reads]), strict=True))
-            for node in done:
-                del values[node]
-        return [values[node] if isinstance(node, Node) else node for node in stages.results]
-
-    return run_all
+    runs = [compiled[stage] if isinstance(stage, Subgraph) else launches[stage.call] for stage in stages.in_order]
+    return stages.joined(runs)
 
 
 def _for_inference(model: nn.Module, inputs: tuple[Any, ...], way: _Way) -> Forward:
     with Flags({"deterministic": 0}).applied():
         exported, compiled = _traced(model, inputs)
-    run = _assembled(exported.stages, way, compiled)
-    getters = exported.state_getters(model)
-    return lambda *given: exported.output_of(run(*(get() for get in getters), *private.tree_leaves(given)))
+    return exported.forward_of(model, inputs, _assembled(exported.stages, way, compiled))
 
 
 def _for_training(model: nn.Module, inputs: tuple[Any, ...], way: _Way) -> Forward:
@@ -203,6 +189,13 @@ def _moved(fusion: Fusion, placement: Epilogue) -> int:
     return moved
 
 
+def _moved_by_tuned(fusion: Fusion) -> int:
+    """Counts the same for the tuned GEMM. On a GPU it takes a gate too, and may normalise without a second pass."""
+    y = nodes.value_of(fusion.outputs[0])
+    is_one_pass = fusion.program.normalisation and y.is_cuda and len(y) <= WHOLE_BATCH
+    return _moved(fusion, "inside") - (SECOND_PASS * y.numel() if is_one_pass else 0)
+
+
 def _is_bookkeeping(node: Node) -> bool:
     """True for a check of a size, or a counter such as BatchNorm's, which nobody thinks of as a step."""
     return all(tensor.dim() == 0 and tensor.dtype == torch.int64 for tensor in _tensors([node]))
@@ -228,10 +221,12 @@ def _outline_of(passes: Sequence[Stages]) -> Outline:
     gemms = [Gemm(len(fusion.x), *reversed(fusion.weight.shape)) for fusion in fusions]
     ends = [node for subgraph in subgraphs for node in (*subgraph.inputs, *subgraph.outputs)]
     by_inductor = sum(tensor.numel() for tensor in _tensors(ends))
-    moved = {
-        placement: by_inductor + sum(_moved(fusion, _placed(fusion, placement)) for fusion in fusions)
+    moved: dict[str, int] = {
+        placement: by_inductor + sum(_moved(fusion, _placed(fusion, placement, gemm=None)) for fusion in fusions)
         for placement in get_args(Epilogue)
     }
+    if (least := by_inductor + sum(map(_moved_by_tuned, fusions))) != moved["inside"]:
+        moved["tuned"] = least
     # A batched product counts as one tall product, and its further weights as values moved.
     for stage in (stage for stages in passes for stage in stages.batched):
         x, weight = operands_of(stage.call)
