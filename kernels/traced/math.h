@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "cpu/common/exponential.h"
+
 #ifdef __CUDACC__
 #define FUSELAB_INLINE __device__ __forceinline__
 #define FUSELAB_LAMBDA
@@ -65,7 +67,7 @@ FUSELAB_INLINE float sigmoid(float a) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(fourfold) : "f"(fmaf(power, 0.25f, 0.25f)));
   return multiply(fourfold, 0.25f);
 #else
-  return 1.f / (1.f + expf(-a));
+  return 1.f / one_plus_exp(-a);
 #endif
 }
 
