@@ -28,7 +28,7 @@ struct Shared {
   __device__ ptx::Barrier own_is_full() const { return {address_of(&own_barrier)}; }
 
   __device__ void init() const {
-    pipeline().init(4 * kWarpgroups);
+    pipeline().init(128 * kWarpgroups);
     own_is_full().init(1);
     ptx::fence_barrier_init();
   }
@@ -128,10 +128,8 @@ class HalfProducts {
   }
 
   // Hands a tile back to the producer, after `add_rows` with weights that depend on all that was read of its notes.
-  __device__ void release(const Tile& tile) const {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) tile.empty.arrive();
-  }
+  // Every thread arrives, as every thread has read the notes.
+  __device__ void release(const Tile& tile) const { tile.empty.arrive(); }
 
   // The same at any other time. A read of the notes may still be waiting behind the other warpgroup's product.
   __device__ void release_early(const Tile& tile) const {
