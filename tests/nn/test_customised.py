@@ -87,9 +87,11 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("how", ["inference", "training", pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["inference", "training", "tiny", pytest.param("compiled", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_takes_effect(pair, x, change, how):
+def test_a_change_takes_effect(pair, x, change, how, monkeypatch):
+    if how == "tiny":
+        monkeypatch.delenv("FUSELAB_KERNELS")
     before, results = copy.deepcopy(pair[0])(x), []
     for layer in pair:
         torch.compiler.reset()
@@ -98,6 +100,14 @@ def test_a_change_takes_effect(pair, x, change, how):
             results.append((torch.compile(layer, backend="eager") if how == "compiled" else layer)(x))
     assert_same(*results)
     assert not torch.allclose(results[0], before, atol=1e-2)
+
+
+@pytest.mark.parametrize("kind", [fuselab.nn.LinearSigmoidResidual, fuselab.nn.LinearScaleBatchNorm])
+def test_a_tiny_inner_layers_backward_hook_runs(kind):
+    layer, seen = kind(6, 4), []
+    layer.gemm.register_full_backward_hook(lambda *_: seen.append("called"))
+    layer(torch.randn(3, 6, requires_grad=True)).sum().backward()
+    assert seen == ["called"]
 
 
 @pytest.mark.parametrize("kind", [fuselab.nn.LinearSigmoidResidual, fuselab.nn.LinearScaleBatchNorm])

@@ -112,6 +112,18 @@ def test_every_kind_of_forward_hook_is_seen():
         assert not private.has_forward_hooks(layer)
 
 
+def test_backward_hooks():
+    layer = nn.Linear(2, 2)
+    for register in (
+        layer.register_full_backward_hook,
+        layer.register_full_backward_pre_hook,
+        nn.modules.module.register_module_full_backward_pre_hook,
+    ):
+        with register(lambda *_: None):
+            assert private.has_backward_hooks(layer)
+        assert not private.has_backward_hooks(layer)
+
+
 def test_modes():
     seen = []
 

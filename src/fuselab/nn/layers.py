@@ -55,11 +55,19 @@ def _can_be_skipped(layer: nn.Module | None, kind: type[nn.Module]) -> bool:
     )
 
 
-def _is_worth_offering(x: Tensor, gemm: nn.Module) -> bool:
-    """True if a fused kernel may stand in for the Linear layer, and the call is not too small for one."""
-    if type(gemm) is Linear and not is_compiling() and rule.is_too_small(x, gemm.out_features):
-        return False
-    return _can_be_skipped(gemm, Linear)
+def _tiny_product(x: Tensor, gemm: nn.Module) -> Tensor | None:
+    """Computes an inner Linear layer on PyTorch's kernel if it is too small for ours, and nothing would see its call.
+
+    Leaving out that call pays for asking.
+    """
+    if type(gemm) is not Linear or is_compiling() or not rule.is_too_small(x, gemm.out_features):
+        return None
+    if not _can_be_skipped(gemm, Linear) or private.has_backward_hooks(gemm):
+        return None
+    own = private.parameter_table(gemm)
+    if "weight" in gemm.__dict__ or "bias" in gemm.__dict__ or "weight" not in own or "bias" not in own:
+        return None
+    return functional.linear(x, own["weight"], own["bias"])
 
 
 class LinearSigmoidResidual(models.SigmoidResidual):
@@ -71,8 +79,11 @@ class LinearSigmoidResidual(models.SigmoidResidual):
 
     def forward(self, x: Tensor) -> Tensor:
         gemm = self.gemm
-        if not is_scripting():  # noqa: SIM102
-            if _is_worth_offering(x, gemm):
+        if not is_scripting():
+            tiny = _tiny_product(x, gemm)
+            if tiny is not None:
+                return torch.sigmoid(tiny) * self.scaling_factor + tiny
+            if _can_be_skipped(gemm, Linear):
                 kernels = traced if is_compiling() else dispatch.native
                 y = kernels.sigmoid_residual(x, gemm.weight, gemm.bias, self.scaling_factor)
                 if y is not None:
@@ -92,7 +103,10 @@ class LinearScaleBatchNorm(models.ScaleBatchNorm):
         gemm = self.gemm
         bn = self.bn
         if not is_scripting():
-            fits = _is_worth_offering(x, gemm) and _can_be_skipped(bn, nn.BatchNorm1d) and bn.track_running_stats
+            tiny = _tiny_product(x, gemm)
+            if tiny is not None:
+                return bn(tiny * self.scale)
+            fits = _can_be_skipped(gemm, Linear) and _can_be_skipped(bn, nn.BatchNorm1d) and bn.track_running_stats
             if fits and "parametrizations" not in private.child_table(self):  # or `scale` might be computed twice
                 kernels = traced if is_compiling() else dispatch.native
                 y = kernels.scale_batchnorm(

@@ -66,6 +66,13 @@ def has_forward_hooks(layer: nn.Module) -> bool:
     return False
 
 
+def has_backward_hooks(layer: nn.Module) -> bool:
+    """The same for the hooks around its backward pass, which a call of the layer sets up."""
+    if layer._backward_hooks or layer._backward_pre_hooks:
+        return True
+    return bool(module_globals._global_backward_hooks or module_globals._global_backward_pre_hooks)
+
+
 # Modes, autograd and the device.
 
 function_modes = _get_current_function_mode_stack
