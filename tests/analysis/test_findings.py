@@ -2,10 +2,10 @@
 
 import pytest
 
-from fuselab.analysis import claims, fusion, gaps, kernels, overview, steps, sustained, timings, tuned, winners
+from fuselab.analysis import claims, fusion, gaps, kernels, models, overview, steps, sustained, timings, tuned, winners
 from fuselab.measure.readings import Sustained
 from fuselab.report.sweep import opening
-from fuselab.report.wording import on_claims, on_fusion, on_gaps, on_kernels, on_steps, on_tuned, on_winners
+from fuselab.report.wording import on_claims, on_fusion, on_gaps, on_kernels, on_models, on_steps, on_tuned, on_winners
 from fuselab.store.records import Counters, KernelCounters
 from fuselab.variants.registry import VARIANTS
 from made_up import CEILINGS, SHAPE, on_a_cpu, row, sweep
@@ -73,6 +73,23 @@ def test_the_gap_is_split_and_put_down_to_its_larger_part(unfused, fused, title,
 def test_the_steps_gains_multiply_to_the_whole_way_when_a_step_is_missing():
     found = steps.steps(*timed(manual_naive=60, manual_tiled=12, fused=3, tuned=1, eager=4))
     assert [step.gain and round(step.gain.value) for step in found] == [None, 5, 4, 3]
+
+
+def test_several_models_open_with_their_sustained_gain_only_if_each_has_one():
+    def model(workload, sustained_ms):
+        rows = row("eager", 8, workload=workload), row("tuned", 1, workload=workload)
+        held = (ms and Sustained(median_ms=ms, calls=9) for ms in (8, sustained_ms))
+        timed = (one.timing.model_copy(update={"sustained": own}) for one, own in zip(rows, held, strict=True))
+        return [one.model_copy(update={"timing": timing}) for one, timing in zip(rows, timed, strict=True)]
+
+    def opening_of(*rows):
+        standings = models.standings(timings.cases(sweep(*rows)))
+        return " ".join(on_models.across(standings, 2, models.sustained_gains(standings)))
+
+    both = opening_of(*model("sigmoid_residual", 1), *model("scale_batchnorm", 4))
+    assert "4.00x the speed of PyTorch's best under sustained load" in both and both.endswith("it is 8.00x.")
+    only_one = opening_of(*model("sigmoid_residual", 1), *model("scale_batchnorm", None))
+    assert "8.00x the speed of PyTorch's best, " in only_one
 
 
 def test_the_opening_quotes_the_sustained_figure_first_and_the_table_has_the_ceiling():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fuselab.analysis import sustained
 from fuselab.analysis.gaps import NAIVE, breakdowns
 from fuselab.analysis.timings import CaseTimings, gain
 from fuselab.analysis.winners import Spread
@@ -54,6 +55,13 @@ def gains_by_family(found: Sequence[Standing]) -> dict[Family, Spread]:
         if ratios:
             spreads[family] = Spread.of(ratios)
     return spreads
+
+
+def sustained_gains(found: Sequence[Standing]) -> Spread | None:
+    """Sums up the tuned kernel's gains under sustained load, if it was timed so in every model that has it."""
+    tuned = [(standing.case, row) for standing in found if (row := standing.case.best_of("tuned"))]
+    ratios = [ratio for case, row in tuned if (ratio := sustained.speedup(case, row))]
+    return Spread.of(ratios) if ratios and len(ratios) == len(tuned) else None
 
 
 @dataclass(frozen=True, kw_only=True)

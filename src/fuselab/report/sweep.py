@@ -196,7 +196,8 @@ def _first_screen(
     machine = sweep.manifest.machine.name
     if standings:
         count = len(sweep.manifest.workloads)
-        of_models = Opening(f"How much faster can these {count} models run?", on_models.across(standings, count))
+        held = models.sustained_gains(standings) if sweep.manifest.machine.is_gpu else None
+        of_models = Opening(f"How much faster can these {count} models run?", on_models.across(standings, count, held))
         return of_models, figures.across_models(standings, machine)
     if not parts:
         return opening(sweep, None), None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fuselab.analysis.models import GapsOverModels, Standing, gains_by_family
+from fuselab.analysis.winners import Spread
 from fuselab.report.notation import digits
 from fuselab.spec.workloads import Outline
 from fuselab.verdicts import Precision, wording
@@ -32,16 +33,23 @@ def constant_output(value: float) -> str:
     return f"Its output on the timed input is {output}, which hides mistakes. Every product is still computed."
 
 
-def across(standings: Sequence[Standing], models: int) -> list[str]:
-    """Gives each family's mean gain, the first one's in full. `standings` are of some of that many models."""
-    (family, first), *others = gains_by_family(standings).items()
+def across(standings: Sequence[Standing], models: int, sustained: Spread | None) -> list[str]:
+    """Gives each family's mean gain, the first one's in full. `standings` are of some of that many models.
+
+    The tuned kernel's gain under `sustained` load goes first, where it is known.
+    """
+    (family, in_turns), *others = gains_by_family(standings).items()
+    first = sustained or in_turns
+    best = "PyTorch's best under sustained load" if sustained else "PyTorch's best"
     precision, *more = {standing.case.precision for standing in standings}
     alike = "each in its model's type" if more else f"{precision} against {precision}"
     sentences = [
-        f"{BEST_OF_A_FAMILY[family]} runs at {digits(first.geometric_mean)}x the speed of PyTorch's best, {alike}.",
+        f"{BEST_OF_A_FAMILY[family]} runs at {digits(first.geometric_mean)}x the speed of {best}, {alike}.",
         f"That is the geometric mean over {first.count} of {models} models, "
         f"which range from {digits(first.low)}x to {digits(first.high)}x.",
     ]
+    if sustained:
+        sentences.append(f"In short turns, as in all that follows, it is {digits(in_turns.geometric_mean)}x.")
     for family, spread in others:
         among = f" over {spread.count} models" if spread.count < len(standings) else ""
         sentences.append(f"{BEST_OF_A_FAMILY[family]} gives {digits(spread.geometric_mean)}x{among}.")
