@@ -9,22 +9,29 @@ import csv
 import math
 import random
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy.optimize import least_squares
 
 from fuselab.build import libraries, plans
-from fuselab.build.plans import Config, CostModel, Descriptor, EpilogueKind, Method
+from fuselab.build.plans import Config, CostModel, Descriptor, ElementType, EpilogueKind, Method
+from fuselab.compiler import launch
+from fuselab.compiler.program import Program
 from fuselab.measure.timing import Timed, TimingPolicy, time_together
 
 CONSTANTS = [field[0] for field in CostModel._fields_]
-COLUMNS = ["batch", "in", "out", "epilogue", "sm_count", *Config._fields, "ns"]
+COLUMNS = ["batch", "in", "out", "element", "epilogue", "sm_count", *Config._fields, "ns"]
 MOST_FLOPS = 2e11
+KINDS: dict[str, dict[str, Any]] = {
+    "linear": {},
+    "batchnorm": {"epilogue": EpilogueKind.NORMALISING},
+    "half": {"element": ElementType.HALF},
+}
 POLICY = TimingPolicy(precision=0.01, budget_s=0.02, is_warm=True)
 
 
@@ -35,19 +42,18 @@ class Timings(NamedTuple):
     ns: dict[Config, float]
 
 
-def random_problems(count: int, seed: int, sm_count: int) -> Iterator[Descriptor]:
-    """Yields problems of log-uniform sizes. Half are Linear layers, and half have BatchNorm in training mode."""
+def random_problems(count: int, seed: int, sm_count: int, kinds: Sequence[str] = (*KINDS,)) -> Iterator[Descriptor]:
+    """Yields problems of log-uniform sizes, of each of those kinds in turn."""
     draw = random.Random(seed)
     while count:
         batch, depth, out = (round(2 ** draw.uniform(least, most)) for least, most in ((4, 16), (6, 13), (6, 13)))
-        depth, out = (4 * math.ceil(size / 4) for size in (depth, out))  # the model does not know misaligned rows
-        epilogue = EpilogueKind.NORMALISING if count % 2 else EpilogueKind.ELEMENTWISE
+        depth, out = (16 * math.ceil(size / 16) for size in (depth, out))  # the model does not know misaligned rows
         if 2 * batch * depth * out <= MOST_FLOPS:
             count -= 1
-            yield plans.describe(batch, depth, out, epilogue=epilogue, sm_count=sm_count)
+            yield plans.describe(batch, depth, out, sm_count=sm_count, **KINDS[kinds[count % len(kinds)]])
 
 
-def call_of(problem: Descriptor, device: torch.device) -> Callable[[], None]:
+def call_of(problem: Descriptor, device: torch.device) -> Callable[[], object]:
     """Makes the problem's operands, and returns a call of the tuned GEMM on them."""
     library = libraries.operators("tuned", device)
     with device:
@@ -55,6 +61,9 @@ def call_of(problem: Descriptor, device: torch.device) -> Callable[[], None]:
         y = torch.empty(problem.m, problem.n)
         bias, *norm = (torch.ones(problem.n) for _ in range(6))
         batches_tracked = torch.tensor(0)
+    if problem.operand_type == ElementType.HALF:
+        (product,) = launch.inside([Program(element="Bf16")], "tuned", "tuned", device)
+        return partial(product, x.bfloat16(), weight.bfloat16(), bias.bfloat16())
     if problem.epilogue == EpilogueKind.ELEMENTWISE:
         return partial(library.linear, "tuned", x, weight, bias, y)
     return partial(library.scale_batchnorm, "tuned", x, weight, bias, y, *norm, batches_tracked, 0.1, 1e-5, True)
@@ -80,7 +89,8 @@ def write(file: Path, timings: Iterable[Timings]) -> None:
         rows = csv.writer(stream)
         rows.writerow(COLUMNS)
         for problem, times in timings:
-            start = [problem.m, problem.k, problem.n, EpilogueKind(problem.epilogue).name, problem.sm_count]
+            kind = ElementType(problem.operand_type).name, EpilogueKind(problem.epilogue).name
+            start = [problem.m, problem.k, problem.n, *kind, problem.sm_count]
             for (method, tile_rows, k_splits), ns in times.items():
                 rows.writerow([*start, method.name, tile_rows, k_splits, round(ns)])
 
@@ -90,7 +100,8 @@ def read(file: Path) -> list[Timings]:
     found: dict[bytes, Timings] = {}
     for row in csv.DictReader(file.read_text().splitlines()):
         sizes = (int(row[name]) for name in ("batch", "in", "out"))
-        problem = plans.describe(*sizes, epilogue=EpilogueKind[row["epilogue"]], sm_count=int(row["sm_count"]))
+        element, epilogue = ElementType[row["element"]], EpilogueKind[row["epilogue"]]
+        problem = plans.describe(*sizes, element=element, epilogue=epilogue, sm_count=int(row["sm_count"]))
         config = Config(Method[row["method"]], int(row["tile_rows"]), int(row["k_splits"]))
         found.setdefault(bytes(problem), Timings(problem, {})).ns[config] = float(row["ns"])
     return list(found.values())
@@ -126,9 +137,9 @@ def regrets(timings: list[Timings], model: CostModel) -> list[float]:
 
 
 def report(timings: list[Timings]) -> None:
-    """Fits on two problems in three, and prints the constants and how well they choose for the third."""
-    held_out = timings[::3]
-    models = plans.cost_model(), fit([one for index, one in enumerate(timings) if index % 3])
+    """Fits on three problems in four, and prints the constants and how well they choose for the fourth."""
+    held_out = timings[::4]
+    models = plans.cost_model(), fit([one for index, one in enumerate(timings) if index % 4])
     print("| | present | fitted |\n|---|---|---|")
     for name in CONSTANTS:
         print(f"| {name} |", *(f"{getattr(model, name):.4g} |" for model in models))
@@ -142,6 +153,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=("time", "fit"))
     parser.add_argument("csv", type=Path)
+    parser.add_argument("--only", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--shapes", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
@@ -151,7 +163,8 @@ def main() -> None:
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         parser.error("timing needs a Hopper GPU")
     device = torch.device("cuda:0")
-    problems = random_problems(given.shapes, given.seed, torch.cuda.get_device_properties(0).multi_processor_count)
+    sm_count = torch.cuda.get_device_properties(device).multi_processor_count
+    problems = random_problems(given.shapes, given.seed, sm_count, given.only)
     write(given.csv, (time_every_plan(problem, device) for problem in problems))
 
 

@@ -45,6 +45,9 @@ struct EpilogueDefaults {
   static constexpr bool kStatistics = false;   // it wants each feature's mean and M2 over the batch
   static constexpr bool kNormalises = false;   // and goes on from those, as BatchNorm does
   static constexpr bool kShort = false;        // it is a few instructions, so a GEMM may unroll it
+  static constexpr int kResults = 0;           // tensors that it writes beside y
+
+  bool has_aligned_tensors() const { return true; }  // its own all start on 16-byte boundaries
 };
 
 // An epilogue that normalises has a short second half, which turns the values of the first into y:

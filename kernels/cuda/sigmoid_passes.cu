@@ -6,9 +6,8 @@ namespace fuselab {
 namespace {
 
 template <class Step>
-struct Elementwise {
-  static constexpr bool kComputes = true, kStatistics = false, kGathersRows = false;
-  static constexpr Gate kGate = Gate::kNone;
+struct Elementwise : EpilogueDefaults {
+  static constexpr bool kComputes = true;
   Step step;
   __device__ auto of(int64_t feature) const { return step.of(feature); }
 };
@@ -16,7 +15,7 @@ struct Elementwise {
 template <class Step>
 void pass(Problem p, const float* from, float* to, Step step) {
   p.x = from, p.y = to;
-  Pass{p}.launch(p, Elementwise<Step>{step});
+  Pass{p}.launch(p, Elementwise<Step>{{}, step});
 }
 
 struct Sigmoid {

@@ -6,6 +6,7 @@
 // one array for each statistic, in the order of the enum. One that normalises has only its buffers there.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "problem.h"
@@ -32,6 +33,34 @@ struct Rectangle {
   int64_t row, rows, feature, features;
 };
 
+template <class T>
+FUSELAB_INLINE T read_only(const T* from) {
+#ifdef __CUDACC__
+  return __ldg(from);  // so that loads need not wait for the stores between them
+#else
+  return *from;
+#endif
+}
+
+// How a value of a further matrix is read and written, given its row. A kernel that moves several values at once has a
+// type of place of its own, with its own three functions.
+template <class T>
+FUSELAB_INLINE T load_from(const T* row, Place, int64_t feature) {
+  return read_only(row + feature);
+}
+
+template <class T>
+FUSELAB_INLINE void store_in(T* row, int /*result*/, Place at, int64_t feature, T value) {
+  if (at.inside) row[feature] = value;
+}
+
+template <Gate kGate, class T>
+FUSELAB_INLINE void store_sides_in(T* row, int /*result*/, Place at, int64_t feature, int64_t out, T a, T b) {
+  if (!at.inside) return;
+  row[column_of(kGate, feature, 0, out)] = a;
+  row[column_of(kGate, feature, 1, out)] = b;
+}
+
 template <int kOperands, int kSaved, int kWanted = kNothing, int kChunkFeatures = kWidestChunk>
 struct Traced : EpilogueDefaults {
   static constexpr int kChunk = kChunkFeatures;
@@ -49,32 +78,36 @@ struct Traced : EpilogueDefaults {
     for (int i = 0; i < kResults; ++i) results[i] = p.results[i];
   }
 
+  bool has_aligned_tensors() const {
+    const auto is_aligned = [](const void* tensor) { return reinterpret_cast<uintptr_t>(tensor) % 16 == 0; };
+    return std::all_of(operands, operands + kOperands, is_aligned) &&
+           std::all_of(results, results + kResults, is_aligned);
+  }
+
   Partials whole_batch() const {
     return {static_cast<float*>(results[kSaved]), static_cast<float*>(results[kResults - 1]), batch, 1};
   }
 
   template <class T>
   FUSELAB_INLINE T load(int operand, int64_t index) const {
-    const auto* from = static_cast<const Stored<T>*>(operands[operand]) + index;
-#ifdef __CUDACC__
-    return __ldg(from);  // read-only, so that loads need not wait for the stores between them
-#else
-    return *from;
-#endif
+    return read_only(static_cast<const Stored<T>*>(operands[operand]) + index);
   }
 
-  template <class T>
-  FUSELAB_INLINE void save(int result, Place at, int64_t feature, T value) const {
-    if (at.inside) static_cast<Stored<T>*>(results[result])[at.row * out + feature] = value;
+  // Loads a value of an operand that is a matrix.
+  template <class T, class At>
+  FUSELAB_INLINE T load(int operand, At at, int64_t feature) const {
+    return load_from(static_cast<const Stored<T>*>(operands[operand]) + at.row * out, at, feature);
+  }
+
+  template <class T, class At>
+  FUSELAB_INLINE void save(int result, At at, int64_t feature, T value) const {
+    store_in(static_cast<Stored<T>*>(results[result]) + at.row * out, result, at, feature, Stored<T>(value));
   }
 
   // Stores a gate's sides where they lie in z, which is then one of the results.
-  template <class T>
-  FUSELAB_INLINE void save_sides(int result, Gate gate, Place at, int64_t feature, T a, T b) const {
-    if (!at.inside) return;
-    T* z = static_cast<T*>(results[result]) + at.row * 2 * out;
-    z[column_of(gate, feature, 0, out)] = a;
-    z[column_of(gate, feature, 1, out)] = b;
+  template <Gate kSidesOf, class T, class At>
+  FUSELAB_INLINE void save_sides(int result, At at, int64_t feature, T a, T b) const {
+    store_sides_in<kSidesOf>(static_cast<T*>(results[result]) + at.row * 2 * out, result, at, feature, out, a, b);
   }
 
   // Gathers the statistics of a tile of y that has just been stored, and so is in cache. A GPU's `threads` share it.

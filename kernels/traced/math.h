@@ -71,6 +71,15 @@ FUSELAB_INLINE float sigmoid(float a) {
 #endif
 }
 
+// PyTorch writes it as a division, which on a GPU would take twice the instructions.
+FUSELAB_INLINE float silu(float a) {
+#ifdef __CUDACC__
+  return multiply(a, sigmoid(a));
+#else
+  return a / (1.f + expf(-a));
+#endif
+}
+
 // On a GPU it is good to 2 ulp, and is what PyTorch uses.
 FUSELAB_INLINE float rsqrt(float a) {
 #ifdef __CUDACC__

@@ -80,12 +80,22 @@ def layers(device):
     return 3 * len(shapes)
 
 
-def gates_in_a_half_type(device, gemm, placement):
+def gates_in_a_half_type(device, gemm, placement, library="standard"):
     for batch, width, out in FOR_ALL:
         model = Gates(width, out).to(device, torch.bfloat16)
         inputs = [torch.randn(batch, size).to(device, torch.bfloat16) for size in (width, out)]
-        traced.compose(model, "standard", gemm, placement)(*inputs)
+        traced.compose(model, library, gemm, placement)(*inputs)
     return len(FOR_ALL)
+
+
+def tuned_in_a_half_type(device):
+    """Statistics and further matrices, in vectors and singly. At the last shape each block has several tiles."""
+    shapes = [*FOR_ALL[:2], (1100, 72, 4000)]
+    for batch, width, out in shapes:
+        model = Staged(width, out).to(device, torch.float16)
+        inputs = [torch.randn(batch, size).to(device, torch.float16) for size in (width, out)]
+        traced.compose(model, "tuned", "tuned", "inside")(*inputs)
+    return len(shapes) + gates_in_a_half_type(device, "tuned", "inside", library="tuned")
 
 
 def main(families):
@@ -118,6 +128,8 @@ def main(families):
         calls += gates_in_a_half_type(here.device, None, "separate")
     if "manual_gemm" in families and here.capability >= 80:
         calls += gates_in_a_half_type(here.device, "tensor_cores", "inside")
+    if "half" in families and here.capability == 90:
+        calls += tuned_in_a_half_type(here.device)
     if "batched" in families:
         calls += batched_products(here.device)
     if "attention" in families:

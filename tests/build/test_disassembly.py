@@ -8,8 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
+import torch
 
+from epilogues import Many, swiglu
 from fuselab.build import KERNELS
+from fuselab.compiler.export import export
+from fuselab.compiler.source import translation_unit
 from fuselab.profiling import ptxas
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("nvcc")]
@@ -124,6 +128,25 @@ def test_the_main_loops_keep_out_of_local_memory(for_hopper, with_the_locked_nvc
     counts = {name: local_accesses(loop) for cubin in with_products for name, loop in main_loops(cubin).items()}
     assert sum("split_gemm" in name for name in counts) >= 20 and sum("attend" in name for name in counts) == 6
     assert over_budget(counts, LOOP_BUDGETS) == {}
+
+
+@needs_a_disassembler
+def test_the_kernel_for_half_types_spills_nothing_and_moves_a_gates_matrices_in_vectors(tmp_path, with_the_locked_nvcc):
+    def gate_in_training(z, _, matrix):
+        return swiglu(*z.chunk(2, -1)) + matrix, z
+
+    inputs = torch.ones(4, 8).bfloat16(), torch.ones(4, 16).bfloat16()
+    with torch.no_grad():
+        (fusion,) = export(Many([gate_in_training], 8, 32).bfloat16(), inputs).stages.fusions
+    source, cubin = tmp_path / "half.cu", tmp_path / "half.cubin"
+    source.write_text(translation_unit([fusion.program], "tuned", cuda=True))
+    compiled = Compiled(ptxas.ptxas_log(shutil.which("nvcc"), source, 90, cubin), cubin)
+    assert_clean([compiled])
+    spills = [one.spill_bytes for name, one in ptxas.parse(compiled.log).items() if "half_gemm" in name]
+    assert spills == [0] * 4
+    # Each of the four kernels takes two rows at once. A row loads the matrix, and stores y and both sides of z.
+    listing = subprocess.check_output(["nvdisasm", "--print-code", cubin], text=True)
+    assert (listing.count("LDG.E.128"), listing.count("STG.E.128")) == (4 * 2, 4 * 2 * 3)
 
 
 @needs_a_disassembler

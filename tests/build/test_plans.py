@@ -145,6 +145,24 @@ def test_the_two_blocks_of_a_cluster_load_the_same_rows():
         assert places[::2] == places[1::2]
 
 
+def test_in_a_half_type_each_tile_is_taken_whole_and_once_and_a_cluster_shares_its_rows():
+    with_empty_tiles = 0
+    for problem in random_problems(60, bits=(12, 10, 11)):
+        problem.operand_type = problem.output_type = plans.ElementType.HALF
+        problem.matrices = 1
+        found = plans.candidates(problem)
+        assert [plan.config for plan in found] == [Config(TILES, rows, 1) for rows in (256, 192, 128, 64)]
+        for plan in found:
+            items = plans.work_items(plan.schedule)
+            tiles = sorted((work.row, work.feature) for work in items if work.feature < problem.n)
+            assert tiles == [*itertools.product(range(0, problem.m, plan.tile_rows), range(0, problem.n, FEATURES))]
+            assert {(work.first_step, work.steps) for work in items} == {(0, math.ceil(problem.k / DEPTH))}
+            assert plan.schedule.blocks % plan.schedule.cluster == 0
+            assert plan.schedule.cluster == 1 or [w.row for w in items[::2]] == [w.row for w in items[1::2]]
+            with_empty_tiles += len(items) > len(tiles)
+    assert with_empty_tiles > 10
+
+
 def test_blocks_wait_only_for_items_of_their_own_wave():
     """An item of a later wave starts only when its block is free, so waiting for one could hang the GPU."""
     for problem, plan in every_candidate(WHOLE_BATCH, random_problems(300)):

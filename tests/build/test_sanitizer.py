@@ -28,7 +28,9 @@ def sanitize(tool, *families):
     )
 
 
-@pytest.mark.parametrize("families", ["separate_kernels fused_epilogue", "manual_gemm", "tuned", "batched attention"])
+@pytest.mark.parametrize(
+    "families", ["separate_kernels fused_epilogue", "manual_gemm", "tuned", "half batched", "attention"]
+)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_it_finds_nothing_in_the_standard_kernels(tool, families):
     done = sanitize(tool, *families.split())

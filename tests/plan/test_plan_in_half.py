@@ -14,6 +14,7 @@ from fuselab.spec import config
 from fuselab.spec.shapes import Gemm, Shape
 from fuselab.spec.workloads import Outline
 from fuselab.tasks import remote
+from fuselab.variants import facts
 from fuselab.variants.registry import VARIANTS
 from fuselab.verdicts import wording
 from made_up import CEILINGS, GPU
@@ -35,7 +36,8 @@ def reasons(planned):
 def test_by_default_it_has_only_the_variants_of_that_type_and_traces_a_built_in_model(half):
     planned = plan(f"precision={half}")
     assert planned.case.half_type == planned.case.workload.precision == half
-    assert {variant.name for variant in planned.variants} == {"eager", "compiled", "separate", "fused", *TENSOR_CORES}
+    names = {variant.name for variant in planned.variants}
+    assert names == {"eager", "compiled", "separate", "fused", "tuned", *TENSOR_CORES}
     assert reasons(planned).keys() == {"compiled_autotuned"}
     assert {variant.precision for variant in planned.variants} == {half}
     assert all(variant.generates_epilogue for variant in planned.variants if variant.library)
@@ -43,10 +45,20 @@ def test_by_default_it_has_only_the_variants_of_that_type_and_traces_a_built_in_
 
 def test_a_variant_for_another_type_has_a_row_only_if_it_is_named():
     assert not any(key.rpartition("/")[2] in TENSOR_CORES for key in plan().keys)
-    in_fp16 = reasons(plan("precision=fp16", "variants=[tuned,eager_bf16,manual_tiled,faulty_*]"))
+    in_fp16 = reasons(plan("precision=fp16", "variants=[tuned_triton,eager_bf16,manual_tiled,faulty_*]"))
     reason = "It is only for a model in fp32, and this one is in fp16."
-    assert in_fp16 == dict.fromkeys(["tuned", "eager_bf16", "manual_tiled"], reason)
+    assert in_fp16 == dict.fromkeys(["tuned_triton", "eager_bf16", "manual_tiled"], reason)
     assert "in fp16 or bf16, and this one is in fp32" in reasons(plan("variants=manual_tensor_cores")).popitem()[1]
+
+
+def test_the_tuned_kernel_splits_nothing_in_a_half_type_and_needs_a_gpu():
+    planned = plan("precision=bf16", "variants=[tuned,tuned]")
+    assert [variant.name for variant in planned.variants] == ["tuned", "tuned#2"]
+    case = replace(planned.case, outline=Outline(gemms=(Gemm(8, 16, 32),), moved=(("inside", 8 * 32),)))
+    work = facts.work_of(planned.variants[1], case)
+    assert (work.unit, work.flops, work.bytes) == ("bf16", 2 * 8 * 16 * 32, 2 * (8 * 16 + 16 * 32 + 8 * 32))
+    on_a_cpu = plan("precision=bf16", "variants=tuned", machine=GPU.model_copy(update={"device": "cpu"}))
+    assert reasons(on_a_cpu) == {"tuned": "In a half type it exists only for an NVIDIA GPU; run with device=cuda."}
 
 
 def test_the_tensor_cores_need_sm_80():

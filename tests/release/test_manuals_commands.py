@@ -35,7 +35,7 @@ STAND_INS = {
     **dict.fromkeys(("REFERENCE.py", "reference.py"), ROOT / "examples/gemm_sigmoid/reference.py"),
     **dict.fromkeys(("CANDIDATE", "attempts"), ROOT / "examples/gemm_sigmoid/candidates"),
     "attempt.py": ROOT / "examples/gemm_sigmoid/candidates/torch_in_place.py",
-    **dict.fromkeys(("MODEL.py", "models/one.py", "level2/one.py"), MODEL),
+    **dict.fromkeys(("MODEL.py", "models/one.py", "level2/one.py", "bf16/one.py"), MODEL),
     **dict.fromkeys(("PROBLEMS", "problems"), ROOT / "examples/bench/problems"),
     **dict.fromkeys(("RUN", "run"), ROOT / "examples/bench/runs/first"),
 }

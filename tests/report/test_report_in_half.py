@@ -42,7 +42,7 @@ def test_every_comparison_is_within_the_half_type_and_what_was_not_tried_is_said
     html, figure = render(made)
     assert "cuBLAS is 2.50x faster than a tensor-core manual GEMM" in html and "All of these compute in bf16." in html
     assert "fused wins in bf16" in html and "eager, the best bf16 baseline" in html
-    assert "have no bf16 form, and were not tried" in html and "This device is slow" not in html
+    assert "and the ladder of fp32 GEMMs does not run" in html and "This device is slow" not in html
     assert "Test GPU, bf16" in figure.svg
     assert "4.3% of the bf16 ceiling" in figure.svg  # 2 x 1024^3 operations in 5 ms, of 1e13 a second
     assert re.findall(r"\w+ \w+ fp32 \w+", html.partition('id="all"')[0]) == ["ladder of fp32 GEMMs"]

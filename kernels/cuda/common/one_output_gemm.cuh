@@ -19,7 +19,7 @@ __global__ __launch_bounds__(kSide* kSide) void one_output_gemm(Operands a, Epil
   float value = 0.f;
   if (inside) {
     const auto apply = epilogue.of(feature);
-    a.y[row * a.out + feature] = value = apply(dot + a.bias_of(feature), {row, true});
+    a.y[row * a.out + feature] = value = apply(dot + a.bias_of(feature), Place{row, true});
   }
 
   if constexpr (Epilogue::kGathersRows) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/batchnorm.cuh"
+#include "cuda/common/vector_place.cuh"
 
 namespace fuselab {
 
@@ -14,17 +15,15 @@ struct Pass {
   void launch(const ProblemOf<T>& p, Epilogue epilogue) const;
 };
 
-// One feature's mean and M2 over a tile of y that is in cache.
-template <int kRows, class T>
-__device__ void column_statistics(const OperandsOf<T>& a, const Tile& tile, int64_t feature, const Partials& partials) {
-  const int rows = at_most(kRows, a.batch - tile.row);
-  const T* y = a.y + tile.row * a.out + feature;
+// Stores one feature's mean and M2 at that index. Its values are near at hand, `pitch` apart.
+template <class T>
+__device__ void store_moments(const T* y, int64_t pitch, int rows, const Partials& partials, int64_t at) {
   float sum = 0, m2 = 0;
-  for (int row = 0; row < rows; ++row) sum += float(y[row * a.out]);
+  for (int row = 0; row < rows; ++row) sum += float(y[row * pitch]);
   const float mean = sum / rows;
-  for (int row = 0; row < rows; ++row) m2 += (float(y[row * a.out]) - mean) * (float(y[row * a.out]) - mean);
-  partials.mean[tile.group * a.out + feature] = mean;
-  partials.m2[tile.group * a.out + feature] = m2;
+  for (int row = 0; row < rows; ++row) m2 += (float(y[row * pitch]) - mean) * (float(y[row * pitch]) - mean);
+  partials.mean[at] = mean;
+  partials.m2[at] = m2;
 }
 
 // Gathers the statistics that an epilogue wants, if any, from the tile of y that this block has just stored.
@@ -35,8 +34,24 @@ __device__ void gather_from_y(const OperandsOf<T>& a, const Epilogue& epilogue, 
     epilogue.gather(a.y, {tile.row, kRows, tile.feature, kFeatures}, threadIdx.x, blockDim.x);
   if constexpr (Epilogue::kStatistics)
     if (const int64_t feature = tile.feature + threadIdx.x; threadIdx.x < kFeatures && feature < a.out)
-      column_statistics<kRows>(a, tile, feature, epilogue.partials);
+      store_moments(a.y + tile.row * a.out + feature, a.out, at_most(kRows, a.batch - tile.row), epilogue.partials,
+                    tile.group * a.out + feature);
 }
+
+// The places of a thread's values: four features in each of its rows. Aligned ones are neighbours, and others 32 apart.
+template <bool kAligned, class T, class Epilogue>
+struct QuadPlaces {
+  const OperandsOf<T>& a;
+  int64_t row, feature;
+  Waiting<4> waiting[Pass::kRowsEach][Epilogue::kResults + 1];
+
+  __device__ __forceinline__ auto of(int r, int i) {
+    if constexpr (kAligned)
+      return VectorPlace<4>{a.place(row + r, feature), at_most(feature, a.out - 4), i, waiting[r]};
+    else
+      return a.place(row + r, feature + 32 * i);
+  }
+};
 
 // Reads z from the operands' x. An epilogue that computes nothing must be given y there.
 template <bool kAligned, class T, class Epilogue>
@@ -50,11 +65,12 @@ __global__ __launch_bounds__(32 * Pass::kWarps) void epilogue_pass(OperandsOf<T>
     Quad z[Pass::kRowsEach];
 #pragma unroll
     for (int r = 0; r < Pass::kRowsEach; ++r) z[r] = Quad::load<kAligned, kStride>(a.x + first + r * a.out, left(r));
+    QuadPlaces<kAligned, T, Epilogue> places{a, row, feature};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto apply = epilogue.of(at_most(feature + i * kStride, a.out - 1));
 #pragma unroll
-      for (int r = 0; r < Pass::kRowsEach; ++r) z[r].v[i] = apply(z[r].v[i], a.place(row + r, feature + i * kStride));
+      for (int r = 0; r < Pass::kRowsEach; ++r) z[r].v[i] = apply(z[r].v[i], places.of(r, i));
     }
 #pragma unroll
     for (int r = 0; r < Pass::kRowsEach; ++r) z[r].template store<kAligned, kStride>(a.y + first + r * a.out, left(r));
@@ -95,13 +111,13 @@ __global__ __launch_bounds__(32 * Pass::kWarps) void gate_pass(OperandsOf<T> a, 
     const T* first = a.x + (row + r) * 2 * a.out + column_of(kGate, feature, 0, a.out);
     z[r] = SideQuads::load<kGate, kAligned, kStride>(first, a.out, left(r));
   }
+  QuadPlaces<kAligned, T, Epilogue> places{a, row, feature};
   Quad y[Pass::kRowsEach];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const auto apply = epilogue.of(at_most(feature + i * kStride, a.out - 1));
 #pragma unroll
-    for (int r = 0; r < Pass::kRowsEach; ++r)
-      y[r].v[i] = apply(z[r].a.v[i], z[r].b.v[i], a.place(row + r, feature + i * kStride));
+    for (int r = 0; r < Pass::kRowsEach; ++r) y[r].v[i] = apply(z[r].a.v[i], z[r].b.v[i], places.of(r, i));
   }
 #pragma unroll
   for (int r = 0; r < Pass::kRowsEach; ++r)
@@ -118,7 +134,7 @@ auto pass_for() {
 
 template <class T, class Epilogue>
 void Pass::launch(const ProblemOf<T>& p, Epilogue epilogue) const {
-  const bool aligned = rows_aligned(p.x, p.out) && rows_aligned(p.y, p.out);
+  const bool aligned = rows_aligned(p.x, p.out) && rows_aligned(p.y, p.out) && epilogue.has_aligned_tensors();
   const auto kernel = aligned ? pass_for<true, T, Epilogue>() : pass_for<false, T, Epilogue>();
   kernel<<<count_tiles(p, tile_rows, kFeatures), 32 * kWarps, 0, stream_of(p)>>>(OperandsOf<T>(p), epilogue);
 }

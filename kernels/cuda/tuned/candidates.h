@@ -9,7 +9,7 @@
 namespace fuselab::tuned {
 
 constexpr int kMostSplits = 16;
-constexpr int kBandRows = 1024;             // that the rasterisation takes together
+constexpr int kBandRows = 1024;  // that the rasterisation takes together in fp32, and twice as many in halves
 constexpr int kLongestSmallSide = 1 << 15;  // the small kernel's indices have 32 bits
 
 // Describes y^T = W x^T.
@@ -21,6 +21,7 @@ inline Descriptor with_operands_swapped(Descriptor d) {
 
 // Returns the small kernel's plan, if it can compute the problem.
 inline std::optional<Plan> small_plan(const Descriptor& d) {
+  if (d.operand_type != ElementType::kFloat32) return {};
   if (!has_small_kernel(d.epilogue, d.weight_layout) || d.x_layout != OperandLayout::kRowMajor) return {};
   if (d.matrices > 1 || d.m > kSmallBatch || std::max(d.n, d.k) > kLongestSmallSide) return {};
   const int steps = ceil_div(d.k, 128);
@@ -34,19 +35,33 @@ inline std::optional<Plan> small_plan(const Descriptor& d) {
   return Plan{{Method::kSmall, 0, 0}, {}, grid};
 }
 
+// Whether an operand in a half type has lines that start inside a 32-byte sector of L2, which makes them slow to fetch.
+inline bool splits_sectors(const Descriptor& d) {
+  const int64_t line_of_x = d.x_layout == OperandLayout::kRowMajor ? d.k : d.m;
+  const int64_t line_of_weight = d.weight_layout == OperandLayout::kRowMajor ? d.k : d.n;
+  return line_of_x % 16 != 0 || line_of_weight % 16 != 0;
+}
+
+// How many blocks share x. With an odd number of tiles across, a cluster of two costs a column of empty ones.
+inline int cluster_of(const Descriptor& d, int tile_rows) {
+  const int tiles_across = ceil_div(d.n, kFeatures);
+  const bool is_even = tiles_across % 2 == 0;
+  if (d.operand_type == ElementType::kFloat32) return is_even && tile_rows == 256 ? 2 : 1;
+  return is_even || (splits_sectors(d) && tiles_across > 1) ? 2 : 1;
+}
+
 // Cuts the output into tiles, without split-K and for at most one block on each SM.
 inline Schedule make_schedule(const Descriptor& d, int tile_rows) {
-  const int tiles_across = ceil_div(d.n, kFeatures);
   Schedule s{};
   s.tile_rows = tile_rows;
   s.k_splits = 1;
-  s.cluster = tile_rows == 256 && tiles_across % 2 == 0 ? 2 : 1;
+  s.cluster = cluster_of(d, tile_rows);
   s.down = ceil_div(d.m, tile_rows);
-  s.across = tiles_across / s.cluster;
+  s.across = ceil_div(d.n, kFeatures * s.cluster);
   s.steps = ceil_div(d.k, kDepth);
   s.matrices = d.matrices;
   s.blocks = std::min(s.work_items(), d.sm_count / s.cluster * s.cluster);
-  s.band = kBandRows / tile_rows;
+  s.band = (d.operand_type == ElementType::kHalf ? 2 : 1) * kBandRows / tile_rows;
   return s;
 }
 
@@ -94,6 +109,10 @@ inline std::optional<Schedule> for_the_whole_batch(Schedule s) {
 // Calls `visit(schedule)` for each way to compute the problem on the tensor cores. There is always one.
 template <class Visit>
 void for_each_schedule(const Descriptor& d, Visit visit) {
+  if (d.operand_type == ElementType::kHalf) {
+    for (const int tile_rows : {256, 192, 128, 64}) visit(make_schedule(d, tile_rows));
+    return;
+  }
   for_each_tiling(d, /*swapped=*/false, visit);
   if (may_swap(d)) for_each_tiling(with_operands_swapped(d), /*swapped=*/true, visit);
   if (d.epilogue == EpilogueKind::kNormalising && !d.whole_batch_refused)

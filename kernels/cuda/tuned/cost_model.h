@@ -15,20 +15,17 @@ struct CostModel {
   double staging_per_row = 6;                      // to transpose a swapped tile back
   double bytes_per_ns = 3000;                      // the memory's bandwidth
   double second_pass = 4000;                       // beside its memory traffic
-  // The rest are for blocks that wait for each other's statistics.
+  // These are for blocks that wait for each other's statistics.
   double cooperative_launch = 3500;
   double exchange = 1000, exchange_per_tile = 40;  // in each wave, by the tiles down the batch
   double waiting_percent = 3;                      // they run at the pace of the slowest
   double x_values_per_ns = 6000;                   // every wave reads all of x, which is hidden but takes power
+  // The kernel for half types has only these. Its epilogue runs beside the next tile.
+  double half_step = 190, half_step_per_row = 1.6;
+  double hand_over_per_row = 9.5;  // of one tile
 };
 
-constexpr int bytes_of(ElementType type) {
-  switch (type) {
-    case ElementType::kFloat32:
-      return 4;
-  }
-  return 0;
-}
+constexpr int bytes_of(ElementType type) { return type == ElementType::kFloat32 ? 4 : 2; }
 
 inline int64_t waves_of(const Schedule& s) { return ceil_div(s.work_items(), s.blocks); }
 
@@ -62,8 +59,14 @@ inline int64_t cost_of_waiting(const Descriptor& d, const Schedule& s, const Cos
   return lag + model.cooperative_launch + waves_of(s) * (exchange + reading_x);
 }
 
+inline int64_t cost_in_a_half_type(const Schedule& s, const CostModel& model) {
+  const double step = model.half_step + model.half_step_per_row * s.tile_rows;
+  return waves_of(s) * (s.steps * step + model.hand_over_per_row * s.tile_rows);
+}
+
 // Predicts the time of a schedule, with the passes before and after it.
 inline int64_t cost_of(const Descriptor& d, const Schedule& s, const CostModel& model) {
+  if (d.operand_type == ElementType::kHalf) return cost_in_a_half_type(s, model);
   int64_t cost = cost_of_splitting(s.swapped ? with_operands_swapped(d) : d, model) + cost_of_tiles(s, model);
   if (s.waits()) cost += cost_of_waiting(d, s, model);
   if (needs_second_pass(d, method_of(s))) cost += cost_of_second_pass(d, model);

@@ -23,9 +23,9 @@ struct Pipeline {
   __device__ void advance() {
     if (++stage == kStages) stage = 0, parity ^= 1;
   }
-  __device__ void init(int readers) const {
+  __device__ void init(int readers, int writers = 1) const {
     for (Pipeline pipeline = *this; pipeline.parity == 0; pipeline.advance())
-      pipeline.full().init(1), pipeline.empty().init(readers);
+      pipeline.full().init(writers), pipeline.empty().init(readers);
   }
 };
 

@@ -9,14 +9,14 @@ namespace {
 
 thread_local std::optional<Config> forced;
 
+}  // namespace
+
 int sm_count() {
   int device, count;
   cudaGetDevice(&device);
   cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
   return count;
 }
-
-}  // namespace
 
 Descriptor describe(const Problem& p, EpilogueKind epilogue, OperandLayout weight_layout) {
   Descriptor d{};

@@ -16,7 +16,7 @@ namespace fuselab::tuned {
 
 constexpr int kSmallBatch = 128;  // the most rows that the small kernel takes
 
-enum class ElementType { kFloat32 };
+enum class ElementType { kFloat32, kHalf };  // bf16 and fp16 are planned alike
 
 // A row-major operand has K innermost.
 enum class OperandLayout { kRowMajor, kTransposed };
@@ -43,7 +43,7 @@ struct Descriptor {
 
 enum class Method {
   kSmall,       // one launch of plain fp32; see small.cuh
-  kTiles,       // x is split, and the tensor cores multiply; see gemm.cuh
+  kTiles,       // the tensor cores multiply; see gemm.cuh, and for half types half/gemm.cuh
   kSwapped,     // the same for y^T = W x^T, so that the weight is split beforehand instead
   kWholeBatch,  // the same as kTiles, with both halves of a normalising epilogue inside; see batchnorm.cuh
 };
@@ -89,7 +89,9 @@ constexpr bool needs_second_pass(const Descriptor& d, Method method) {
   }
 }
 
-// Describes a problem on the current device, for a kernel that was compiled for that epilogue and layout.
+FUSELAB_EXPORT int sm_count();  // of the current device
+
+// Describes an fp32 problem on the current device, for a kernel that was compiled for that epilogue and layout.
 FUSELAB_EXPORT Descriptor describe(const Problem& p, EpilogueKind epilogue, OperandLayout weight_layout);
 
 // Returns the plan that the cost model chooses, or that of the config that this thread has forced.

@@ -37,15 +37,19 @@ struct Barrier {
 __device__ inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// True in one lane of the warp. The compiler knows that, so what the lane hands to TMA stays in uniform registers.
+__device__ inline bool is_elected() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 // Finishes this thread's ordinary accesses to shared memory before TMA may touch it. An mbarrier's arrival does not.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A named barrier for two warpgroups: one waits at it until the other has arrived.
 __device__ inline void wait_at(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier)); }
 __device__ inline void arrive_at(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier)); }
-
-// Programmatic dependent launch: lets the next kernel start now, and not only as this one ends.
-__device__ inline void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 template <int kCount>
 __device__ void shrink_registers() {
@@ -187,7 +191,10 @@ __device__ __forceinline__ void wgmma_wait(float (&d)[kCount]) {
 enum class Output { kAdded, kOverwritten, kNew };
 
 // The low word of wgmma's descriptor for an operand in shared memory. Adding 1 moves it 16 bytes on.
-__device__ inline uint32_t descriptor_of(uint32_t address) { return (address & 0x3FFFF) >> 4 | 1 << 16; }
+// A transposed operand that is over 64 values wide lies in panels, which are `panel_bytes` apart.
+__device__ inline uint32_t descriptor_of(uint32_t address, uint32_t panel_bytes = 16) {
+  return (address & 0x3FFFF) >> 4 | panel_bytes / 16 << 16;
+}
 
 // The whole descriptor, for rows of 128 bytes that are swizzled.
 __device__ inline uint64_t swizzled(uint32_t low_word) {

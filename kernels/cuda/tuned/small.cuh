@@ -105,9 +105,9 @@ __global__ __launch_bounds__(1024) void small_gemm(Operands a, Epilogue epilogue
   Column y = sums_of(0);
   if constexpr (kSides == 2) {
     const Column b = sums_of(1);
-    y.for_each_row([&](int row, float& value) { value = apply(value, b.values[row / 32], {row, true}); });
+    y.for_each_row([&](int row, float& value) { value = apply(value, b.values[row / 32], Place{row, true}); });
   } else {
-    y.for_each_row([&](int row, float& value) { value = apply(value, {row, true}); });
+    y.for_each_row([&](int row, float& value) { value = apply(value, Place{row, true}); });
   }
   finish(y);
   y.for_each_row([&](int row, float value) { a.y[row * out + feature] = value; });

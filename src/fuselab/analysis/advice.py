@@ -120,9 +120,7 @@ class Advice:
     fusion_gain: Effect | None  # of `fused` over the fastest baseline
     shapes_by_choice: dict[str | None, list[Shape]]  # from the smallest up. None is for a choice in doubt
     rooms: list[Room]  # at each shape that has one
-    untimed: dict[
-        str, Row | None
-    ]  # the usable variants of its type that `case` lacks, with their rows if they have any
+    untimed: dict[str, Row | None]  # the usable variants that `case` lacks, with their rows if they have any
     skipped: list[Row]  # one for each shape at which no variant ran
     on_gpu: bool
 
@@ -140,7 +138,8 @@ def advice(sweep: Sweep, of_one_workload: Sequence[CaseTimings]) -> Advice | Non
     fused, left = _steps(case, sweep.evidence.outlines.get(case.workload, Outline()))
     baseline = case.best_of("baseline")
     rows = {row.variant: row for row in sweep.rows if (row.workload, row.shape) == (case.workload, case.shape)}
-    of_its_type = [name for name in USABLE if case.precision in VARIANTS[name].model_types]
+    forms = [VARIANTS[name].for_models_in(case.precision) for name in USABLE]
+    on_its_device = [form.name for form in forms if sweep.manifest.machine.back_end in form.devices]
     return Advice(
         case=case,
         choice=next(chosen for one, chosen in choices if one is case),
@@ -150,7 +149,7 @@ def advice(sweep: Sweep, of_one_workload: Sequence[CaseTimings]) -> Advice | Non
         fusion_gain=gain(case.rows["fused"], baseline) if baseline and "fused" in case.rows else None,
         shapes_by_choice=shapes_by_choice,
         rooms=[found for one in by_size if (found := room(one))],
-        untimed={name: rows.get(name) for name in of_its_type if name not in case.rows},
+        untimed={name: rows.get(name) for name in on_its_device if name not in case.rows},
         skipped=overview.wholly_skipped(row for row in sweep.rows if row.workload == case.workload),
         on_gpu=sweep.manifest.machine.is_gpu,
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fuselab.spec.terms import BASELINE
+from fuselab.analysis import timings
 from fuselab.store.records import Sweep
 from fuselab.verdicts import HALF_TYPES, Precision
 
@@ -36,7 +36,7 @@ def of(sweep: Sweep) -> list[HalfType]:
     cast_to = sweep.manifest.config.get("precision")
     if cast_to in HALF_TYPES:
         return [HalfType(precision=cast_to, written_in_it=[], slowness=_slowness(sweep, cast_to))]
-    types = {row.workload: row.precision for row in sweep.rows if row.variant == BASELINE}
+    types = timings.types_by_workload(sweep)
     found = []
     for precision in HALF_TYPES:
         if written := [workload for workload, own in types.items() if own == precision]:

@@ -9,6 +9,7 @@ from fuselab.analysis.timings import CaseTimings, gain, is_library, is_tuned, mo
 from fuselab.measure.readings import Ceilings
 from fuselab.store.records import Row, Sweep
 from fuselab.store.speedups import Effect
+from fuselab.verdicts import Precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +42,7 @@ class AgainstLibrary:
 
 def _beyond_fp32(row: Row, ceilings: Ceilings | None) -> BeyondFp32 | None:
     share = share_of_ceiling(row, ceilings)
-    if not (ceilings and share) or row.work.unit == "fp32":
+    if not (ceilings and share) or row.work.unit == row.precision:
         return None
     tflops = model_flops(row) / row.latency.median / 1e9
     fp32_tflops = ceilings.flops_per_s["fp32"] / 1e12
@@ -82,6 +83,7 @@ class AgainstPyTorch(NamedTuple):
 
     in_turns: Effect
     sustained: float | None
+    precision: Precision  # of both
 
 
 def against_pytorch(sweep: Sweep, case: CaseTimings) -> AgainstPyTorch | None:
@@ -94,4 +96,4 @@ def against_pytorch(sweep: Sweep, case: CaseTimings) -> AgainstPyTorch | None:
     if not (row and baseline):
         return None
     held = sustained.speedup(case, row) if sweep.manifest.machine.is_gpu else None
-    return AgainstPyTorch(gain(row, baseline), held)
+    return AgainstPyTorch(gain(row, baseline), held, case.precision)

@@ -16,7 +16,13 @@ import torch
 from fuselab.build import libraries
 
 HOPPER_SMS = 132  # of an H100 SXM or an H200
-FLOAT32 = 0  # of ElementType
+
+
+class ElementType(IntEnum):
+    """The type of the operands and of the output. bf16 and fp16 are planned alike."""
+
+    FLOAT32 = 0
+    HALF = 1
 
 
 class EpilogueKind(IntEnum):
@@ -98,7 +104,8 @@ class CostModel(ctypes.Structure):
     _fields_ = _fields(
         c_double,
         "step step_per_row epilogue epilogue_per_row reduction reduction_per_row staging_per_row bytes_per_ns "
-        "second_pass cooperative_launch exchange exchange_per_tile waiting_percent x_values_per_ns",
+        "second_pass cooperative_launch exchange exchange_per_tile waiting_percent x_values_per_ns "
+        "half_step half_step_per_row hand_over_per_row",
     )
 
 
@@ -115,21 +122,22 @@ def describe(
     in_features: int,
     out_features: int,
     *,
+    element: ElementType = ElementType.FLOAT32,
     epilogue: EpilogueKind = EpilogueKind.ELEMENTWISE,
     x_transposed: bool = False,
     weight_transposed: bool = False,
     matrices: int = 1,
     sm_count: int = HOPPER_SMS,
 ) -> Descriptor:
-    """Describes an fp32 product whose x starts on a 16-byte boundary, as a new tensor does."""
+    """Describes a product whose x starts on a 16-byte boundary, as a new tensor does."""
     line_of_x = batch if x_transposed else in_features
     return Descriptor(
         m=batch,
         n=out_features,
         k=in_features,
         matrices=matrices,
-        operand_type=FLOAT32,
-        output_type=FLOAT32,
+        operand_type=element,
+        output_type=element,
         x_layout=x_transposed,
         weight_layout=weight_transposed,
         epilogue=epilogue,

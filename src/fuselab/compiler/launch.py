@@ -69,8 +69,9 @@ def _readable(x: Tensor, weight: Tensor, bias: Tensor | None, gemm: str) -> tupl
 
 def reads_transposed(weight: Tensor) -> bool:
     """True if the weight lies as [in, out] in memory, and the tuned GEMM can read it so."""
-    # TMA needs its lines to start on 16-byte boundaries.
-    aligned = weight.is_cpu or all(nodes.equal(size % 4, 0) for size in (weight.shape[0], weight.storage_offset()))
+    # TMA needs its lines to start on 16-byte boundaries, and in a half type a gate's second side too.
+    unit = 4 if weight.dtype == torch.float32 else 16
+    aligned = weight.is_cpu or all(nodes.equal(size % unit, 0) for size in (weight.shape[0], weight.storage_offset()))
     return aligned and nodes.is_transposed(weight)
 
 
@@ -152,8 +153,13 @@ def after(
 
 
 def batched(gemm: str | None, element: Type, library: str, device: torch.device) -> Launch:
-    """Makes a batched product of that GEMM, or of PyTorch's. Only the tuned library takes a whole stack at once."""
+    """Makes a batched product of that GEMM, or of PyTorch's.
+
+    Only the tuned library takes a whole stack at once, and only in fp32. In a half type it leaves one to PyTorch.
+    """
     operators = libraries.operators(library, device)
+    if library == "tuned" and element in HALF_TYPES:
+        gemm = None
     product = _plain(gemm, element, library, device)
 
     def run(left: Tensor, right: Tensor) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +61,19 @@ def is_widening(node: Node) -> bool:
     return TYPES.get(narrow.dtype) in HALF_TYPES and wide.dtype == torch.float32 and wide.device == narrow.device
 
 
+def is_silu(node: Node) -> bool:
+    """True for the last step of `a / (exp(-a) + 1)`, which is how SiLU is decomposed."""
+
+    def first_argument(call: Any, operator: str, *rest: Any) -> Any:
+        matches = isinstance(call, Node) and operator_of(call) == operator and call.args[1:] == rest and not call.kwargs
+        return call.args[0] if matches else None
+
+    if operator_of(node) != "div" or node.kwargs or not isinstance(node.args[0], Node):
+        return False
+    power = first_argument(node.args[1], "add", 1)
+    return first_argument(first_argument(power, "exp"), "neg") is node.args[0]
+
+
 def rounds(node: Node) -> bool:
     """True if two correct kernels for the node can differ in the last bits."""
     return operator_of(node) not in (*VIEWS, *operators.COPIES, *operators.EXACT)
@@ -114,16 +127,29 @@ def sizes_for_reshape(tensor: Tensor) -> list[int] | None:
     return sizes if sizes.count(-1) < 2 else None
 
 
+def _readers(node: Node) -> Iterator[Node]:
+    """Yields the nodes that read a node or a view of it."""
+    for user in node.users:
+        if operator_of(user) in VIEWS:
+            yield from _readers(user)
+        else:
+            yield user
+
+
+def _is_beyond_inductor(node: Node) -> bool:
+    """True for the graph's output and for a library's kernel, into which Inductor can fuse nothing."""
+    operator = operator_of(node)
+    return not operator or operator.endswith(("mm", "convolution")) or "attention" in operator
+
+
 def is_stored_anyway(node: Node) -> bool:
     """True if the node leaves the graph or feeds a library's kernel, so that Inductor too would have to store it."""
-    for user in node.users:
-        operator = operator_of(user)
-        if operator in VIEWS:
-            if is_stored_anyway(user):
-                return True
-        elif user.op == "output" or not operator or operator.endswith(("mm", "convolution")) or "attention" in operator:
-            return True
-    return False
+    return any(map(_is_beyond_inductor, _readers(node)))
+
+
+def is_read_only_by_libraries(node: Node) -> bool:
+    """True if that is all that becomes of the node, so that no kernel of Inductor's reads it."""
+    return all(map(_is_beyond_inductor, _readers(node)))
 
 
 def insert(before: Node, target: Any, *args: Any, like: Node) -> Node:

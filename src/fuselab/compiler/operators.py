@@ -97,7 +97,10 @@ EXPRESSIONS: dict[str, Callable[..., str]] = {
     "isinf": "fabsf({}) == INFINITY".format,
     "signbit": "copysignf(1.f, {}) < 0".format,
 }
-_INSTRUCTIONS = {"bool": 1, "fabsf": 1, "multiply": 1, "maximum": 2, "minimum": 2, "divide": 4, "sigmoid": 5, "expf": 8}
+_INSTRUCTIONS = {
+    "bool": 1, "fabsf": 1, "multiply": 1, "maximum": 2, "minimum": 2, "divide": 4, "sigmoid": 5, "silu": 6, "expf": 8,
+    "tanhf": 25, "erff": 30,
+}  # fmt: skip
 # Of these operators only the first argument counts: the type of the variable that takes it does the rest.
 COPIES = ("clone", "convert_element_type", "_to_copy", "lift_fresh_copy")
 _TESTS = (*_COMPARISONS, *(f"logical_{name}" for name in (*_LOGIC, "not")), "isinf", "isnan", "signbit")

@@ -89,12 +89,16 @@ class Program(NamedTuple):
         return self.result != self.source or bool(self.saved)
 
     @property
+    def instructions(self) -> float:
+        """Estimates how many of a GPU's instructions it takes for each value of z."""
+        each = [value for value in self.values if value.extent in ("row", "matrix")]
+        return sum(operators.instructions_in(value.expression) for value in each) / self.sides
+
+    @property
     def is_short(self) -> bool:
         """True if the steps for each value are a few instructions, which touch no other array and gather nothing."""
-        each = [value for value in self.values if value.extent in ("row", "matrix")]
-        if self.saved or self.statistics or not all(value.expression for value in each):
-            return False
-        return sum(operators.instructions_in(value.expression) for value in each) <= MOST_UNROLLED * self.sides
+        reads_more = any(value.extent in ("row", "matrix") for value in self.operands)
+        return not (self.saved or self.statistics or reads_more) and self.instructions <= MOST_UNROLLED
 
     def type_of(self, name: str) -> Type:
         """Returns the type of the value of that name."""

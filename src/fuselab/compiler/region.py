@@ -233,6 +233,8 @@ class Region:
         if operator in operators.COPIES:
             source = node.all_input_nodes[0]
             return self._add("copy", node, extent, _cast(name_of(source), source, whole.dtype), inputs)
+        if nodes.is_silu(node):
+            return self._add("silu", node, extent, f"math::silu({name_of(node.all_input_nodes[0])})", inputs)
         if operator == "div" and value_of(node.all_input_nodes[0]).dtype == torch.bool:  # C++ would divide integers
             raise Unsupported
         arguments = [text(given) for given in node.args]

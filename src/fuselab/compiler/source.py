@@ -16,15 +16,16 @@ class GemmSource(NamedTuple):
     elements: tuple[Type, ...] = ("float",)
 
 
-INDEX = {"scalar": "0", "feature": "feature", "row": "at.row", "matrix": "at.row * out + feature"}
+INDEX = {"scalar": "0", "feature": "feature", "row": "at.row", "matrix": "at, feature"}
 GEMMS = {  # by the kernel's name
     "naive": GemmSource("NaiveGemm", "gemm_1_naive.h", "gemm_1_naive.cuh"),
     "coalesced": GemmSource("CoalescedGemm", "gemm_2_coalesced.h", "gemm_2_coalesced.cuh"),
     "tiled": GemmSource("TiledGemm", "gemm_3_tiled.h", "gemm_3_tiled.cuh"),
     "registers": GemmSource("RegisterGemm", "gemm_4_registers.h", "gemm_4_registers.cuh"),
     "tensor_cores": GemmSource("tensor_cores::Gemm", None, "gemm_5_tensor_cores.cuh", HALF_TYPES),
-    "tuned": GemmSource("TunedGemm", "tuned/gemm.h", "traced/tuned.cuh"),
-    "transposed": GemmSource("TransposedGemm", "tuned/gemm.h", "traced/tuned.cuh"),  # for a weight that lies [in, out]
+    # These take half types on a GPU only. The second is for a weight that lies [in, out].
+    "tuned": GemmSource("TunedGemm", "tuned/gemm.h", "traced/tuned.cuh", ("float", *HALF_TYPES)),
+    "transposed": GemmSource("TransposedGemm", "tuned/gemm.h", "traced/tuned.cuh", ("float", *HALF_TYPES)),
 }
 
 
@@ -48,7 +49,7 @@ def _saving(program: Program, place: int, name: str) -> str:
         return f"{kind}({variable})" if kind in HALF_TYPES else variable
 
     if name == program.source and program.gate != "kNone":
-        return f"save_sides({place}, kGate, at, feature, {', '.join(map(stored, program.arguments))});"
+        return f"save_sides<kGate>({place}, at, feature, {', '.join(map(stored, program.arguments))});"
     return f"save({place}, at, feature, {stored(name)});"
 
 
@@ -74,7 +75,7 @@ def _first_half(program: Program) -> list[str]:
     body = list(_lines(program, each))
     body += [_saving(program, place, saved) for place, saved in enumerate(program.saved)]
     body.append(f"return {program.result};")
-    parameters = [*(f"float {argument}" for argument in program.arguments), "Place at"]
+    parameters = [*(f"float {argument}" for argument in program.arguments), "auto at"]
     return _closure_maker("of", list(_lines(program, once)), parameters, body)
 
 

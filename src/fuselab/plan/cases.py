@@ -54,6 +54,7 @@ class CasePlan:
 
 def _in_class_of(case: Case, variant: Variant) -> Variant:
     """Puts a variant that has no half type of its own into that of the case, if the case has one."""
+    variant = variant.for_models_in(case.model_type)
     if case.half_type and variant.precision not in HALF_TYPES:
         return replace(variant, precision=case.half_type)
     return variant

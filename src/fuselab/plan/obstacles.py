@@ -29,7 +29,9 @@ def in_the_machine(variant: Variant, machine: Machine) -> str | None:
     tools = machine.versions
     if machine.back_end not in variant.devices:
         back_end = variant.devices[0]
-        return f"It exists only for {'an NVIDIA GPU' if back_end == 'cuda' else 'the CPU'}; run with device={back_end}."
+        subject = "It" if "fp32" in variant.model_types else "In a half type it"
+        device = "an NVIDIA GPU" if back_end == "cuda" else "the CPU"
+        return f"{subject} exists only for {device}; run with device={back_end}."
     if machine.capability is not None and not low <= machine.capability <= high:
         needed = f"sm_{low}" if low == high else f"sm_{low} or later"
         return f"This GPU is sm_{machine.capability}; run it on one that is {needed}."

@@ -23,6 +23,7 @@ def _choose(config: Config, workloads: Mapping[str, Workload], offered: Mapping[
     A glob leaves out the variants that are for other workloads, or for models of another type.
     """
     chosen = [workloads[name] for name in matching("workload", config.workloads, list(workloads))]
+    offered = {name: variant.for_models_in(config.precision) for name, variant in offered.items()}
     listed = Counter(config.variants)
     variants = []
     for name in matching("variant", config.variants, list(offered)):

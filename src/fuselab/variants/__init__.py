@@ -1,7 +1,7 @@
 """A variant is one way to compute a workload. `registry` declares the built-in ones, without importing torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from fuselab.spec.files import File
@@ -43,6 +43,11 @@ class Variant:
     autotunes: bool = False  # that compiler times kernels, so it must have the device to itself
     witness: Gemm | None = None  # a shape at which a faulty variant must be caught
     gemm: str | None = None  # the name of its GEMM's kernel; None is the library's
+    in_half: "Variant | None" = None  # what stands in for it where the model is in a half type
+
+    def for_models_in(self, model_type: Precision) -> "Variant":
+        """Returns its form for a model of that type, under the same name. That need not compute such a model."""
+        return replace(self.in_half, name=self.name) if self.in_half and model_type in HALF_TYPES else self
 
     @property
     def declared_name(self) -> str:

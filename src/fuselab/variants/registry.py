@@ -56,6 +56,13 @@ def _on_tensor_cores(name: str, idea: str, *, epilogue: Epilogue, builds_on: str
     )
 
 
+def _also_in_half(variant: Variant, **changes: Any) -> Variant:
+    """Gives a variant of the tuned GEMM its form for half types, which needs Hopper and has nothing to split."""
+    on_hopper: dict[str, Any] = {"devices": GPU, "capabilities": (90, 90)}
+    in_half = replace(variant, model_types=HALF_TYPES, general=True, splits=(), **on_hopper, **changes)
+    return replace(variant, in_half=in_half)
+
+
 def _faulty(kernel: str, mistake: str, *, step: str = "epilogue", witness: Gemm = WITNESS, **rest: Any) -> Variant:
     """Declares a kernel with a known mistake. `step` says whether it is the GEMM or the epilogue."""
     return _kernels(f"faulty_{kernel}", "faulty", mistake, library="faulty", witness=witness, **{step: kernel}, **rest)
@@ -100,10 +107,13 @@ _ALL = (
     _kernels("manual_registers_unfused", "manual_gemm", "the register-tiled GEMM, then a kernel a step",
              gemm="registers", epilogue="separate", builds_on="manual_registers"),
 
-    Variant("tuned", "tuned",
-            "fp32 as three fp16 products on Hopper's tensor cores (on a CPU, a packed SIMD GEMM), epilogue inside",
-            partial(traced.compose, library="tuned", gemm="tuned", placement="inside"), builds_on="manual_registers",
-            capabilities=(90, 90), epilogue="inside", splits=("x",), library="tuned", compiles=True, gemm="tuned"),
+    _also_in_half(
+        Variant("tuned", "tuned",
+                "Hopper's tensor cores, with fp32 as three fp16 products (on a CPU, a SIMD GEMM), epilogue inside",
+                partial(traced.compose, library="tuned", gemm="tuned", placement="inside"),
+                builds_on="manual_registers", capabilities=(90, 90), epilogue="inside", splits=("x",),
+                library="tuned", compiles=True, gemm="tuned"),
+        idea="TMA feeds the tensor cores, and the epilogue has warps of its own", builds_on="manual_tensor_cores"),
     _kernels("tuned_triton", "tuned", "the same three products in portable Triton, with both operands split first",
              gemm="tuned", library="triton", builds_on="tuned", devices=GPU, capabilities=(80, 999),
              splits=("x", "weight"), compiles=True),
@@ -127,9 +137,11 @@ _ALL = (
 
     Variant("accelerated", "tuned", "fuselab.nn.accelerate: every Linear on the tuned GEMM", baselines.accelerated,
             workloads=(), general=True, model_types=ANY_TYPE),
-    Variant("compiled_fuselab", "tuned", 'torch.compile(backend="fuselab"): our kernels where its heuristic takes them',
-            baselines.on_our_back_end, builds_on="compiled", workloads=(), general=True,
-            epilogue="inside", splits=("x",), compiles=True),
+    _also_in_half(
+        Variant("compiled_fuselab", "tuned",
+                'torch.compile(backend="fuselab"): our kernels where its heuristic takes them',
+                baselines.on_our_back_end, builds_on="compiled", workloads=(), general=True,
+                epilogue="inside", splits=("x",), compiles=True)),
 )
 # fmt: on
 

@@ -14,6 +14,7 @@
 #define __host__
 #define __device__
 #define __global__
+#define __forceinline__ inline
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))

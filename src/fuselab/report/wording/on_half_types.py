@@ -12,8 +12,8 @@ def scope(found: HalfType) -> str:
     else:
         what = f"Every model and floating input is cast to {precision}."
     return (
-        f"{what} The tuned kernels, fuselab's back end and the ladder of fp32 GEMMs have no {precision} form, "
-        "and were not tried in it."
+        f"{what} In {precision}, the tuned kernel and fuselab's back end need a Hopper GPU, "
+        "and the ladder of fp32 GEMMs does not run."
     )
 
 

@@ -10,9 +10,8 @@ def against_library(found: AgainstLibrary | None) -> list[str]:
     if not found:
         return []
     row, rival = found.row, found.rival
-    sentences = [
-        f"{row.variant} is {comparison(found.effect)} {rival.variant}, the fastest fp32 variant with the library GEMM."
-    ]
+    fastest = f"the fastest {rival.precision} variant with the library GEMM"
+    sentences = [f"{row.variant} is {comparison(found.effect)} {rival.variant}, {fastest}."]
     if beyond := found.beyond_fp32:
         sentences.append(
             f"It delivers {digits(beyond.tflops)} TFLOP/s of fp32 results, "
@@ -23,7 +22,7 @@ def against_library(found: AgainstLibrary | None) -> list[str]:
     elif shares := found.shares_of_ceiling:
         sentences.append(
             f"It runs at {shares.tuned:.0%} of the measured {row.work.unit} ceiling, "
-            f"and {rival.variant} at {shares.rival:.0%} of the fp32 one."
+            f"and {rival.variant} at {shares.rival:.0%} of the {rival.precision} one."
         )
     if busy := found.tensor_pipe_percent:
         sentences.append(
@@ -34,9 +33,10 @@ def against_library(found: AgainstLibrary | None) -> list[str]:
 
 def against_pytorch(found: AgainstPyTorch) -> str:
     """Says how it stands against PyTorch's best, under sustained load first if that is known."""
+    alike = f"{found.precision} against {found.precision}"
     if not found.sustained:
-        return f"The tuned kernel is {comparison(found.in_turns)} PyTorch's best, fp32 against fp32."
+        return f"The tuned kernel is {comparison(found.in_turns)} PyTorch's best, {alike}."
     return (
         f"The tuned kernel has {digits(found.sustained)}x the speed of PyTorch's best under sustained load "
-        f"({times(found.in_turns)} in short turns), fp32 against fp32."
+        f"({times(found.in_turns)} in short turns), {alike}."
     )
