@@ -1,4 +1,4 @@
-"""Times a model's training step under `enable` and under the back end, against the better of eager and Inductor."""
+"""Times a model under the back end, against the better of eager and Inductor."""
 
 from functools import partial
 
@@ -16,7 +16,7 @@ COLUMNS = ["eager", "Inductor", "enable()", "the back end", "the back end's erro
 
 
 def row(subject: Subject) -> list[str]:
-    """Measures one model, which must have no dropout."""
+    """Measures a training step in fp32, under `enable` too. The model must have no dropout."""
     torch.compiler.reset()
     model = subject.model
     gradient = torch.randn_like(model(subject.x))
@@ -30,3 +30,16 @@ def row(subject: Subject) -> list[str]:
     seconds = median_seconds(calls, subject.x.device.type, burst_s=0.1)
     theirs = [duration(1e3 * one) for one in seconds[:2]]
     return [subject.name, *theirs, *(speed_up(min(seconds[:2]), ours) for ours in seconds[2:]), *errors]
+
+
+def half_type_row(subject: Subject) -> list[str]:
+    """Measures inference and a training step in bf16."""
+    torch.compiler.reset()
+    model = subject.model.bfloat16()
+    x = subject.x.bfloat16().requires_grad_()
+    gradient = torch.randn_like(model(x))
+    ways = model, torch.compile(model, backend="inductor"), torch.compile(model, backend=compiler.backend)
+    inference = [Timed(partial(way, x), torch.no_grad) for way in ways]
+    training = [Timed(partial(step, way, x, gradient)) for way in ways]
+    seconds = (median_seconds(calls, x.device.type, burst_s=0.03) for calls in (inference, training))
+    return [subject.name, *(speed_up(min(theirs), ours) for *theirs, ours in seconds)]

@@ -67,6 +67,15 @@ class Benchmark:
         chosen = self._made(subjects.models_to_compile(gpu=self.gpu))
         tables.table("training step", compiled.COLUMNS, map(compiled.row, chosen))
 
+    def halves(self) -> None:
+        """MLP blocks in bf16 under the back end, which takes half types on a GPU only."""
+        import compiled
+
+        if self.gpu:
+            tables.table(
+                "MLP block in bf16", tables.MODES, map(compiled.half_type_row, self._made(subjects.mlp_blocks()))
+            )
+
     def random(self) -> None:
         """Random shapes, for the dispatch heuristic's worst case."""
         count, seed = self.given.shapes, self.given.seed

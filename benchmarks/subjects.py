@@ -171,3 +171,22 @@ def models_to_compile(*, gpu: bool) -> Iterator[Subject]:
     yield Subject("nn.TransformerEncoder, 2 x 512, {} x {} tokens".format(*x.shape), encoder, x)
     x = torch.randn(1, 768 // shorter, 768 // shorter, 128, requires_grad=True)
     yield Subject("a triangle update, {} x {} x {}".format(*x.shape[1:]), _TriangleUpdate(128), x)
+
+
+def mlp_blocks() -> Iterator[Subject]:
+    """Yields the MLP blocks of three of transformers' models, for 16,384 tokens and without dropout."""
+    from transformers import AutoConfig
+    from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
+    from transformers.models.llama.modeling_llama import LlamaMLP
+    from transformers.models.phi3.modeling_phi3 import Phi3MLP
+
+    def sized(kind: str, width: int, hidden: int) -> Any:
+        return AutoConfig.for_model(kind, hidden_size=width, intermediate_size=hidden, resid_pdrop=0.0)
+
+    blocks = {
+        "GPT-2's, 768 x 3072, with GELU": (GPT2MLP(3072, sized("gpt2", 768, 3072)), 768),
+        "Phi-3's, 1024 x 2816, with a gate in one product": (Phi3MLP(sized("phi3", 1024, 2816)), 1024),
+        "Llama's, 2048 x 5632, with a gate of two products": (LlamaMLP(sized("llama", 2048, 5632)), 2048),
+    }
+    for name, (block, width) in blocks.items():
+        yield Subject(name, block, torch.randn(16, 1024, width))

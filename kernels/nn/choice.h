@@ -93,7 +93,8 @@ inline const Library* faster_library(const Product& p, c10::Device device) {
   // Triton's kernels are refused whatever Hopper's are, so a small product need not ask what the GPU is.
   if (is_refused(device.is_cpu() ? Kernels::kCpu : Kernels::kHopper)) return nullptr;
   const auto precision = precision_asked_for(device);
-  if (precision == at::Float32Precision::TF32 || precision == at::Float32Precision::BF16) return nullptr;
+  const bool may_round = precision == at::Float32Precision::TF32 || precision == at::Float32Precision::BF16;
+  if (may_round && !p.is_half) return nullptr;
   const std::optional<Kernels> kernels = kernels_of(device);
   const Library* library = kernels && !is_refused(*kernels) ? library_of(device) : nullptr;
   return library && library->cublas_emulates && at::precision2str(precision) == "bfx9" ? nullptr : library;

@@ -104,6 +104,7 @@ bool takes_fused(const Tensor& x, const Tensor& weight) {
   Product p = product_of(x, weight);
   p.copied = 0;  // PyTorch's GEMM would be followed by a pass of ours, whatever the layout
   p.indirect = p.has_epilogue = true;
+  p.is_half = x.scalar_type() != at::kFloat;
   return !is_intercepted(x.device()) && faster_library(p, x.device());
 }
 

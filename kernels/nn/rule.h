@@ -23,6 +23,7 @@ struct Product {
   bool x_transposed = false, weight_transposed = false;
   bool indirect = false;      // it goes through autograd or a Python operator, which costs the host more
   bool has_epilogue = false;  // we fuse steps that would otherwise be a pass over the output
+  bool is_half = false;       // bf16 or fp16, and not fp32
 
   double flops() const { return 2 * matrices * batch * in * out; }
   double shortest_side() const { return std::min({batch, in, out}); }
@@ -49,6 +50,15 @@ inline Objection objection_on_hopper(const Product& p) {
   }
   const double fewest_rows = p.x_transposed ? 256 : p.matrices > 1 ? 192 : p.weight_transposed ? 64 : 1;
   return p.in < 192 || p.out < (p.x_transposed ? 256 : 192) || p.batch < fewest_rows ? kTooThin : nullptr;
+}
+
+// Fitted on an H200. Our bare product only ties with cuBLAS's, so all our gain is the pass that the epilogue saves.
+// That counts for less the deeper the product is, and must outweigh a last wave of tiles that leaves SMs idle.
+inline Objection objection_in_a_half_type(const Product& p) {
+  if (p.batch * p.out < 1 << 24) return kTooSmall;
+  if (p.batch < 512 || p.out < 256 || p.in < 64) return kTooThin;
+  if (std::fmod(p.in, 16) || std::fmod(p.out, 16) || p.x_transposed) return "its layout would cost more than we save";
+  return p.in > (p.batch < 4096 ? 1024 : 2048) ? "it is so deep that its epilogue would save too little" : nullptr;
 }
 
 // It splits the whole weight on every call, which a smaller or flatter product does not repay.
@@ -90,10 +100,13 @@ inline Objection objection_on_cpu(const Product& p, int threads, bool is_amd) {
 inline Objection obstacle(const Product& p, Kernels kernels) {
   if (p.matrices < 1 || p.shortest_side() < 1) return "it is empty";
   if (std::max({p.batch, p.in, p.out}) > 1 << 30) return "one of its sides is over 2^30";
+  if (p.is_half && kernels != Kernels::kHopper) return "in a half type our GEMM needs a Hopper GPU and nvcc";
+  if (p.is_half && (!p.has_epilogue || p.matrices > 1)) return "in a half type we win only with an epilogue to fuse";
   return kernels == Kernels::kTriton && p.matrices > 1 ? "our Triton kernel takes no batches" : nullptr;
 }
 
 inline Objection objection(const Product& p, Kernels kernels, int threads) {
+  if (p.is_half) return objection_in_a_half_type(p);
   if (kernels == Kernels::kCpu && !has_avx512()) return "without AVX-512, PyTorch's is faster at too many shapes";
   const Objection found = kernels == Kernels::kCpu ? objection_on_cpu(p, threads, is_amd()) : objection_on_hopper(p);
   if (found) return found;

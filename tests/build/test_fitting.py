@@ -96,6 +96,14 @@ def test_each_kind_of_product_is_timed_and_described_as_that_kind(script):
     }
 
 
+def test_the_limits_for_half_types_are_the_widest_that_take_no_loss(script):
+    rows = made_up_products(lambda rows: rows["in"] <= 1024).assign(batch=lambda rows: 1024 * rows["batch"])
+    rows.loc[rows["batch"] * rows["out"] < 2**23, "speed_up"] = 0.99
+    fitting = script("fit_half_rule")
+    assert fitting.fit(rows) == (1024, 2**23)
+    assert fitting.fit(rows.assign(speed_up=0.9)) is None
+
+
 @pytest.mark.gpu
 def test_every_plan_is_timed_on_a_gpu(script):
     if torch.cuda.get_device_capability() != (9, 0):

@@ -1,4 +1,4 @@
-"""The back end of `torch.compile(model, backend="fuselab")`: Inductor, with our fp32 products and attention."""
+"""The back end of `torch.compile(model, backend="fuselab")`: Inductor, with our products and fp32 attention."""
 
 import functools
 import hashlib
@@ -61,6 +61,7 @@ class _OntoOurKernels(_Pass):
             else:
                 theirs(graph)
         passes.move_products(graph)
+        passes.move_half_type_products(graph)
         passes.move_attention(graph)
 
     def uuid(self) -> Any:
@@ -81,7 +82,7 @@ def _pads_in_vain(graph: GraphModule, devices: set[torch.device]) -> bool:
     Padding is for cuBLAS's sake, and cuts a product off from its epilogue. Beside our GEMM, only half types gain.
     """
     values = private.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
-    has_halves = any(isinstance(v, Tensor) and v.dtype in (torch.float16, torch.bfloat16) for v in values)
+    has_halves = any(isinstance(v, Tensor) and v.dtype in rule.HALF_TYPES for v in values)
     return not has_halves and any(map(rule.takes_large_products, devices))
 
 
@@ -102,7 +103,7 @@ def backend(
     """Compiles a graph of Dynamo's. `mode` and `options` are torch.compile's, and mean what they do for Inductor."""
     settings = private.inductor_options_for(mode, options)
     if traced.guarded_setting() != "never":
-        devices = {given.device for given in inputs if isinstance(given, Tensor) and given.dtype == torch.float32}
+        devices = {given.device for given in inputs if isinstance(given, Tensor) and given.is_floating_point()}
         devices = {device for device in devices if device.type in ("cpu", "cuda")}
         if _pads_in_vain(graph, devices):
             settings.setdefault("shape_padding", False)

@@ -19,6 +19,7 @@ TWINS = {
     private.aten_efficient_attention: attention.forward,
     private.aten_efficient_attention_backward: attention.backward,
 }
+MOST_IN_A_HALF_TYPE = 42  # instructions for each value of z. GELU has fewer, and its derivative more
 PRODUCTS = (rewrite.GEMM.default, rewrite.GEMM.several, rewrite.GEMM.updating, rewrite.BMM, ops.linear_fp32)
 OPERATORS = (*PRODUCTS, *attention.IN_COMPILED_GRAPHS)
 
@@ -52,7 +53,7 @@ def _build_epilogues(fusions: Sequence[rewrite.Fusion]) -> bool:
     return True
 
 
-def _rehearsed(graph: Graph, among: set[str] | None = None) -> dict[str, rewrite.Fusion]:
+def _rehearsed(graph: Graph, dtype: torch.dtype, among: set[str] | None = None) -> dict[str, rewrite.Fusion]:
     """Rewrites a copy of the graph at each product that is ours if it has an epilogue, and returns those by name."""
     names = []
 
@@ -62,27 +63,48 @@ def _rehearsed(graph: Graph, among: set[str] | None = None) -> dict[str, rewrite
         names.append(product.name)
         return True
 
-    fusions = rewrite.rewrite(copy.deepcopy(graph), is_wanted)
+    fusions = rewrite.rewrite(copy.deepcopy(graph), is_wanted, dtype)
     return dict(zip(names, fusions, strict=True))
 
 
-def _products_to_fuse(graph: Graph) -> set[str] | None:
+def suits_a_half_type(program: Program) -> bool:
+    """True for the kind of epilogue that was measured to gain inside our GEMM for half types.
+
+    One that keeps z for a backward pass spares only a read, and a long one holds the tensor cores up.
+    """
+    return not (program.saved or program.statistics) and program.instructions <= MOST_IN_A_HALF_TYPE
+
+
+def _gains(fusion: rewrite.Fusion, product: Node) -> bool:
+    """True if a product that is ours with a good epilogue is so with the one that it turns out to have."""
+    if fusion.program == Program():
+        return _is_faster(product)
+    if fusion.x.dtype == torch.float32:
+        return True
+    if not fusion.program.computes:
+        return False
+    # In a half type all the gain is a pass that Inductor need not make. If any step is left, it makes one all the same.
+    spares_a_pass = nodes.is_read_only_by_libraries(fusion.outputs[0])
+    return (spares_a_pass and suits_a_half_type(fusion.program)) or rule.setting() == "always"
+
+
+def _products_to_fuse(graph: Graph, dtype: torch.dtype) -> set[str] | None:
     """Names the products that are ours with the epilogues that they turn out to have, and builds those.
 
     It returns None if they cannot be built. It works on copies, since a rewrite cannot be undone.
     """
     by_name = {node.name: node for node in graph.nodes}
-    fusions = _rehearsed(graph)
-    names = {name for name, fusion in fusions.items() if fusion.program != Program() or _is_faster(by_name[name])}
+    fusions = _rehearsed(graph, dtype)
+    names = {name for name, fusion in fusions.items() if _gains(fusion, by_name[name])}
     if names != fusions.keys():
-        fusions = _rehearsed(graph, among=names)
+        fusions = _rehearsed(graph, dtype, among=names)
     return names if _build_epilogues(list(fusions.values())) else None
 
 
 def move_products(graph: Graph) -> None:
-    """Puts each product that we are faster at on the tuned GEMM, with its epilogue where that can be built."""
+    """Puts each fp32 product that we are faster at on the tuned GEMM, with its epilogue where that can be built."""
     rewrite.rewrite_batched(graph, _is_faster)
-    names = None if _eagers_rounding_is_asked_for() else _products_to_fuse(graph)
+    names = None if _eagers_rounding_is_asked_for() else _products_to_fuse(graph, torch.float32)
     if names is None:
         fusions = rewrite.rewrite(graph, _is_faster, with_epilogues=False)
     else:
@@ -91,6 +113,16 @@ def move_products(graph: Graph) -> None:
         if fusion.program == Program():  # a plain product needs no build
             fusion.call.target = ops.linear_fp32
             fusion.call.args = fusion.call.args[1:4]
+
+
+def move_half_type_products(graph: Graph) -> None:
+    """Puts each bf16 or fp16 product whose epilogue makes us faster on the tuned GEMM."""
+    if _eagers_rounding_is_asked_for():
+        return
+    types = {nodes.value_of(node).dtype for node in graph.nodes if nodes.is_tensor(node)}
+    for dtype in rule.HALF_TYPES:
+        if dtype in types and (names := _products_to_fuse(graph, dtype)):
+            rewrite.rewrite(graph, {node for node in graph.nodes if node.name in names}.__contains__, dtype)
 
 
 def move_attention(graph: Graph) -> None:

@@ -16,6 +16,7 @@ from fuselab.build import builds_tuned, libraries
 from fuselab.nn.failures import warn
 from fuselab.pytorch.gpu import capability_of
 
+HALF_TYPES = (torch.bfloat16, torch.float16)
 LEAST_FLOPS = 4e6  # of any product that is ours: kLeastFlopsOnCpu in rule.h
 ANY_SIZE = 2**16  # stands for a size that is not known yet. The operator chooses again when it runs
 # Three fp16 products beat one in fp32 only where the tensor cores are several times faster: not on consumer GPUs.
@@ -45,15 +46,19 @@ class Product(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_double) for name in ("batch", "in_features", "out_features", "matrices", "copied")),
         *((name, ctypes.c_bool) for name in ("x_transposed", "weight_transposed", "indirect", "has_epilogue")),
+        ("is_half", ctypes.c_bool),
     )
 
     @classmethod
     def of(cls, x: Tensor, weight: Tensor, **more: Any) -> "Product":
         """Describes `x @ weight.mT`, for matrices or stacks of them. They may be fake, and their sizes symbolic."""
+        is_half = x.dtype in HALF_TYPES
+        unknown = 1 if is_half else ANY_SIZE  # a half type gains too little to risk a size that turns out small
         return cls(
-            batch=_size(x.shape[-2]),
-            in_features=_size(x.shape[-1]),
-            out_features=_size(weight.shape[-2]),
+            batch=_size(x.shape[-2], unknown),
+            in_features=_size(x.shape[-1], unknown),
+            out_features=_size(weight.shape[-2], unknown),
+            is_half=is_half,
             matrices=_size(math.prod(x.shape[:-2])),
             x_transposed=_is_transposed(x),
             weight_transposed=_is_transposed(weight),
@@ -146,7 +151,7 @@ def _precision_asked_for(device: torch.device) -> str:
 
 
 def objection(work: Product | Attention, device: torch.device) -> str | None:
-    """Says why PyTorch's kernel is to do that fp32 work, or returns None if ours is."""
+    """Says why PyTorch's kernel is to do that work, or returns None if ours is."""
     wanted = setting()
     if wanted == "never":
         return "FUSELAB_KERNELS is never"
@@ -161,7 +166,8 @@ def objection(work: Product | Attention, device: torch.device) -> str | None:
         found = rule.objection_to_attention(ctypes.byref(work), kernels.value, always)
         return found and found.decode()
     precision = _precision_asked_for(device)
-    if precision in ("tf32", "bf16") or (precision == "bfx9" and cublas_emulates(device)):
+    is_cheaper = precision in ("tf32", "bf16") or (precision == "bfx9" and cublas_emulates(device))
+    if is_cheaper and not work.is_half:
         return f"fp32_precision is {precision}"
     found = rule.objection_to_product(ctypes.byref(work), kernels.value, torch.get_num_threads(), always)
     return found and found.decode()
