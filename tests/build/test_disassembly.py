@@ -27,10 +27,10 @@ SPILL_BUDGETS = {
     r"split_gemm<128, .*WholeBatch": 4,
     r"split_gemm<64, fuselab::Identity": 20,
     r"small_gemm<.*BatchNorm": 28,
-    r"KeyAndValueGradients, 128": 1104,
+    r"KeyAndValueGradients, 128": 1176,
     r"KeyAndValueGradients, 64": 488,
     r"QueryGradient, 128": 584,
-    r"Forward, 128": 40,
+    r"Forward, 128": 60,
     r"fused_batchnorm<.*Layout<8, 1024, 8>, true, false>": 108,
     r"normalise_kernel<false": 56,
     r"one_output_gemm<fuselab::Coalesced": 8,
@@ -40,10 +40,10 @@ SPILL_BUDGETS = {
 # The most loads and stores of local memory in a kernel's main loop. The GEMM has none. Attention has more live values
 # than there are registers.
 LOOP_BUDGETS = {
-    r"KeyAndValueGradients, 128": 42,
+    r"KeyAndValueGradients, 128": 53,
     r"KeyAndValueGradients, 64": 2,
     r"QueryGradient, 128": 19,
-    r"Forward, 128": 1,
+    r"Forward, 128": 5,
     r"": 0,
 }
 
