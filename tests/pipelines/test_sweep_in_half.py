@@ -23,7 +23,7 @@ def test_a_built_in_model_is_cast_traced_and_timed_against_an_eager_of_its_type(
     assert table.status.to_dict() == {"eager": "correct", "fused": "correct", "tuned": "skipped"}
     assert set(table.precision) == {"bf16"} and table.rel_error[["eager", "fused"]].between(1e-4, 1e-2).all()
     assert table.speedup["fused"] > 0 and "epilogue has sigmoid" in table.notes["fused"]
-    assert "only for a model in fp32" in table.cause["tuned"]
+    assert "only for an NVIDIA GPU" in table.cause["tuned"]
     assert {run.data.params["precision"] for run in runs_in(home)[1]} == {"bf16"}
 
 

@@ -79,7 +79,7 @@ class NormalisedRegion(Region):
 
         of_features = _followers(self._reductions, lambda node: is_tensor(node) and not self._is_matrix(node))
         self.writes = sorted(node for node in of_features if _writes_back(node, torch.float32))
-        self._buffers = [write.all_input_nodes[0] for write in self.writes]
+        self._updated = [write.all_input_nodes[0] for write in self.writes]
 
     def _is_matrix(self, node: Node) -> bool:
         return not equal(value_of(node).numel(), self.out)
@@ -110,8 +110,8 @@ class NormalisedRegion(Region):
         return super()._literal(number, extent)
 
     def _recomputed(self, node: Node, extent: Extent, depth: int) -> str:
-        if extent == "feature" and node in self._buffers:
-            return self._add("buffer", node, extent, f"buffer({self._buffers.index(node)}, feature)")
+        if extent == "feature" and node in self._updated:
+            return self._add("buffer", node, extent, f"buffer({self._updated.index(node)}, feature)")
         if extent != "feature" or node not in self._reductions:
             return super()._recomputed(node, extent, depth)
         reduction = self._reductions[node]
@@ -141,9 +141,9 @@ class NormalisedRegion(Region):
         ends = {*self.members(), *self.writes}
         from_statistics = _followers(self._reductions, lambda node: node not in ends)
         # Some blocks would read a buffer after another has written it, so only its update may.
-        from_buffers = _followers(self._buffers, lambda node: node not in self.writes)
+        from_buffers = _followers(self._updated, lambda node: node not in self.writes)
         replaced = from_statistics | from_buffers
-        if not _have_no_effect(replaced) or replaced & operands or len(set(self._buffers)) < len(self._buffers):
+        if not _have_no_effect(replaced) or replaced & operands or len(set(self._updated)) < len(self._updated):
             raise Unsupported
         if any(operand > max(self.members()) for operand in operands):
             raise Unsupported
