@@ -58,7 +58,7 @@ def _can_be_skipped(layer: nn.Module | None, kind: type[nn.Module]) -> bool:
 def _tiny_product(x: Tensor, gemm: nn.Module) -> Tensor | None:
     """Computes an inner Linear layer on PyTorch's kernel if it is too small for ours, and nothing would see its call.
 
-    Leaving out that call pays for asking.
+    Otherwise it returns None. Skipping `Module.__call__` wins back most of the time that these checks take.
     """
     if type(gemm) is not Linear or is_compiling() or not rule.is_too_small(x, gemm.out_features):
         return None

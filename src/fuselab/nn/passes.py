@@ -76,7 +76,7 @@ def suits_a_half_type(program: Program) -> bool:
 
 
 def _gains(fusion: rewrite.Fusion, product: Node) -> bool:
-    """True if a product that is ours with a good epilogue is so with the one that it turns out to have."""
+    """True if our GEMM is faster for this product, now that its epilogue is known."""
     if fusion.program == Program():
         return _is_faster(product)
     if fusion.x.dtype == torch.float32:
@@ -101,6 +101,11 @@ def _products_to_fuse(graph: Graph, dtype: torch.dtype) -> set[str] | None:
     return names if _build_epilogues(list(fusions.values())) else None
 
 
+def _fuse_named(graph: Graph, names: set[str], dtype: torch.dtype) -> list[rewrite.Fusion]:
+    """Replaces the products of those names, and their epilogues, with calls of our GEMM."""
+    return rewrite.rewrite(graph, lambda product: product.name in names, dtype)
+
+
 def move_products(graph: Graph) -> None:
     """Puts each fp32 product that we are faster at on the tuned GEMM, with its epilogue where that can be built."""
     rewrite.rewrite_batched(graph, _is_faster)
@@ -108,7 +113,7 @@ def move_products(graph: Graph) -> None:
     if names is None:
         fusions = rewrite.rewrite(graph, _is_faster, with_epilogues=False)
     else:
-        fusions = rewrite.rewrite(graph, lambda product: product.name in names)
+        fusions = _fuse_named(graph, names, torch.float32)
     for fusion in fusions:
         if fusion.program == Program():  # a plain product needs no build
             fusion.call.target = ops.linear_fp32
@@ -122,7 +127,7 @@ def move_half_type_products(graph: Graph) -> None:
     types = {nodes.value_of(node).dtype for node in graph.nodes if nodes.is_tensor(node)}
     for dtype in rule.HALF_TYPES:
         if dtype in types and (names := _products_to_fuse(graph, dtype)):
-            rewrite.rewrite(graph, {node for node in graph.nodes if node.name in names}.__contains__, dtype)
+            _fuse_named(graph, names, dtype)
 
 
 def move_attention(graph: Graph) -> None:
