@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fuselab.judge.truth import Truth
-from fuselab.measure.readings import Ceilings, Measurement
+from fuselab.measure.readings import Ceilings, Measurement, Sustained
 from fuselab.run import plausibility
 from fuselab.run.rows import Dossier
 from fuselab.runtime.pool import Pool
@@ -16,6 +16,7 @@ from fuselab.runtime.roles import Moment, Role, WorkerId
 from fuselab.spec.cases import Case
 from fuselab.spec.config import Config
 from fuselab.spec.environment import machine_is_busy
+from fuselab.spec.shapes import Gemm
 from fuselab.store.folder import SweepFolder
 from fuselab.tasks import remote
 from fuselab.variants import CandidateVariant, Variant
@@ -49,6 +50,7 @@ class Timer:
     folder: SweepFolder | None  # that the traces go into
     alone: Hold  # keeps other commands from timing
     ceilings: dict[str, Ceilings | None] = field(default_factory=dict)  # by device, measured when first needed
+    _three_fp16_gemms: dict[Gemm, Sustained] = field(default_factory=dict)  # models often share their product's size
 
     def run(
         self,
@@ -194,10 +196,10 @@ class Timer:
         is_asked_for = case.shape.flops and case.is_among(self.config.sustained_shapes)
         if not (case.method.explains_speed and is_asked_for and chosen):
             return
-        has_ceiling = case.on_gpu and not case.backward and any(dossier.variant.family == "tuned" for dossier in chosen)
+        has_tuned = any(dossier.variant.family == "tuned" for dossier in chosen)
         try:
             found = self.pool.call(worker, remote.timing.time_sustained, case, [dossier.variant for dossier in chosen])
-            ceiling = self.pool.call(worker, remote.timing.time_three_fp16_gemms, case) if has_ceiling else None
+            ceiling = self._ceiling_of_splitting(worker, case) if has_tuned else None
         except Failure as failure:
             _remark_on(chosen, remarks.NotSustained(failure.ending))
             return
@@ -206,6 +208,16 @@ class Timer:
             own_ceiling = ceiling if dossier.variant.family == "tuned" else None
             sustained = found[dossier.variant.name]
             dossier.measurement = replace(dossier.measurement, sustained=sustained, three_fp16_gemms=own_ceiling)
+
+    def _ceiling_of_splitting(self, worker: WorkerId, case: Case) -> Sustained | None:
+        """Times three fp16 products in cuBLAS, for a call on a GPU that has one product, in fp32."""
+        has_one_product = not case.backward and (not case.outline or len(case.outline.gemms) == 1)
+        if not case.on_gpu or case.half_type or not has_one_product:
+            return None
+        gemm = case.shape.gemm
+        if gemm not in self._three_fp16_gemms:
+            self._three_fp16_gemms[gemm] = self.pool.call(worker, remote.timing.time_three_fp16_gemms, case)
+        return self._three_fp16_gemms[gemm]
 
     def _add_footprints(self, worker: WorkerId, case: Case, dossiers: Sequence[Dossier]) -> None:
         """Profiles the variants that have a timing. The worker must time nothing afterwards."""
