@@ -214,6 +214,18 @@ def test_options_mean_what_they_do_for_inductor(device, our_kernels, no_grad, op
     assert calls_in(lambda: ours(x)) == (with_epilogue, True, 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_only_a_graph_in_fp32_goes_without_inductors_padding(monkeypatch, dtype):
+    given = {}
+    monkeypatch.setattr(rule, "takes_large_products", lambda device: True)
+    monkeypatch.setattr(
+        compiler.private, "compile_dynamo_graph", lambda graph, _, settings, inner: given.update(settings) or graph
+    )
+    torch.compile(lambda x: x @ x, backend=compiler.backend)(torch.ones(3, 3, dtype=dtype))
+    assert compiler.HOOK in given
+    assert given.get("shape_padding", True) == (dtype != torch.float32)
+
+
 def test_an_unknown_option_is_refused_as_inductor_refuses_it():
     with pytest.raises(RuntimeError, match="Unexpected optimization option no_such"):
         torch.compile(torch.sin, backend=compiler.backend, options={"no_such": 1})(torch.ones(2))

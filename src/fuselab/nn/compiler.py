@@ -79,11 +79,12 @@ class _OntoOurKernels(_Pass):
 def _pads_in_vain(graph: GraphModule, devices: set[torch.device]) -> bool:
     """True if no product would gain from Inductor's padding.
 
-    Padding is for cuBLAS's sake, and cuts a product off from its epilogue. Beside our GEMM, only half types gain.
+    Padding is for cuBLAS's sake, and cuts a product off from its epilogue. Only fp32 ones are spared cuBLAS.
     """
     values = private.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
-    has_halves = any(isinstance(v, Tensor) and v.dtype in rule.HALF_TYPES for v in values)
-    return not has_halves and any(map(rule.takes_large_products, devices))
+    types = {value.dtype for value in values if isinstance(value, Tensor)}
+    is_in_fp32 = torch.float32 in types and types.isdisjoint(rule.HALF_TYPES)
+    return is_in_fp32 and any(map(rule.takes_large_products, devices))
 
 
 def _compile_one_pass(graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
