@@ -63,6 +63,15 @@ def test_batchnorm_updates_its_buffers_once_a_step_with_or_without_determinism(d
         torch.use_deterministic_algorithms(False)
 
 
+def test_the_steps_are_the_models_own_and_not_the_operators_that_they_decompose_into(device):
+    model = nn.Sequential(nn.Linear(8, 16), nn.SiLU()).to(device)
+    x = torch.randn(4, 8, device=device)
+    outline = traced.outline_of_training(model, (x,))
+    assert outline.inside == ("silu",) and "silu_backward" in outline.left
+    moved = dict(outline.moved)
+    assert moved["separate"] <= moved["fused"] + 4 * 16  # one pass, which only `fused` may make in place
+
+
 def test_the_outline_has_the_products_of_both_passes(device):
     model, x = Block().to(device), torch.randn(30, 24, device=device)
     for wants_gradient, products in ((True, 6), (False, 5)):

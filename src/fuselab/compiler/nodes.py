@@ -81,7 +81,12 @@ def rounds(node: Node) -> bool:
 
 def step_of(node: Node) -> str:
     """Returns the numbered name of the torch call that the node was decomposed from, such as gelu_2."""
-    return str(node.meta.get("torch_fn", [f"{operator_of(node)}_0"])[0])
+    if call := node.meta.get("torch_fn"):
+        return str(call[0])
+    operator = node.meta.get("original_aten")  # all that a training step's graphs record
+    if isinstance(operator, private.OpOverload):
+        return f"{private.operator_name(operator)}_{node.meta.get('seq_nr', 0)}"
+    return f"{operator_of(node)}_0"
 
 
 def step_names(steps: Iterable[str]) -> tuple[str, ...]:
