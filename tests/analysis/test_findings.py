@@ -92,12 +92,19 @@ def test_several_models_open_with_their_sustained_gain_only_if_each_has_one():
     assert "8.00x the speed of PyTorch's best, " in only_one
 
 
-def test_the_opening_quotes_the_sustained_figure_first_and_the_table_has_the_ceiling():
-    def held(name, ms, sustained_ms, **more):
-        made = row(name, ms)
-        changes = {"sustained": Sustained(median_ms=sustained_ms, calls=9), **more}
-        return made.model_copy(update={"timing": made.timing.model_copy(update=changes)})
+def held(name, ms, sustained_ms, **more):
+    made = row(name, ms)
+    changes = {"sustained": Sustained(median_ms=sustained_ms, calls=9), **more}
+    return made.model_copy(update={"timing": made.timing.model_copy(update=changes)})
 
+
+@pytest.mark.parametrize(("sustained_ms", "words"), [(2.5, "it loses, with 0.800x"), (1.6, "load it has 1.25x")])
+def test_a_winner_in_short_turns_is_also_given_under_sustained_load(sustained_ms, words):
+    (case,) = timings.cases(sweep(held("tuned", 1, sustained_ms), held("eager", 2, 2)))
+    assert words in on_winners.headline(winners.winner_of(case), "fp32")[-1]
+
+
+def test_the_opening_quotes_the_sustained_figure_first_and_the_table_has_the_ceiling():
     ours = held("tuned", 1, 1.25, three_fp16_gemms=Sustained(median_ms=1, calls=9))
     baselines = held("eager", 4, 6), held("compiled", 4.5, 5), held("eager_bf16", 0.3, 0.3)
     made = sweep(*timed(separate=3, fused=2, manual_naive_unfused=9, manual_naive=8)[0].rows, ours, *baselines)

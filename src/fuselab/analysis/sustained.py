@@ -52,8 +52,9 @@ def tuned_leads(table: pd.DataFrame) -> list[TunedLead]:
     competes = table.precision == most_accurate(table.precision)
     held = table[table.sustained_ms.notna() & table.disturbed.isna() & competes]
     found = []
-    for shape, at_shape in held.sort_values("sustained_ms").groupby("shape", sort=False):
-        fastest = {line["family"]: line for line in at_shape.drop_duplicates("family").to_dict("records")}
+    for shape, at_shape in held.groupby("shape", sort=False):
+        by_speed = at_shape.sort_values("sustained_ms")
+        fastest = {line["family"]: line for line in by_speed.drop_duplicates("family").to_dict("records")}
         tuned = fastest.get("tuned")
         baseline = fastest.get("baseline")
         if tuned and baseline:

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fuselab.analysis import sustained
 from fuselab.analysis.regions import Region, region_of
 from fuselab.analysis.timings import CaseTimings, error, gain, is_library
 from fuselab.spec.terms import Family
@@ -21,6 +22,7 @@ class Winner:
     is_alone: bool  # no other variant was timed in that type
     rivals: list[str]  # the competing variants whose intervals overlap its own
     baseline: Row | None  # the fastest that competes
+    sustained: float | None  # its speed-up over the fastest baseline under sustained load on a GPU
     faster_in_lower_precision: list[str]
 
 
@@ -36,6 +38,7 @@ def winner_of(case: CaseTimings) -> Winner | None:
         is_alone=not others,
         rivals=[row.variant for row in others if not gain(best, row).is_clear],
         baseline=case.best_of("baseline"),
+        sustained=None if best.device == "cpu" else sustained.speedup(case, best),
         faster_in_lower_precision=[row.variant for row in lower if gain(row, best).is_clear_gain],
     )
 

@@ -33,6 +33,12 @@ def _against_baseline(row: Row, baseline: Row | None) -> str:
     )
 
 
+def _under_load(speedup: float) -> str:
+    if speedup < 1:
+        return f"But under sustained load it loses, with {digits(speedup)}x the speed of the best baseline."
+    return f"Under sustained load it has {digits(speedup)}x the speed of the best baseline."
+
+
 def headline(winner: Winner | None, precision: Precision) -> list[str]:
     """Says who won a case, by how much, and what is faster still in a lower precision."""
     if not winner:
@@ -40,6 +46,8 @@ def headline(winner: Winner | None, precision: Precision) -> list[str]:
     sentences = [_who_won(winner)]
     if winner.row.family != "baseline":
         sentences.append(_against_baseline(winner.row, winner.baseline))
+        if winner.sustained:
+            sentences.append(_under_load(winner.sustained))
     if faster := winner.faster_in_lower_precision:
         sentences.append(f"{listed(faster)} {is_or_are(len(faster))} faster, but in a lower precision.")
     return sentences
