@@ -98,12 +98,16 @@ def test_a_very_slow_candidate_is_still_caught_writing_out_of_bounds(tmp_path):
     assert verdict.cause_kind == "out_of_bounds" and "over a second" in " ".join(verdict.notes)
 
 
-def test_a_very_slow_candidate_that_is_wrong_gets_no_further_trial(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("timeout_s", "passes_theirs"), [(60, False), (10, None)])
+def test_a_very_slow_candidate_that_is_wrong_gets_no_further_trial(tmp_path, monkeypatch, timeout_s, passes_theirs):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    slow = L(f"print(file=open('calls', 'a')); time.sleep(2.6); return 2 * {Y}")
-    assert check(tmp_path, LINEAR, {"a": slow}, "mode=eval", "timed=false")["a"].verdict.cause_kind == "constant"
+    # It seems to build, so KernelBench's test does not begin beside its trials.
+    slow = L(f"print(file=open('calls', 'a')); time.sleep(2.6); return 2 * {Y}", top="import subprocess")
+    verdict = check(tmp_path, LINEAR, {"a": slow}, "mode=eval", "timed=false", f"timeout_s={timeout_s}")["a"].verdict
+    assert (verdict.cause_kind, verdict.passes_allclose) == ("constant", passes_theirs)
+    assert ("own test was not run" in " ".join(verdict.notes)) == (passes_theirs is None)
     (calls,) = tmp_path.rglob("calls")
-    assert len(calls.read_text()) == 3  # two trials, and KernelBench's test
+    assert len(calls.read_text()) == 3 + (passes_theirs is not None)  # its build, two trials, and KernelBench's test
 
 
 def test_a_very_slow_candidate_gets_its_place_at_a_smaller_size(tmp_path, monkeypatch):

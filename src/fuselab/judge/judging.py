@@ -69,7 +69,7 @@ def _on_trials(subject: Subject, entrant: Entrant, truths: Sequence[Truth], poli
         if is_costly and _is_wrong_in_every_class(findings, entrant.precision, truths):
             break
     if min(times_s) > VERY_SLOW_S:
-        findings.append(found.VerySlow())
+        findings.append(found.VerySlow(min(times_s)))
     if wrong:
         wrong.checks.extend(_checks_in(findings))
         _add_large_values(subject, entrant, wrong)

@@ -25,6 +25,7 @@ from fuselab.verdicts.probes import Probe, Probed, ProbeDropped, ProbeFailed, Pr
 
 BACKWARD = re.compile(r"backward|autograd")
 RAN = ("correct", "wrong", "crashed", "invalid", "unjudged")  # KernelBench's test may yet pass a candidate with these
+LONG_CALL_SHARE = 0.25  # of timeout_s. A wrong candidate whose call takes longer gets none for KernelBench's test
 
 
 def suggests_a_bad_access(findings: Sequence[found.Finding]) -> bool:
@@ -202,6 +203,10 @@ class Examiner:
         """Runs a candidate's own benchmark's test. That differs from ours, so one that crashed here may pass there."""
         case, variant = dossier.case, dossier.variant
         if not isinstance(variant, CandidateVariant) or dossier.status not in RAN or dossier.machine_fault:
+            return
+        slow = fold.first(found.VerySlow, dossier.findings)
+        if slow and slow.call_s > LONG_CALL_SHARE * self.config.timeout_s and dossier.status == "wrong" and not begun:
+            dossier.findings.append(found.TheirTestLeftOut(slow.call_s))
             return
         outcome = begun.result() if begun else self._their_test(case, variant)
         if not isinstance(outcome, endings.Ending):

@@ -321,8 +321,18 @@ class GradientsNotJudged(Note):
     because: "Ending"
 
 
+@dataclass(frozen=True)
 class VerySlow(Note):
     """Its call on each trial took over a second, so it is called as few times as will do."""
+
+    call_s: float  # the quickest
+
+
+@dataclass(frozen=True)
+class TheirTestLeftOut(Note):
+    """It is wrong, and so slow that its own benchmark's test is not worth another call."""
+
+    call_s: float
 
 
 class DropoutOff(Note):

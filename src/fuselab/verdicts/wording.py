@@ -382,6 +382,10 @@ def of_note(note: found.Note) -> list[str]:
             return [f"Its gradients were not judged {in_brackets(because)}."]
         case found.VerySlow():
             return ["Its call on each trial took over a second, so the checks that repeat calls were left out."]
+        case found.TheirTestLeftOut(call_s):
+            return [
+                f"A call takes {call_s:.0f} s, so its benchmark's own test was not run. A larger timeout_s runs it."
+            ]
         case found.DropoutOff():
             return ["The reference's dropout is random, so every variant was judged and timed with it switched off."]
         case found.PairedByOrder(entries):
