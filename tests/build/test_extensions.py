@@ -1,5 +1,8 @@
 """GCC passes over a precompiled header that does not fit without a word, so only its trace shows that one is used."""
 
+import re
+import subprocess
+
 import pytest
 from torch.utils.cpp_extension import load
 
@@ -21,3 +24,19 @@ def test_an_extension_uses_the_precompiled_header_that_fits_its_flags(tmp_path, 
     load("mine", str(source), [*flags, "-H"], build_directory=str(tmp_path), is_python_module=False, verbose=True)
     taken = [line.rpartition("/")[2] for line in capfd.readouterr().out.splitlines() if line.startswith("! ")]
     assert taken == ([used] if used else [])
+
+
+@pytest.mark.needs("nvcc")
+def test_only_the_pass_for_the_gpu_goes_without_the_whole_header(tmp_path, monkeypatch):
+    """Small headers stand in for torch's. Each says which passes read it."""
+    (tmp_path / "torch").mkdir()
+    for name in ("extension", "types", "version"):
+        said = f"#ifdef __CUDA_ARCH__\n#warning GPU:{name}\n#else\n#warning host:{name}\n#endif\n"
+        (tmp_path / "torch" / f"{name}.h").write_text(said)
+    (tmp_path / "mine.cu").write_text("#include <torch/extension.h>\n")
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "")
+    monkeypatch.setenv("CPATH", "")
+    extensions.prefer_headers(tmp_path)
+    extensions.shorten_the_device_pass()
+    done = subprocess.run(["nvcc", "-c", "mine.cu"], cwd=tmp_path, check=True, capture_output=True, text=True)
+    assert set(re.findall(r"#warning (\S+)", done.stderr)) == {"GPU:types", "GPU:version", "host:extension"}

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fuselab.build import libraries, slim_headers
+from fuselab.build import libraries
 from fuselab.pytorch import private
 
 LINE_NUMBERS = "-lineinfo"  # for compute-sanitizer; it does not change the machine code
 HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"  # a compiler fills gigabytes, a fault a page
 HEADER = "torch/extension.h"
-SLIM_HEADERS = "slim.headers"  # with a dot, which no extension's name has
+DEVICE_PASS_HEADERS = Path(__file__).with_name("device_pass")
 _unlocked: set[Path] = set()
 
 
@@ -37,10 +37,9 @@ def prefer_headers(headers: Path) -> None:
     os.environ["CPATH"] = os.pathsep.join(filter(None, [str(headers), os.environ.get("CPATH")]))
 
 
-def use_slim_headers(text: str) -> None:
-    """Gives this process's nvcc only those of torch's declarations that the text names. A build may fail for that."""
-    for flag in slim_headers.write(build_folder() / SLIM_HEADERS, text):
-        _add_nvcc_flag(flag)
+def shorten_the_device_pass() -> None:
+    """Makes this process's nvcc skip most of torch's header in its pass for the GPU. A build may fail for that."""
+    _add_nvcc_flag(f"-I{DEVICE_PASS_HEADERS}")
 
 
 def build_folder() -> Path:

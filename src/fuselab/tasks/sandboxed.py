@@ -50,8 +50,7 @@ def build(case: Case, variant: CandidateVariant) -> None:
 
 def build_quickly(case: Case, variant: CandidateVariant) -> None:
     """As `build`, with less for nvcc to parse. What it builds is the same, but a failure says nothing of the code."""
-    if not variant.file.helpers:  # or its text would not be all of its code
-        extensions.use_slim_headers(variant.file.source.text)
+    extensions.shorten_the_device_pass()
     build(case, variant)
 
 
