@@ -1,8 +1,12 @@
 """A costly case is searched at a smaller size first, and what is found there must hold at its own."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 
 from attempts import Problem, check
+from cases import built_in_case
 from fuselab.run import explainer
 
 pytestmark = pytest.mark.slow  # the first decomposition imports torch._dynamo
@@ -12,6 +16,12 @@ SCALED = Problem(
 )
 SWAPPED = "(x.sigmoid() * 3).relu() + x.sigmoid()"
 NO_RELU = "x.tanh() * 3 + x.sigmoid()"
+
+
+def test_a_large_step_between_small_inputs_and_outputs_makes_a_case_costly():
+    case, truth = built_in_case(device="cuda:0"), SimpleNamespace(flops=1e6, bytes=1e6)
+    assert not explainer._is_costly(case, truth)
+    assert explainer._is_costly(replace(case, largest_step=2**26), truth)
 
 
 def test_a_cause_from_a_smaller_size_is_named_only_if_it_holds_at_the_full_one(tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ class _Work(NamedTuple):
     """The size of one call of a reference."""
 
     flops: float
-    bytes: float  # of its inputs and outputs, or of its inputs and weights
+    bytes: float  # of its inputs and outputs, of its inputs and weights, or of its largest intermediate result
 
 
 # From either of these on, a float64 run takes so long that a search's budget lasts for only a few thousand.
@@ -45,7 +45,7 @@ class _Failed(NamedTuple):
 
 def _is_costly(case: Case, truth: Truth) -> bool:
     costly = COSTLY_ON_A_GPU if case.on_gpu else COSTLY_ON_A_CPU
-    largest_bytes = max(truth.bytes, FP32_BYTES * case.shape.elements)
+    largest_bytes = max(truth.bytes, FP32_BYTES * case.shape.elements, FP32_BYTES * case.largest_step)
     return truth.flops >= costly.flops or largest_bytes >= costly.bytes
 
 
