@@ -46,6 +46,11 @@ def test_it_says_whose_kernel_runs_and_why(model, rows, our_kernels):
     assert after["3 x 10 x 64 x 10"].operator == "batched product"
 
 
+def test_a_product_in_a_half_type_is_referred_to_the_back_end(rows):
+    (entry,) = explain(lambda x: x @ x.T, rows.bfloat16()).entries
+    assert entry.why.startswith("its type is bfloat16") and "the back end" in entry.why
+
+
 def test_it_sees_the_layers_of_accelerate(model, rows, our_kernels):
     assert by_shape(explain(fuselab.nn.accelerate(model), rows))["30 x 40 x 64"].kernel == "fuselab"
 

@@ -81,7 +81,10 @@ def _their_product(name: str, tensors: Sequence[Tensor], device: torch.device) -
     x, right = tensors[1:3] if "add" in name else tensors[:2]
     product = rule.Product.of(x, right.mT, copied=sum(one.numel() for one in (x, right) if _is_copied(one)))
     operator = "batched product" if x.dim() == 3 else "product"
-    return _theirs(operator, _shape_of_product(x, right.mT), x.dtype, rule.objection(product, device))
+    kind = _theirs(operator, _shape_of_product(x, right.mT), x.dtype, rule.objection(product, device))
+    if x.dtype in rule.HALF_TYPES:
+        return kind._replace(why=f"{kind.why}, in which only the back end takes some products, on Hopper")
+    return kind
 
 
 def _their_attention(name: str, tensors: Sequence[Tensor], arguments: Sequence[Any], device: torch.device) -> _Kind:
