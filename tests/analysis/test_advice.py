@@ -9,7 +9,7 @@ from fuselab.report import page, terminal
 from fuselab.report.wording.on_advice import recommendation
 from fuselab.spec.workloads import Outline
 from fuselab.store import results
-from made_up import row, sweep, with_manifest
+from made_up import held, row, sweep, with_manifest
 
 NAME = "sigmoid_residual"
 SMALL = (8, 64, 64)
@@ -25,6 +25,21 @@ def words(*rows, **more):
     made = of_a_user(*rows, **more)
     found = recommendation(advice.advice(made, timings.cases(made)))
     return found._make(map(" ".join, found))
+
+
+@pytest.mark.parametrize(
+    ("sustained_ms", "device", "said"),
+    [
+        (1.2, "cuda:0", "compiled_fuselab has 0.917x its speed"),
+        (1.08, "cuda:0", "compiled_fuselab has 1.02x its speed"),
+        (1.0, "cuda:0", 'backend="fuselab"'),
+        (1.2, "cpu", 'backend="fuselab"'),
+    ],
+)
+def test_a_gain_in_short_turns_is_recommended_only_if_it_lasts_under_load(sustained_ms, device, said):
+    use = words(held("compiled", 1.1, 1.1, device=device), held("compiled_fuselab", 1, sustained_ms, device=device)).use
+    assert said in use
+    assert use.startswith("Use torch.compile(model).") == ("backend" not in said)
 
 
 def separate(gemm, fusable, left):

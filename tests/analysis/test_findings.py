@@ -8,7 +8,7 @@ from fuselab.report.sweep import opening
 from fuselab.report.wording import on_claims, on_fusion, on_gaps, on_kernels, on_models, on_steps, on_tuned, on_winners
 from fuselab.store.records import Counters, KernelCounters
 from fuselab.variants.registry import VARIANTS
-from made_up import CEILINGS, SHAPE, on_a_cpu, row, sweep
+from made_up import CEILINGS, SHAPE, held, on_a_cpu, row, sweep
 
 BATCHNORM = {"workload": "scale_batchnorm"}
 
@@ -90,12 +90,6 @@ def test_several_models_open_with_their_sustained_gain_only_if_each_has_one():
     assert "4.00x the speed of PyTorch's best under sustained load" in both and both.endswith("it is 8.00x.")
     only_one = opening_of(*model("sigmoid_residual", 1), *model("scale_batchnorm", None))
     assert "8.00x the speed of PyTorch's best, " in only_one
-
-
-def held(name, ms, sustained_ms, **more):
-    made = row(name, ms)
-    changes = {"sustained": Sustained(median_ms=sustained_ms, calls=9), **more}
-    return made.model_copy(update={"timing": made.timing.model_copy(update=changes)})
 
 
 @pytest.mark.parametrize(("sustained_ms", "words"), [(2.5, "it loses, with 0.800x"), (1.6, "load it has 1.25x")])

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from cases import built_in_case
 from fuselab.formats.kernelbench.workloads import BUILT_IN
-from fuselab.measure.readings import Ceilings
+from fuselab.measure.readings import Ceilings, Sustained
 from fuselab.spec.shapes import Shape
 from fuselab.spec.workloads import Outline
 from fuselab.store.folder import SweepFolder
@@ -57,6 +57,13 @@ def row(
         timing=ms and Timing(samples_ms=[ms * (1 + noise * step) for step in (-1, -0.5, 0, 0, 0.5, 1)]),
         footprint=Footprint(peak_bytes=1024, kernels=times) if times else None,
     )
+
+
+def held(name, ms, sustained_ms, *, device="cuda:0", **more):
+    """A row that was timed under sustained load too."""
+    made = row(name, ms)
+    changes = {"sustained": Sustained(median_ms=sustained_ms, calls=9), **more}
+    return made.model_copy(update={"timing": made.timing.model_copy(update=changes), "device": device})
 
 
 def sweep(*rows, ceilings=CEILINGS, **rest):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fuselab.analysis import overview, timings
+from fuselab.analysis import overview, sustained, timings
 from fuselab.analysis.kernels import own_times, time_in, trace_conflict
 from fuselab.analysis.timings import CaseTimings, gain
 from fuselab.spec.shapes import Shape
@@ -19,6 +19,12 @@ WORTHWHILE = 1.05  # a smaller gain repays neither a compiler nor a kernel
 OUR_PASS = re.compile(r"fuselab::|::traced_pass$")  # a generated epilogue in a trace, on a GPU and on a CPU
 
 
+def _is_worthwhile(row: Row, over: Row) -> bool:
+    """True if a row reads faster by that margin in short turns, and under sustained load too where that is known."""
+    held = sustained.gain(row, over)
+    return gain(row, over).value >= WORTHWHILE and (held is None or held >= WORTHWHILE)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Choice:
     """What to use in one case."""
@@ -26,11 +32,12 @@ class Choice:
     row: Row
     rival: Row | None  # the fastest of the other usable variants
     over_rival: Effect | None
+    rivals_sustained_gain: float | None  # over `row`, if both were timed under sustained load
 
     @property
     def is_in_doubt(self) -> bool:
         """True if the rival reads faster by a worthwhile margin, and only the noise keeps it from being chosen."""
-        return self.over_rival is not None and self.over_rival.inverse.value >= WORTHWHILE
+        return self.rival is not None and _is_worthwhile(self.rival, over=self.row)
 
 
 def choice(case: CaseTimings) -> Choice | None:
@@ -40,12 +47,16 @@ def choice(case: CaseTimings) -> Choice | None:
         return None
 
     def is_beaten(row: Row) -> bool:
-        effects = (gain(other, row) for other in usable if other is not row)
-        return any(effect.is_clear_gain and effect.value >= WORTHWHILE for effect in effects)
+        return any(gain(other, row).is_clear_gain and _is_worthwhile(other, row) for other in usable)
 
     chosen = next((row for row in usable if not is_beaten(row)), min(usable, key=lambda row: row.latency.median))
     rival = min((row for row in usable if row is not chosen), key=lambda row: row.latency.median, default=None)
-    return Choice(row=chosen, rival=rival, over_rival=gain(chosen, rival) if rival else None)
+    return Choice(
+        row=chosen,
+        rival=rival,
+        over_rival=gain(chosen, rival) if rival else None,
+        rivals_sustained_gain=sustained.gain(rival, chosen) if rival else None,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

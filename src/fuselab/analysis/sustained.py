@@ -33,9 +33,25 @@ def lines(case: CaseTimings) -> list[Line]:
     return found
 
 
+def _held_ms(row: Row) -> float | None:
+    """Returns a row's time under sustained load on a GPU.
+
+    On a CPU the interleaved timing is the better one: no clock falls, and a burst of other work hits all alike.
+    """
+    held = row.timing and row.timing.sustained
+    return held.median_ms if held and row.device != "cpu" else None
+
+
+def gain(row: Row, over: Row) -> float | None:
+    """Returns how many times faster one row is than another under sustained load, if both were timed so on a GPU."""
+    own_ms, other_ms = _held_ms(row), _held_ms(over)
+    return other_ms / own_ms if own_ms and other_ms else None
+
+
 def speedup(case: CaseTimings, row: Row) -> float | None:
-    """Returns a row's speed-up under sustained load, if it and a baseline were timed so."""
-    return next((line.speedup for line in lines(case) if line.row is row), None)
+    """Returns that gain over the fastest baseline."""
+    gains = [gain(row, other) for other in case.competing if other.family == "baseline"]
+    return min(filter(None, gains), default=None)
 
 
 class TunedLead(NamedTuple):

@@ -86,14 +86,10 @@ class AgainstPyTorch(NamedTuple):
     precision: Precision  # of both
 
 
-def against_pytorch(sweep: Sweep, case: CaseTimings) -> AgainstPyTorch | None:
-    """Compares the two, if the case has both. Only on a GPU does it give the gain under sustained load.
-
-    On a CPU the interleaved timing is the better one: no clock falls, and a burst of other work hits all alike.
-    """
+def against_pytorch(case: CaseTimings) -> AgainstPyTorch | None:
+    """Compares the two, if the case has both. Only on a GPU does it give the gain under sustained load."""
     row = case.rows.get("tuned")
     baseline = case.best_of("baseline")
     if not (row and baseline):
         return None
-    held = sustained.speedup(case, row) if sweep.manifest.machine.is_gpu else None
-    return AgainstPyTorch(gain(row, baseline), held, case.precision)
+    return AgainstPyTorch(gain(row, baseline), sustained.speedup(case, row), case.precision)

@@ -38,7 +38,7 @@ def winner_of(case: CaseTimings) -> Winner | None:
         is_alone=not others,
         rivals=[row.variant for row in others if not gain(best, row).is_clear],
         baseline=case.best_of("baseline"),
-        sustained=None if best.device == "cpu" else sustained.speedup(case, best),
+        sustained=sustained.speedup(case, best),
         faster_in_lower_precision=[row.variant for row in lower if gain(row, best).is_clear_gain],
     )
 

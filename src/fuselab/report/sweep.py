@@ -184,7 +184,7 @@ def opening(sweep: Sweep, case: CaseTimings | None) -> Opening:
     if not breakdowns:
         return Opening("Which variant is fastest?", on_winners.headline(winners.winner_of(case), case.precision))
     question, answer = on_gaps.opening(breakdowns[0], gaps.manual_gemms(case), sweep.manifest.machine)
-    lead = tuned.against_pytorch(sweep, case)
+    lead = tuned.against_pytorch(case)
     last = on_tuned.against_pytorch(lead) if lead else f"All of these compute in {case.precision}."
     return Opening(question, [*answer, last])
 
@@ -196,7 +196,7 @@ def _first_screen(
     machine = sweep.manifest.machine.name
     if standings:
         count = len(sweep.manifest.workloads)
-        held = models.sustained_gains(standings) if sweep.manifest.machine.is_gpu else None
+        held = models.sustained_gains(standings)
         of_models = Opening(f"How much faster can these {count} models run?", on_models.across(standings, count, held))
         return of_models, figures.across_models(standings, machine)
     if not parts:

@@ -39,6 +39,8 @@ def _use(advice: Advice) -> list[str]:
         return [*sentences, f"{took}, and nothing else that one call gives was timed."]
     sentences.append(f"{took}, and is {comparison(effect)} {rival.variant}.")
     if effect.inverse.is_clear_gain:
+        if held := advice.choice.rivals_sustained_gain:
+            sentences.append(f"Under sustained load, {rival.variant} has {digits(held)}x its speed.")
         sentences.append(f"A gain under {WORTHWHILE - 1:.0%} is not worth the change.")
     return sentences
 
