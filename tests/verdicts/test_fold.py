@@ -79,7 +79,7 @@ EXAMPLES = {
     ),
     **{"result": CHECK.result, "failed": WRONG, "layouts": (found.Layout((2,), (3,)),), "reason": "It is so."},
     **{"given": "new", "step": "import", "activity": "call", "sign": endings.Crashed("no CUDA")},
-    **{"wanted": "a file", "resource": "disk", "limit": 4},
+    **{"wanted": "a file", "resource": "disk", "limit": 4, "call_s": 20},
 }
 WORDS = {
     endings.Ending: wording.of_ending,
