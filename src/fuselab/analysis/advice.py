@@ -20,7 +20,7 @@ OUR_PASS = re.compile(r"fuselab::|::traced_pass$")  # a generated epilogue in a 
 
 
 def _is_worthwhile(row: Row, over: Row) -> bool:
-    """True if a row reads faster by that margin in short turns, and under sustained load too where that is known."""
+    """True if a row reads WORTHWHILE times faster in short turns, and under sustained load if that was timed."""
     held = sustained.gain(row, over)
     return gain(row, over).value >= WORTHWHILE and (held is None or held >= WORTHWHILE)
 
@@ -32,7 +32,11 @@ class Choice:
     row: Row
     rival: Row | None  # the fastest of the other usable variants
     over_rival: Effect | None
-    rivals_sustained_gain: float | None  # over `row`, if both were timed under sustained load
+
+    @property
+    def rivals_sustained_gain(self) -> float | None:
+        """How many times faster the rival is under sustained load, if both were timed so on a GPU."""
+        return sustained.gain(self.rival, self.row) if self.rival else None
 
     @property
     def is_in_doubt(self) -> bool:
@@ -51,12 +55,7 @@ def choice(case: CaseTimings) -> Choice | None:
 
     chosen = next((row for row in usable if not is_beaten(row)), min(usable, key=lambda row: row.latency.median))
     rival = min((row for row in usable if row is not chosen), key=lambda row: row.latency.median, default=None)
-    return Choice(
-        row=chosen,
-        rival=rival,
-        over_rival=gain(chosen, rival) if rival else None,
-        rivals_sustained_gain=sustained.gain(rival, chosen) if rival else None,
-    )
+    return Choice(row=chosen, rival=rival, over_rival=gain(chosen, rival) if rival else None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,7 +49,7 @@ def gain(row: Row, over: Row) -> float | None:
 
 
 def speedup(case: CaseTimings, row: Row) -> float | None:
-    """Returns that gain over the fastest baseline."""
+    """Returns a row's speed-up over the fastest baseline under sustained load, if both were timed so on a GPU."""
     gains = [gain(row, other) for other in case.competing if other.family == "baseline"]
     return min(filter(None, gains), default=None)
 

@@ -79,7 +79,7 @@ class _OntoOurKernels(_Pass):
 def _pads_in_vain(graph: GraphModule, devices: set[torch.device]) -> bool:
     """True if no product would gain from Inductor's padding.
 
-    Padding is for cuBLAS's sake, and cuts a product off from its epilogue. Only fp32 ones are spared cuBLAS.
+    Padding is for cuBLAS's sake, and cuts a product off from its epilogue. Our GEMM replaces it only in fp32.
     """
     values = private.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
     types = {value.dtype for value in values if isinstance(value, Tensor)}
