@@ -7,7 +7,15 @@ import pytest
 from attempts import Problem, write
 from cases import reference_case
 from fuselab.formats.kernelbench import files, sizes
-from fuselab.plan.memory import BYTES_TO_CALL, MemoryBudget, share_of_device, share_still_needed, workers_for
+from fuselab.plan.memory import (
+    BYTES_OF_TRUTHS,
+    BYTES_TO_CALL,
+    MemoryBudget,
+    bytes_of_truths,
+    share_of_device,
+    share_still_needed,
+    workers_for,
+)
 from fuselab.spec.methods import FOR_VARIANTS
 
 GPU = SimpleNamespace(cores=16, free_bytes=80 * 2**30)
@@ -44,6 +52,13 @@ def test_a_large_intermediate_result_leaves_room_for_fewer_workers(scores):
     largest = sizes.largest_step(scores.workload, scores.shape)
     assert largest == 2**30
     assert (workers_for(scores, GPU), workers_for(replace(scores, largest_step=largest), GPU)) == (12, 2)
+
+
+def test_large_weights_make_large_truths_only_as_gradients(scores):
+    case = replace(scores, shape=replace(scores.shape, elements=2**20), largest_step=100)
+    assert bytes_of_truths(case) == 100 * BYTES_OF_TRUTHS
+    for other in (replace(case, backward=True), replace(case, largest_step=0), replace(case, largest_step=2**30)):
+        assert bytes_of_truths(other) == 2**20 * BYTES_OF_TRUTHS
 
 
 def test_a_case_needs_less_as_it_is_judged_but_keeps_room_for_a_timing(scores):

@@ -57,12 +57,14 @@ def dispatcher_of(start, measure):
 def test_long_builds_come_first_and_then_those_of_large_cases(plan, monkeypatch):
     built = []
     monkeypatch.setattr(Builder, "_candidate", lambda _, case, variant: built.append(variant.name))
-    plans = [plan("small", 1), plan("large", 9), plan("long", 1, extensions=2)]
+    plans = [plan("small", 1), plan("large", 9), plan("long", 1, extensions=2), plan("inside", 1)]
+    plans[-1] = replace(plans[-1], case=replace(plans[-1].case, largest_step=99))
     monkeypatch.setattr(Builder, "_library", lambda *_: None)
+    monkeypatch.setattr(Builder, "_count_extension", lambda *_: None)
     builds = Builder(None, MACHINE).start([[one] for one in plans], has_company=True)
-    assert [list(own) for own in builds] == [["small"], ["large"], ["long"]]
+    assert [list(own) for own in builds] == [["small"], ["large"], ["long"], ["inside"]]
     builds[0]["small"].result(10)
-    assert built == ["long", "large", "small"]
+    assert built == ["long", "inside", "large", "small"]
 
 
 @pytest.mark.parametrize("refusals", [0, 1, 2])

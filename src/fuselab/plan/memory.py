@@ -49,8 +49,10 @@ def workers_that_fit(case: Case, machine: Machine) -> int:
 
 
 def bytes_of_truths(case: Case) -> int:
-    """Estimates the disk that a case's truths take."""
+    """Estimates the disk that a case's truths take. They hold its results, and so no weights unless as gradients."""
     elements = case.shape.elements
+    if case.largest_step and not case.backward:
+        elements = min(elements, case.largest_step)
     return elements * (BYTES_OF_TRUTHS // 2 if elements > HUGE else BYTES_OF_TRUTHS)  # then they are in fp32
 
 

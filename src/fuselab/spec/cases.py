@@ -34,6 +34,11 @@ class Case:
         return self.device != "cpu"
 
     @property
+    def size(self) -> int:
+        """The elements of its inputs and weights, or of its largest intermediate result if that has more."""
+        return max(self.shape.elements, self.largest_step)
+
+    @property
     def model_type(self) -> Precision:
         return self.half_type or "fp32"
 
