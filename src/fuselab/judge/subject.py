@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from fuselab.judge.passes import Forward, Results, outputs_of
+from fuselab.pytorch import private
 from fuselab.pytorch.layout import copy_with_layout
-from fuselab.pytorch.tensors import mapped
 from fuselab.verdicts import Precision, Result
 
 
@@ -75,8 +75,11 @@ class Subject:
         """Draws inputs. They are copies, since `draw_inputs` may hand out the same tensors each time."""
         self.reseed(self.seed + 1 + draw)
         with torch.device(self.device):
-            given = tuple(self.draw_inputs())
-        return mapped(lambda x: copy_with_layout(x.detach()), given)
+            values, structure = private.tree_flatten(tuple(self.draw_inputs()))
+        for place, value in enumerate(values):  # each is freed once it is copied, so all are never held twice
+            if isinstance(value, torch.Tensor):
+                values[place] = copy_with_layout(value.detach())
+        return private.tree_unflatten(values, structure)
 
     def results_of(self, model: nn.Module, output: Any) -> Results:
         """Names all that a call of the reference has produced: its outputs, any gradients, and then its buffers."""

@@ -13,6 +13,13 @@ def capability_of(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def make_room(device: torch.device) -> None:
+    """Gives back the memory that torch has cached, if that GPU is over half full. No other process can use it."""
+    free, total = torch.cuda.mem_get_info(device)
+    if free < total / 2:
+        torch.cuda.empty_cache()
+
+
 def hold_gpu(ms: float) -> None:
     """Keeps the current stream busy for about that long."""
     private.spin_gpu(int(CYCLES_PER_MS * ms))

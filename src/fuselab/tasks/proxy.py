@@ -17,6 +17,7 @@ from fuselab.judge.rig import Order, Returned, Rig
 from fuselab.judge.subject import Subject
 from fuselab.judge.truth import HUGE
 from fuselab.profiling.ranges import within
+from fuselab.pytorch.gpu import make_room
 from fuselab.pytorch.window import Window, as_bytes
 from fuselab.runtime import heartbeat
 from fuselab.runtime.blame import Failure
@@ -73,9 +74,13 @@ class RemoteCandidate:
         self.device = torch.device(case.device)
         self._sandbox, self._window = _link_to(case, variant)
         self._is_forgiving = False
+        self._may_fill_the_gpu = case.on_gpu and case.shape.elements > HUGE
 
     def ask(self, returns: Any, task: Callable[[], R], extra_s: float = 0) -> R:
         """Has the sandbox run a task that `returns` that type."""
+        if self._may_fill_the_gpu:  # the two processes work by turns, and each may need most of it
+            make_room(self.device)
+            task = partial(rigs.then_making_room, task, self.device)
         with heartbeat.waiting():
             if not self._is_forgiving:
                 return self._sandbox.run(returns, task, extra_s=extra_s)

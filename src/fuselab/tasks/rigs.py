@@ -18,6 +18,7 @@ from fuselab.judge.rig import Order, Returned
 from fuselab.judge.timed_calls import TimedCalls
 from fuselab.measure.readings import Measurement
 from fuselab.profiling.ranges import within
+from fuselab.pytorch.gpu import make_room
 from fuselab.pytorch.window import Window, as_bytes
 from fuselab.spec import config
 from fuselab.spec.cases import Case
@@ -120,6 +121,13 @@ def forgiving(task: Callable[[], R]) -> R | Declined:
             return task()
     except Refusal as refusal:
         return Declined(str(refusal))
+
+
+def then_making_room(task: Callable[[], R], device: torch.device) -> R:
+    """Runs one of these functions, and then leaves the worker room on the GPU."""
+    result = task()
+    make_room(device)
+    return result
 
 
 def new_rig(trial: Trial) -> None:
