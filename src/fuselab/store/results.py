@@ -32,6 +32,7 @@ USERS_TEXT = ["workload", "variant", "cause", "notes", "run"]
 COUNTS = [*SIZES, *NUMBERS, "peak_memory_bytes", "samples"]
 NUMERIC = [*SIZES, *NUMBERS, *MEASURES, *SUSTAINED, "own_kernel_share"]
 ENDINGS_THERE: dict[Status, TheirStatus] = {"build_failed": "COMPILE_ERROR", "timeout": "TIMEOUT"}
+SAYS_NOTHING_THERE = ("correct", "wrong", "skipped", "unjudged", "invalid")  # of a benchmark's test that was not run
 
 Line = dict[str, Any]  # by column
 
@@ -43,8 +44,8 @@ def _kernelbench(row: Row) -> str | None:
         return "pass" if verdict.evaluation.status == "PASSED" else "fail"
     if verdict.passes_allclose is not None:
         return "pass" if verdict.passes_allclose else "fail"
-    was_tried = verdict.status not in ("skipped", "unjudged", "invalid") and not verdict.machine_fault
-    return "fail" if row.family == "candidate" and was_tried else None
+    fails_anywhere = verdict.status not in SAYS_NOTHING_THERE and not verdict.machine_fault
+    return "fail" if row.family == "candidate" and fails_anywhere else None
 
 
 def their_status(row: Row, manifest: Manifest) -> TheirStatus | None:
