@@ -124,8 +124,9 @@ def main(families):
                         calls += 1
     if "tuned" in families and here.capability == 90:
         calls += sparse_and_transposed(here.device) + traced_epilogues(here.device) + layers(here.device)
-    if "separate_kernels" in families:
-        calls += gates_in_a_half_type(here.device, None, "separate")
+    # The passes follow our own GEMM. Under racecheck, PyTorch's alone faults in bf16 on Hopper (CUDA 13.0).
+    if "separate_kernels" in families and here.capability >= 80:
+        calls += gates_in_a_half_type(here.device, "tensor_cores", "separate")
     if "manual_gemm" in families and here.capability >= 80:
         calls += gates_in_a_half_type(here.device, "tensor_cores", "inside")
     if "half" in families and here.capability == 90:
