@@ -157,3 +157,14 @@ def test_a_worker_is_paused_between_its_tasks():
         while worker.status() != psutil.STATUS_STOPPED:
             assert time.monotonic() < deadline
         assert pool.call(judge("one"), os.getpid) == worker.pid
+
+
+@pytest.mark.parametrize(
+    ("message", "summary"),
+    [
+        ("TypeError: f() takes:\n    1. (x: Tensor)\n\nInvoked with: 3", "TypeError: f() takes: 1. (x: Tensor)"),
+        ("ValueError: too large.\nMore advice.", "ValueError: too large"),
+    ],
+)
+def test_a_summary_does_not_stop_at_a_colon(message, summary):
+    assert diagnostics.summary(message) == summary

@@ -23,12 +23,14 @@ FATAL_FRAME = re.compile(r'  File "(?P<file>.*)", line \d+ in .*\n')
 
 
 def summary(message: str) -> str:
-    """Sums up a message in one line: a compiler's first error if there is one, and otherwise its first line."""
+    """Sums up a message in one line: a compiler's first error if there is one, and otherwise its beginning."""
     lines = message.strip().splitlines() or [""]
     if error := ERROR.search(message):
         text = error[0]
     elif TRITON_PLACE.search(lines[0]):  # Triton gives a place first, and the error last
         text = f"{lines[0]} {lines[-1]}"
+    elif lines[0].endswith(":"):  # as pybind11's does, before the arguments that a function takes
+        text = " ".join(lines[:2])
     else:
         text = lines[0]
     words = plain(text[:LINE_CHARACTERS]).split()
