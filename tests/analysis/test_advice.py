@@ -7,6 +7,7 @@ import pytest
 from fuselab.analysis import advice, models, timings, tuned
 from fuselab.report import page, terminal
 from fuselab.report.wording.on_advice import recommendation
+from fuselab.spec.shapes import Shape
 from fuselab.spec.workloads import Outline
 from fuselab.store import results
 from made_up import held, row, sweep, with_manifest
@@ -103,6 +104,24 @@ def test_it_says_where_the_choice_changes_and_what_was_not_tried():
     assert "eager at 8x64x64; compiled_fuselab at 1024x1024x1024" in found.sizes.replace(" x ", "x")
     assert "compiled has the verdict crashed and compiled_autotuned was not in the sweep" in found.untried
     assert "a training step" in found.untried
+
+
+def test_a_lead_of_tuned_points_to_the_back_end_unless_that_was_swept():
+    rows = held("eager", 4, 4), held("tuned", 1, 1.25)
+    use = words(*rows).use
+    assert use.startswith('Try torch.compile(model, backend="fuselab").') and "3.20x faster than eager" in use
+    assert "add compiled_fuselab to variants=" in use and "Otherwise use the model as it is." in use
+    for back_end in (row("compiled_fuselab", 4), row("compiled_fuselab", status="crashed", checks=())):
+        assert words(*rows, back_end).use.startswith("Use the model as it is.")
+    assert words(held("eager", 4, 4), held("tuned", 1, 3.9)).use.startswith("Use the model as it is.")
+
+
+def test_a_lead_of_tuned_at_other_sizes_is_named_by_the_size_that_varies():
+    shallow, deep = (Shape(64, width, 64, 64 * width, (("tokens", 64), ("width", width))) for width in (16, 512))
+    times = {shallow: {"eager": 1.5, "tuned": 1}, deep: {"eager": 8, "tuned": 8}}
+    found = words(*(row(name, ms, shape=shape) for shape, own in times.items() for name, ms in own.items()))
+    assert found.use.startswith("Use the model as it is. At tokens=64,width=512")
+    assert "But tuned beats it, by 1.50x at width=16. fuselab's back end" in found.sizes
 
 
 def test_a_shape_or_a_workload_at_which_nothing_ran_is_named_with_the_reason():

@@ -1,5 +1,6 @@
 """What the owner of a model should use, what is worth fusing in it, and what the sweep left untried."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ from fuselab.store.records import Row, Sweep
 from fuselab.store.speedups import Effect
 from fuselab.variants.registry import VARIANTS
 
+BACK_END = "compiled_fuselab"  # the way to have the kernel of `tuned` in a model
 # The variants that anyone can have by one call, from the least trouble up.
-USABLE = ("eager", "compiled", "compiled_autotuned", "compiled_fuselab")
+USABLE = ("eager", "compiled", "compiled_autotuned", BACK_END)
 WORTHWHILE = 1.05  # a smaller gain repays neither a compiler nor a kernel
 OUR_PASS = re.compile(r"fuselab::|::traced_pass$")  # a generated epilogue in a trace, on a GPU and on a CPU
 
@@ -23,6 +25,11 @@ def _is_worthwhile(row: Row, over: Row) -> bool:
     """True if a row reads WORTHWHILE times faster in short turns, and under sustained load if that was timed."""
     held = sustained.gain(row, over)
     return gain(row, over).value >= WORTHWHILE and (held is None or held >= WORTHWHILE)
+
+
+def _beats(row: Row, other: Row) -> bool:
+    """True if a row is faster than another clearly, and by a worthwhile margin."""
+    return gain(row, other).is_clear_gain and _is_worthwhile(row, other)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +58,21 @@ def choice(case: CaseTimings) -> Choice | None:
         return None
 
     def is_beaten(row: Row) -> bool:
-        return any(gain(other, row).is_clear_gain and _is_worthwhile(other, row) for other in usable)
+        return any(_beats(other, row) for other in usable)
 
     chosen = next((row for row in usable if not is_beaten(row)), min(usable, key=lambda row: row.latency.median))
     rival = min((row for row in usable if row is not chosen), key=lambda row: row.latency.median, default=None)
     return Choice(row=chosen, rival=rival, over_rival=gain(chosen, rival) if rival else None)
+
+
+def _leads_of_tuned(choices: Sequence[tuple[CaseTimings, Choice]]) -> dict[Shape, float]:
+    """Finds the shapes at which `tuned` beats the choice, with its gain: under sustained load, if that is less."""
+    leads = {}
+    for case, chosen in choices:
+        tuned = case.rows.get("tuned")
+        if tuned and _beats(tuned, chosen.row):
+            leads[case.shape] = min(gain(tuned, chosen.row).value, sustained.gain(tuned, chosen.row) or math.inf)
+    return leads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +146,7 @@ class Advice:
     left: Steps
     fusion_gain: Effect | None  # of `fused` over the fastest baseline
     shapes_by_choice: dict[str | None, list[Shape]]  # from the smallest up. None is for a choice in doubt
+    leads_of_tuned: dict[Shape, float]  # over the choice. It has none if the back end was swept, which shows its own
     rooms: list[Room]  # at each shape that has one
     untimed: dict[str, Row | None]  # the usable variants that `case` lacks, with their rows if they have any
     skipped: list[Row]  # one for each shape at which no variant ran
@@ -150,6 +168,7 @@ def advice(sweep: Sweep, of_one_workload: Sequence[CaseTimings]) -> Advice | Non
     rows = {row.variant: row for row in sweep.rows if (row.workload, row.shape) == (case.workload, case.shape)}
     forms = [VARIANTS[name].for_models_in(case.precision) for name in USABLE]
     on_its_device = [form.name for form in forms if sweep.manifest.machine.back_end in form.devices]
+    has_back_end = any((row.workload, row.variant) == (case.workload, BACK_END) for row in sweep.rows)
     return Advice(
         case=case,
         choice=next(chosen for one, chosen in choices if one is case),
@@ -158,6 +177,7 @@ def advice(sweep: Sweep, of_one_workload: Sequence[CaseTimings]) -> Advice | Non
         left=left,
         fusion_gain=gain(case.rows["fused"], baseline) if baseline and "fused" in case.rows else None,
         shapes_by_choice=shapes_by_choice,
+        leads_of_tuned={} if has_back_end else _leads_of_tuned(choices),
         rooms=[found for one in by_size if (found := room(one))],
         untimed={name: rows.get(name) for name in on_its_device if name not in case.rows},
         skipped=overview.wholly_skipped(row for row in sweep.rows if row.workload == case.workload),

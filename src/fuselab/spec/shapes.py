@@ -1,6 +1,7 @@
 """The sizes at which a workload is run."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 Size = int | tuple[int, ...]
@@ -62,3 +63,14 @@ class Shape:
     def order(self) -> tuple[object, ...]:
         """A key that sorts shapes from small to large."""
         return (self.flops, self.gemm, "") if self.chosen is None else (self.elements, (), str(self))
+
+
+def short_names(shapes: Sequence[Shape]) -> dict[Shape, str]:
+    """Names each of several shapes without the assignments that all of them have."""
+    common = set.intersection(*(set(shape.chosen or ()) for shape in shapes))
+
+    def name(shape: Shape) -> str:
+        own = tuple(assignment for assignment in shape.chosen or () if assignment not in common)
+        return str(replace(shape, chosen=own) if own else shape)
+
+    return {shape: name(shape) for shape in shapes}

@@ -2,17 +2,21 @@
 
 from typing import NamedTuple
 
-from fuselab.analysis.advice import WORTHWHILE, Advice, Room, Steps
+from fuselab.analysis.advice import BACK_END, WORTHWHILE, Advice, Room, Steps
 from fuselab.report.notation import comparison, digits, duration, joined, listed, with_interval
 from fuselab.report.wording import on_overview
+from fuselab.spec.shapes import short_names
 from fuselab.store.records import Row
 
 HOW_TO_GET = {
     "eager": "the model as it is",
     "compiled": "torch.compile(model)",
     "compiled_autotuned": 'torch.compile(model, mode="max-autotune-no-cudagraphs")',
-    "compiled_fuselab": 'torch.compile(model, backend="fuselab")',
+    BACK_END: 'torch.compile(model, backend="fuselab")',
 }
+TRY_THE_BACK_END = (
+    f"fuselab's back end runs that kernel where it expects a gain; add {BACK_END} to variants= to measure it."
+)
 
 
 class Recommendation(NamedTuple):
@@ -31,6 +35,13 @@ def _use(advice: Advice) -> list[str]:
             "These timings are too noisy to tell.",
             f"At {advice.case.shape}, {rival.variant} reads {with_interval(effect.inverse)} as fast as {row.variant}.",
             "Sweep again on a quieter machine, or with a larger timing.budget_s.",
+        ]
+    if lead := advice.leads_of_tuned.get(advice.case.shape):
+        return [
+            f"Try {HOW_TO_GET[BACK_END]}.",
+            f"At {advice.case.shape}, tuned is {digits(lead)}x faster than {row.variant}.",
+            TRY_THE_BACK_END,
+            f"Otherwise use {HOW_TO_GET[row.variant]}.",
         ]
     use = "Use" if row.precision == "fp32" else f"In {row.precision}, use"
     sentences = [f"{use} {HOW_TO_GET[row.variant]}."]
@@ -90,17 +101,24 @@ def _fuse(advice: Advice) -> list[str]:
 
 def _sizes(advice: Advice) -> list[str]:
     by_choice = advice.shapes_by_choice
-    count = sum(map(len, by_choice.values()))
-    if count == 1:
+    timed = [shape for shapes in by_choice.values() for shape in shapes]
+    if len(timed) == 1:
         return ["Only one size has a reliable timing."]
+    names = short_names(timed + [room.shape for room in advice.rooms])
     if len(by_choice) == 1 and None not in by_choice:
         sentences = ["The choice is the same at every size that was timed."]
     else:
-        parts = [f"{name or 'in doubt'} at {listed(list(map(str, shapes)))}" for name, shapes in by_choice.items()]
+        parts = [
+            f"{name or 'in doubt'} at {listed([names[one] for one in shapes])}" for name, shapes in by_choice.items()
+        ]
         sentences = [f"The choice is {'; '.join(parts)}."]
+    leads = advice.leads_of_tuned
+    if leads and advice.case.shape not in leads:
+        gains = [f"{digits(lead)}x at {names[shape]}" for shape, lead in leads.items()]
+        sentences += [f"But tuned beats it, by {listed(gains)}.", TRY_THE_BACK_END]
     if len(advice.rooms) > 1:
         by_gain = sorted(advice.rooms, key=lambda room: room.largest_gain)
-        least, most = (f"{digits(room.largest_gain)}x at {room.shape}" for room in (by_gain[0], by_gain[-1]))
+        least, most = (f"{digits(room.largest_gain)}x at {names[room.shape]}" for room in (by_gain[0], by_gain[-1]))
         sentences.append(f"The most that fusion could gain runs from {least} to {most}.")
     return sentences
 
