@@ -174,6 +174,7 @@ def test_trees():
     exported = torch.export.export(nn.Identity(), ({"x": torch.ones(1)},), strict=False)
     structure = exported.call_spec.out_spec
     assert isinstance(structure, private.TreeSpec) and private.tree_unflatten([7], structure) == {"x": 7}
+    assert private.tree_flatten({"x": 7}) == ([7], structure)
     assert private.tree_leaves(private.tree_map_only(int, str, [1, {"a": 2.0}])) == ["1", 2.0]
 
 
