@@ -1,6 +1,5 @@
 """What the owner of a model should use, what is worth fusing in it, and what the sweep left untried."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,15 +20,16 @@ WORTHWHILE = 1.05  # a smaller gain repays neither a compiler nor a kernel
 OUR_PASS = re.compile(r"fuselab::|::traced_pass$")  # a generated epilogue in a trace, on a GPU and on a CPU
 
 
-def _is_worthwhile(row: Row, over: Row) -> bool:
-    """True if a row reads WORTHWHILE times faster in short turns, and under sustained load if that was timed."""
-    held = sustained.gain(row, over)
-    return gain(row, over).value >= WORTHWHILE and (held is None or held >= WORTHWHILE)
+def _lasting_gain(row: Row, over: Row) -> float:
+    """Returns how many times faster a row is in short turns, or under sustained load if that was timed and is less."""
+    in_short_turns = gain(row, over).value
+    under_load = sustained.gain(row, over)
+    return in_short_turns if under_load is None else min(in_short_turns, under_load)
 
 
 def _beats(row: Row, other: Row) -> bool:
     """True if a row is faster than another clearly, and by a worthwhile margin."""
-    return gain(row, other).is_clear_gain and _is_worthwhile(row, other)
+    return gain(row, other).is_clear_gain and _lasting_gain(row, other) >= WORTHWHILE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class Choice:
     @property
     def is_in_doubt(self) -> bool:
         """True if the rival reads faster by a worthwhile margin, and only the noise keeps it from being chosen."""
-        return self.rival is not None and _is_worthwhile(self.rival, over=self.row)
+        return self.rival is not None and _lasting_gain(self.rival, over=self.row) >= WORTHWHILE
 
 
 def choice(case: CaseTimings) -> Choice | None:
@@ -66,12 +66,12 @@ def choice(case: CaseTimings) -> Choice | None:
 
 
 def _leads_of_tuned(choices: Sequence[tuple[CaseTimings, Choice]]) -> dict[Shape, float]:
-    """Finds the shapes at which `tuned` beats the choice, with its gain: under sustained load, if that is less."""
+    """Finds the shapes at which `tuned` beats the choice, each with the gain that lasts."""
     leads = {}
     for case, chosen in choices:
         tuned = case.rows.get("tuned")
         if tuned and _beats(tuned, chosen.row):
-            leads[case.shape] = min(gain(tuned, chosen.row).value, sustained.gain(tuned, chosen.row) or math.inf)
+            leads[case.shape] = _lasting_gain(tuned, chosen.row)
     return leads
 
 
@@ -146,7 +146,7 @@ class Advice:
     left: Steps
     fusion_gain: Effect | None  # of `fused` over the fastest baseline
     shapes_by_choice: dict[str | None, list[Shape]]  # from the smallest up. None is for a choice in doubt
-    leads_of_tuned: dict[Shape, float]  # over the choice. It has none if the back end was swept, which shows its own
+    leads_of_tuned: dict[Shape, float]  # its gains over the choice; empty if the back end itself was swept
     rooms: list[Room]  # at each shape that has one
     untimed: dict[str, Row | None]  # the usable variants that `case` lacks, with their rows if they have any
     skipped: list[Row]  # one for each shape at which no variant ran

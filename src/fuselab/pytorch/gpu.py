@@ -14,7 +14,7 @@ def capability_of(device: torch.device) -> int:
 
 
 def make_room(device: torch.device) -> None:
-    """Gives back the memory that torch has cached, if that GPU is over half full. No other process can use it."""
+    """Frees the memory that torch has cached, so that other processes can use it, if that GPU is over half full."""
     free, total = torch.cuda.mem_get_info(device)
     if free < total / 2:
         torch.cuda.empty_cache()

@@ -58,7 +58,7 @@ class _Job(NamedTuple):
     @property
     def urgency(self) -> tuple[int, int]:
         """Puts first what would otherwise end last: a long build, and then a case that takes long to judge."""
-        return max(1, self.extensions), self.case.size
+        return max(1, self.extensions), self.case.most_elements
 
 
 class Builder:

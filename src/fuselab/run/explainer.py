@@ -45,7 +45,7 @@ class _Failed(NamedTuple):
 
 def _is_costly(case: Case, truth: Truth) -> bool:
     costly = COSTLY_ON_A_GPU if case.on_gpu else COSTLY_ON_A_CPU
-    largest_bytes = max(truth.bytes, FP32_BYTES * case.size)
+    largest_bytes = max(truth.bytes, FP32_BYTES * case.most_elements)
     return truth.flops >= costly.flops or largest_bytes >= costly.bytes
 
 

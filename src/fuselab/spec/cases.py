@@ -34,7 +34,7 @@ class Case:
         return self.device != "cpu"
 
     @property
-    def size(self) -> int:
+    def most_elements(self) -> int:
         """The elements of its inputs and weights, or of its largest intermediate result if that has more."""
         return max(self.shape.elements, self.largest_step)
 

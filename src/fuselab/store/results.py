@@ -32,7 +32,8 @@ USERS_TEXT = ["workload", "variant", "cause", "notes", "run"]
 COUNTS = [*SIZES, *NUMBERS, "peak_memory_bytes", "samples"]
 NUMERIC = [*SIZES, *NUMBERS, *MEASURES, *SUSTAINED, "own_kernel_share"]
 ENDINGS_THERE: dict[Status, TheirStatus] = {"build_failed": "COMPILE_ERROR", "timeout": "TIMEOUT"}
-SAYS_NOTHING_THERE = ("correct", "wrong", "skipped", "unjudged", "invalid")  # of a benchmark's test that was not run
+# With these statuses, only running a benchmark's own test could tell whether it passes.
+MAY_PASS_THEIR_TEST = ("correct", "wrong", "skipped", "unjudged", "invalid")
 
 Line = dict[str, Any]  # by column
 
@@ -44,7 +45,7 @@ def _kernelbench(row: Row) -> str | None:
         return "pass" if verdict.evaluation.status == "PASSED" else "fail"
     if verdict.passes_allclose is not None:
         return "pass" if verdict.passes_allclose else "fail"
-    fails_anywhere = verdict.status not in SAYS_NOTHING_THERE and not verdict.machine_fault
+    fails_anywhere = verdict.status not in MAY_PASS_THEIR_TEST and not verdict.machine_fault
     return "fail" if row.family == "candidate" and fails_anywhere else None
 
 
